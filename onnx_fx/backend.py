@@ -1,0 +1,101 @@
+"""ONNX's backend API: `prepare(model, "CPU").run([...])`, with NumPy in and out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx.backend import base
+from onnx_ir import DataType
+
+from onnx_fx import dtypes
+from onnx_fx.errors import UnsupportedError
+from onnx_fx.loading import load
+from onnx_fx.runtime.module import OnnxModule
+
+__all__ = ["prepare", "run_model", "run_node", "supports_device"]
+
+
+def _to_torch(value: Any, device: str) -> Any:
+    if value is None or isinstance(value, dict):
+        return value
+    if isinstance(value, list | tuple):
+        return [_to_torch(item, device) for item in value]
+    if isinstance(value, onnx.TensorProto):
+        value = onnx.numpy_helper.to_array(value)
+    tensor = dtypes.from_numpy(value)
+    return tensor.to(device) if isinstance(tensor, torch.Tensor) else tensor
+
+
+def _to_numpy(value: Any, dtype: str | None) -> Any:
+    if isinstance(value, list):
+        return [_to_numpy(item, dtype) for item in value]
+    if isinstance(value, torch.Tensor):
+        return dtypes.to_numpy(value, DataType[dtype] if dtype else None)
+    return value
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, module: OnnxModule, device: str) -> None:
+        self._module = module.to(device)
+        self._device = device
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        module, device = self._module, self._device
+        with torch.no_grad():
+            if isinstance(inputs, Mapping):
+                results = module(
+                    **{name: _to_torch(value, device) for name, value in inputs.items()}
+                )
+            else:
+                results = module(
+                    *_to_torch([inputs] if isinstance(inputs, np.ndarray) else inputs, device)
+                )
+        results = [results] if len(module._outputs) == 1 else results
+        arrays = [_to_numpy(result, port.dtype) for result, port in zip(results, module._outputs)]
+        return base.namedtupledict("Outputs", module.output_names)(*arrays)
+
+
+def supports_device(device: str) -> bool:
+    kind = device.partition(":")[0].upper()
+    return kind == "CPU" or (kind == "CUDA" and torch.cuda.is_available())
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+    if not supports_device(device):
+        raise UnsupportedError(
+            f"the device {device!r} is not available; use CPU, or CUDA with a GPU"
+        )
+    return _Prepared(load(model), device.lower())
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+) -> tuple[Any, ...]:
+    return prepare(model, device).run(inputs)
+
+
+def _declare(name: str, value: Any) -> onnx.ValueInfoProto:
+    if isinstance(value, list):
+        dtype = (
+            onnx.helper.np_dtype_to_tensor_dtype(value[0].dtype)
+            if value
+            else onnx.TensorProto.FLOAT
+        )
+        return onnx.helper.make_tensor_sequence_value_info(name, dtype, None)
+    dtype = onnx.helper.np_dtype_to_tensor_dtype(np.asarray(value).dtype)
+    return onnx.helper.make_tensor_value_info(name, dtype, np.shape(value))
+
+
+def run_node(
+    node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+) -> tuple[Any, ...]:
+    """Run one node, at the opset `opset_version` or else the newest."""
+    feeds = dict(zip(filter(None, node.input), inputs))
+    declared = [_declare(name, value) for name, value in feeds.items()]
+    outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    newest = onnx.defs.C.schema_version_map().get(node.domain, (1, 1))[1]
+    opset = onnx.helper.make_opsetid(node.domain, kwargs.get("opset_version", newest))
+    graph = onnx.helper.make_graph([node], "node", declared, outputs)
+    return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), feeds, device)

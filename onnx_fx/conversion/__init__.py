@@ -1,0 +1,1 @@
+"""Stage 4: from the ONNX graph and the module tree to fx graphs."""

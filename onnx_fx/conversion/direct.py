@@ -1,0 +1,194 @@
+"""Plain torch calls for nodes whose types and constant operands leave nothing to decide.
+
+They read like hand-written code and skip a Python call. Every other node calls its operator.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir import DataType
+from torch import fx
+
+from onnx_fx import dtypes
+from onnx_fx.conversion.attributes import read_attributes
+from onnx_fx.conversion.scope import Scope
+from onnx_fx.conversion.symbols import Constant, Scalars, Symbol, as_scalars, literals
+from onnx_fx.ops import sequence
+from onnx_fx.ops.registry import is_standard
+
+_WIDE = dtypes.FLOATS | {DataType.INT64, DataType.INT32}
+_ORDINARY = _WIDE | {DataType.INT16, DataType.INT8, DataType.UINT8, DataType.BOOL}
+_BINARY: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.truediv,
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+}
+_MIRRORED: dict[Any, Any] = {
+    operator.add: operator.add,
+    operator.mul: operator.mul,
+    operator.sub: torch.rsub,
+    operator.eq: operator.eq,
+    operator.gt: operator.lt,
+    operator.ge: operator.le,
+    operator.lt: operator.gt,
+    operator.le: operator.ge,
+}
+
+
+def _dtype(node: ir.Node, index: int = 0) -> DataType | None:
+    value = node.inputs[index]
+    return None if value is None else value.dtype
+
+
+def _number(symbol: Symbol) -> Any:
+    """A 0-d operand as a Python number, or None."""
+    if isinstance(symbol, Scalars) and symbol.items.ndim == 0 and symbol.dtype in _WIDE:
+        return symbol.items.item()
+    if isinstance(symbol, Constant) and symbol.array.ndim == 0 and symbol.dtype in _WIDE:
+        number = float(symbol.array) if symbol.dtype in dtypes.FLOATS else int(symbol.array)
+        return number if math.isfinite(number) else None
+    return None
+
+
+def _binary(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    function, (left, right) = _BINARY[node.op_type], inputs
+    allowed = dtypes.FLOATS if node.op_type == "Div" else _WIDE
+    if _dtype(node) not in allowed or _dtype(node, 1) != _dtype(node) or read_attributes(node):
+        return None
+    if (number := _number(right)) is not None:
+        return scope.call(function, scope.tensor(left), number)
+    if (number := _number(left)) is not None and function in _MIRRORED:
+        return scope.call(_MIRRORED[function], scope.tensor(right), number)
+    return scope.call(function, scope.tensor(left), scope.tensor(right))
+
+
+def _where(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    return (
+        scope.call(torch.where, *map(scope.tensor, inputs))
+        if _dtype(node, 1) in _ORDINARY
+        else None
+    )
+
+
+def _matmul(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    return (
+        scope.call(torch.matmul, *map(scope.tensor, inputs))
+        if _dtype(node) in dtypes.FLOATS
+        else None
+    )
+
+
+def _cast(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    source, to = _dtype(node), node.outputs[0].dtype
+    if source not in _ORDINARY or to not in _ORDINARY or set(node.attributes) != {"to"}:
+        return None
+    tensor = scope.tensor(inputs[0])
+    return (
+        tensor
+        if source == to and to not in dtypes.FLOATS
+        else scope.call("to", tensor, scope.dtype(to))
+    )
+
+
+def _gather(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    index = as_scalars(inputs[1])
+    if index is None or index.items.ndim != 0:
+        return None
+    axis = read_attributes(node).get("axis", 0)
+    return scope.call(torch.select, scope.tensor(inputs[0]), axis, index.items.item())
+
+
+def _ints(node: ir.Node, inputs: list[Symbol], name: str) -> list[int] | None:
+    """An attribute, or the constant second input that replaced it."""
+    return literals(inputs[1]) if len(inputs) > 1 else read_attributes(node).get(name)
+
+
+def _unsqueeze(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    axes = _ints(node, inputs, "axes")
+    return (
+        scope.call(torch.unsqueeze, scope.tensor(inputs[0]), *axes)
+        if axes and len(axes) == 1
+        else None
+    )
+
+
+def _reshape(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    shape = _ints(node, inputs, "shape")
+    return (
+        None
+        if not shape or 0 in shape
+        else scope.call(torch.reshape, scope.tensor(inputs[0]), shape)
+    )
+
+
+def _transpose(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    order = read_attributes(node).get("perm")
+    return scope.call(torch.permute, scope.tensor(inputs[0]), order) if order else None
+
+
+def _concat(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    axis = read_attributes(node).get("axis")
+    return None if axis is None else scope.call(torch.cat, list(map(scope.tensor, inputs)), axis)
+
+
+def _slice(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    given = [literals(symbol) if symbol is not None else [] for symbol in inputs[3:]]
+    axes, steps = (given + [[], []])[:2]
+    bounds = [as_scalars(symbol) for symbol in inputs[1:3]]
+    if not bounds or bounds[0] is None or bounds[1] is None or axes is None or steps is None:
+        return None
+    starts, ends = list(bounds[0].items.flat), list(bounds[1].items.flat)
+    axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
+    if len({len(starts), len(ends), len(axes), len(steps)}) > 1 or not all(
+        0 < n < 2**31 for n in steps
+    ):
+        return None
+    result = scope.tensor(inputs[0])
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        if (start, end, step) != (0, 2**63 - 1, 1):
+            result = scope.call(torch.ops.aten.slice.Tensor, result, axis, start, end, step)
+    return result
+
+
+def _split_to_sequence(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    split = as_scalars(inputs[1]) if len(inputs) > 1 else None
+    if split is None:
+        return None
+    attributes, data = read_attributes(node), scope.tensor(inputs[0])
+    axis, returns = attributes.get("axis", 0), list[torch.Tensor]
+    if split.items.ndim:
+        return scope.call(sequence.split_by, data, list(split.items.flat), axis, returns=returns)
+    keepdims = bool(attributes.get("keepdims", 1))
+    return scope.call(
+        sequence.split_evenly, data, split.items.item(), axis, keepdims, returns=returns
+    )
+
+
+_RULES = {
+    **dict.fromkeys(_BINARY, _binary),
+    "Cast": _cast,
+    "Concat": _concat,
+    "Gather": _gather,
+    "MatMul": _matmul,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "SplitToSequence": _split_to_sequence,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+    "Where": _where,
+}
+
+
+def call_torch(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Symbol] | None:
+    result = _RULES[node.op_type](scope, node, inputs) if is_standard(node, *_RULES) else None
+    return None if result is None else [result]

@@ -1,0 +1,91 @@
+"""The one walk that converts a graph, and through control flow calls itself for the bodies."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, fx, nn
+
+from onnx_fx import graphs
+from onnx_fx.conversion import (
+    binder,
+    control,
+    direct,
+    folding,
+    scalar_math,
+    shapes,
+    strings,
+    structural,
+)
+from onnx_fx.conversion.scope import Scope, python_type
+from onnx_fx.conversion.symbols import Constant, Symbol
+from onnx_fx.conversion.types import port, python_type_of
+from onnx_fx.errors import Error
+from onnx_fx.ops import sequence
+from onnx_fx.ops.registry import is_standard
+from onnx_fx.runtime.module import OnnxModule
+
+# Each returns None for a node that it leaves to the next. The operator's function takes the rest.
+_WAYS = (
+    structural.pass_on,
+    folding.fold,
+    shapes.track,
+    folding.rearrange,
+    scalar_math.compute,
+    strings.call_on_strings,
+    direct.call_torch,
+)
+
+
+class _Converter:
+    def __init__(self) -> None:
+        # Keyed by value, not by name: sibling bodies reuse names.
+        self._symbols: dict[ir.Value, Symbol] = {}
+
+    def graph(self, scope: Scope, graph: ir.Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
+        self._symbols.update(zip(graph.inputs, inputs))
+        for node in graph:
+            scope.place, scope.hint = graphs.place(node), node.outputs[0].name or node.op_type
+            scope.exact = node.meta.get("exact", False)
+            try:
+                results = self._node(scope, node, [self._symbol(value) for value in node.inputs])
+            except Error as error:
+                if any(graphs.bodies(node)) and str(error).startswith(graphs.place(node)):
+                    raise
+                raise type(error)(f"{graphs.place(node)}: {error}") from error
+            self._symbols.update(zip(node.outputs, results))
+        scope.exact = False
+        return [self._symbol(value) for value in graph.outputs]
+
+    def _symbol(self, value: ir.Value | None) -> Symbol:
+        if value is None:
+            return None
+        if value not in self._symbols and value.const_value is not None:
+            self._symbols[value] = Constant(value.const_value.numpy(), value.name)
+        return self._symbols[value]
+
+    def _node(self, scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Symbol]:
+        if is_standard(node, *graphs.CONTROL_FLOW):
+            return control.call_control(scope, node, inputs, self.graph)
+        for way in _WAYS:
+            if (results := way(scope, node, inputs)) is not None:
+                return results
+        return binder.call_operator(scope, node, inputs)
+
+
+def _output(scope: Scope, symbol: Symbol) -> fx.Node | None:
+    node = scope.value(symbol)
+    if node is not None and python_type(node) == list[Tensor]:
+        return scope.call(sequence.as_list, node, returns=list[Tensor])
+    if node is not None and node.op == "get_attr" and python_type(node) is Tensor:
+        return scope.call(torch.clone, node)  # or the caller could change the model through it
+    return node
+
+
+def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
+    scope = Scope(tree)
+    inputs = [scope.parameter(value.name, python_type_of(value)) for value in graph.inputs]
+    outputs = [_output(scope, symbol) for symbol in _Converter().graph(scope, graph, inputs)]
+    scope.finish(outputs[0] if len(outputs) == 1 else tuple(outputs))
+    input_ports = tuple(port(value, node.name) for value, node in zip(graph.inputs, inputs))
+    return OnnxModule(scope.graph, tree, input_ports, tuple(map(port, graph.outputs))).eval()

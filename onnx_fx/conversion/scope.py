@@ -1,0 +1,196 @@
+"""Write nodes into one fx graph, capturing whatever comes from an enclosing one."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir import DataType
+from torch import Tensor, fx, nn
+
+from onnx_fx import dtypes, graphs
+from onnx_fx.conversion.symbols import Constant, IntList, Quotients, Scalars, Symbol
+from onnx_fx.conversion.types import python_type_of
+from onnx_fx.identifiers import Identifiers
+from onnx_fx.ops import sizes
+from onnx_fx.runtime.constants import Constants, ExactConstants
+from onnx_fx.runtime.module import OnnxModule
+
+_HOST_TYPES = (int, bool, list[int], torch.dtype, torch.device)
+
+
+def python_type(node: fx.Node) -> Any:
+    """What the node holds at run time: Tensor, int, list[Tensor], nn.Module and so on."""
+    return node.meta["python_type"]
+
+
+class Scope:
+    def __init__(self, owned: nn.Module, parent: "Scope | None" = None) -> None:
+        self.graph = fx.Graph()
+        self.owned = owned
+        self.parent = parent
+        self.root: Scope = parent.root if parent else self
+        # Outer nodes, and the parameters of this graph that stand for them.
+        self.captures: dict[fx.Node, fx.Node] = {}
+        # The ONNX node being converted: its place, a name for results, and whether its floats
+        # keep the file's dtype.
+        self.place = ""
+        self.hint: str | None = None
+        self.exact = False
+        self._names = Identifiers()
+        self._child_names = Identifiers([*dir(owned), *dir(OnnxModule), "meta", "shape_env"])
+        self._last_parameter: fx.Node | None = None
+        self._known: dict[Any, Any] = {}
+
+    def parameter(self, name: str | None, holds: Any) -> fx.Node:
+        last = self._last_parameter
+        with self.graph.inserting_after(last) if last else self.graph.inserting_before(None):
+            identifier = self._names.new(name)
+            node = self.graph.create_node(
+                "placeholder", identifier, name=identifier, type_expr=holds
+            )
+        node.meta["python_type"] = holds
+        self._last_parameter = node
+        return node
+
+    def local(self, node: fx.Node) -> fx.Node:
+        """The node itself, or the parameter through which this graph sees it."""
+        if node.graph is self.graph:
+            return node
+        if node not in self.captures:
+            self.captures[node] = self.parameter(node.name, python_type(node))
+        return self.captures[node]
+
+    def order_captures(self, outer: Sequence[fx.Node]) -> None:
+        """Take exactly these outer nodes, in this order, as the only parameters."""
+        for parameter in reversed([self.local(node) for node in outer]):
+            first = next(iter(self.graph.nodes))
+            if first is not parameter:
+                first.prepend(parameter)
+
+    def emit(self, kind: str, target: Any, args: Any, kwargs: Any, returns: Any) -> fx.Node:
+        args, kwargs = fx.map_arg((tuple(args), kwargs), self.local)
+        name = self._names.new(target.rpartition(".")[2] if kind == "get_attr" else self.hint)
+        node = self.graph.create_node(kind, target, args, kwargs, name)
+        node.meta.update(python_type=returns, onnx_node=self.place)
+        return node
+
+    def call(self, target: Callable[..., Any] | str, *args: Any, returns: Any = Tensor) -> fx.Node:
+        """Call a function, or the named method of the first argument."""
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        if returns not in _HOST_TYPES:
+            return self.emit(kind, target, args, {}, returns)
+        # Exporters repeat size arithmetic, and equal sizes should be the same node.
+        key = (target, *[tuple(arg) if isinstance(arg, list) else arg for arg in args])
+        return self._once(key, lambda: self.emit(kind, target, args, {}, returns))
+
+    def item(self, node: fx.Node, index: Any, returns: Any = Tensor) -> fx.Node:
+        return self.call(operator.getitem, node, index, returns=returns)
+
+    def unpack(self, results: fx.Node, outputs: Sequence[ir.Value]) -> list[Symbol]:
+        """The elements of a tuple that something reads."""
+        unpacked: list[Symbol] = []
+        for index, output in enumerate(outputs):
+            self.hint = output.name
+            used = graphs.is_used(output)
+            unpacked.append(self.item(results, index, python_type_of(output)) if used else None)
+        return unpacked
+
+    def attribute(self, path: str, holds: Any = Tensor) -> fx.Node:
+        """A weight, constant or layer of the root module."""
+        root = self.root
+        return root._once(path, lambda: root.emit("get_attr", path, (), {}, holds))
+
+    def call_child(self, name: str, child: nn.Module, *args: Any) -> fx.Node:
+        """Give this graph's module a new child, and call it."""
+        path = self._child_names.new(name)
+        self.owned.add_module(path, child)
+        return self.emit("call_module", path, args, {}, tuple)
+
+    def device(self) -> fx.Node:
+        anchor = self._anchor(DataType.BOOL)
+        return self.call(getattr, anchor, "device", returns=torch.device)
+
+    def dtype(self, dtype: DataType) -> fx.Node | torch.dtype:
+        """The torch dtype for an ONNX type. Floats follow the module."""
+        if dtype not in dtypes.FLOATS or self.exact:
+            return dtypes.torch_dtype(dtype)
+        return self.call(getattr, self._anchor(dtype), "dtype", returns=torch.dtype)
+
+    def value(self, symbol: Symbol) -> fx.Node | None:
+        """The symbol as operators see it: a tensor, a list of them or None."""
+        return None if symbol is None else self.tensor(symbol)
+
+    def tensor(self, symbol: Symbol) -> fx.Node:
+        if isinstance(symbol, fx.Node):
+            return symbol
+        assert symbol is not None
+        if isinstance(symbol, Constant):
+            exact = (self.exact or symbol.exact) and symbol.dtype in dtypes.FLOATS
+            return self.root._once(
+                (symbol, exact), lambda: self._store(symbol.name, symbol.value(), exact)
+            )
+        return self._once((symbol, self.exact), lambda: self._build(symbol))
+
+    def host_array(self, name: str, array: np.ndarray) -> fx.Node:
+        """An array that stays in NumPy, wherever the module moves."""
+        return self._store(name, array.astype(object) if array.dtype.kind == "U" else array)
+
+    def finish(self, results: Any) -> None:
+        self.graph.output(fx.map_arg(results, self.local))
+        for node in reversed(self.graph.nodes):
+            unused = not node.users and node.op not in ("placeholder", "output")
+            if unused and (node.op == "get_attr" or python_type(node) in _HOST_TYPES):
+                self.graph.erase_node(node)
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def _anchor(self, dtype: DataType) -> fx.Node:
+        """An empty buffer, from which code learns what `.to()` has done to the module."""
+        anchor = torch.empty(0, dtype=dtypes.torch_dtype(dtype))
+        return self.root._once(anchor.dtype, lambda: self._store(f"like_{dtype.name}", anchor))
+
+    def _store(self, name: str | None, value: Tensor | np.ndarray, exact: bool = False) -> fx.Node:
+        root = self.root
+        path, holder_type = ("_exact", ExactConstants) if exact else ("_constants", Constants)
+        if not hasattr(root.owned, path):
+            root.owned.add_module(path, holder_type())
+        holder = root.owned.get_submodule(path)
+        name = root._once(holder_type, lambda: Identifiers(dir(holder))).new(name or "constant")
+        if isinstance(value, Tensor):
+            holder.register_buffer(name, value, persistent=False)
+        else:
+            setattr(holder, name, value)
+        return self.attribute(f"{path}.{name}", type(value))
+
+    def _build(self, symbol: Scalars | Quotients | IntList) -> fx.Node:
+        if isinstance(symbol, Quotients):
+            # Divided in the file's dtype, since half precision may hold the result but not its parts.
+            exact, self.exact = self.exact, True
+            parts = self.tensor(symbol.numerators), self.tensor(symbol.denominators)
+            self.exact = exact
+            return self.call("to", self.call(operator.truediv, *parts), self.dtype(symbol.dtype))
+        options = self.dtype(symbol.dtype), self.device()
+        if isinstance(symbol, IntList):
+            return self.call(sizes.vector_tensor, symbol.node, *options)
+        items = [self.as_int(item) for item in symbol.items.flat]
+        if symbol.items.ndim == 0:
+            return self.call(sizes.scalar_tensor, items[0], *options)
+        vector = self.call(sizes.vector_tensor, items, *options)
+        return (
+            vector
+            if symbol.items.ndim == 1
+            else self.call("reshape", vector, list(symbol.items.shape))
+        )
+
+    def as_int(self, item: Any) -> int | fx.Node:
+        if not isinstance(item, fx.Node):
+            return int(item)
+        return (
+            self.call(sizes.choose, item, 1, 0, returns=int) if python_type(item) is bool else item
+        )

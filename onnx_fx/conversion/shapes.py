@@ -1,0 +1,220 @@
+"""Shapes as lists of Python integers.
+
+No result here depends on an inferred or declared size or rank: people call a model with other sizes
+than its file declares, and exporters declare wrong ranks.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+from torch import Tensor, fx
+
+from onnx_fx.conversion.attributes import read_attributes
+from onnx_fx.conversion.scalar_math import apply
+from onnx_fx.conversion.scope import Scope, python_type
+from onnx_fx.conversion.symbols import (
+    MAX_SCALARS,
+    Constant,
+    IntList,
+    Scalars,
+    Symbol,
+    as_scalars,
+    literals,
+    scalars,
+    simplest,
+)
+from onnx_fx.ops import sequence, sizes
+from onnx_fx.ops.registry import is_standard
+
+_INTEGERS = (DataType.INT64, DataType.INT32)
+_END = 2**63 - 1
+
+
+def _list(scope: Scope, dtype: DataType, function: Callable[..., Any], *args: Any) -> IntList:
+    return IntList(scope.call(function, *args, returns=list[int]), dtype)
+
+
+def _as_list(scope: Scope, symbol: Symbol) -> Any:
+    """A node or a list that stands for a vector of integers, or None."""
+    if isinstance(symbol, IntList):
+        return symbol.node
+    known = as_scalars(symbol)
+    if known is None or known.items.ndim > 1 or known.dtype.is_floating_point():
+        return None
+    return [scope.as_int(item) for item in known.items.flat]
+
+
+def _element(scope: Scope, values: IntList, index: Any) -> fx.Node:
+    if values.shape_of is not None:
+        return scope.call("size", values.shape_of, index, returns=int)
+    return scope.item(values.node, index, returns=int)
+
+
+def _part(scope: Scope, node: ir.Node, values: IntList, start: Any, end: Any) -> Symbol:
+    if start == 0 and end == _END:
+        return values
+    if isinstance(start, int) and isinstance(end, int) and values.dtype in _INTEGERS:
+        if start < 0 and end >= 2**31 - 1:
+            end = 0
+        elif end <= 0 <= start or start < 0 <= end:
+            return _list(scope, values.dtype, sizes.part, values.node, start, end)
+        # A slice is clamped, so its length is known only if the inferred one agrees with it. Were
+        # that wrong, reading an element past the end would fail loudly.
+        inferred = node.outputs[0].shape
+        if (
+            inferred is not None
+            and list(inferred) == [end - start]
+            and 0 < end - start <= MAX_SCALARS
+        ):
+            return scalars([_element(scope, values, i) for i in range(start, end)], values.dtype)
+        end = _END if start < 0 and end == 0 else end
+    return _list(scope, values.dtype, sizes.part, values.node, start, end)
+
+
+def _shape(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    (data,), attributes = inputs, read_attributes(node)
+    start, end = attributes.get("start", 0), attributes.get("end", _END)
+    if isinstance(data, Scalars | Constant):
+        dims = (data.items if isinstance(data, Scalars) else data.array).shape
+        return Constant(np.array(dims[start:end], np.int64))
+    if isinstance(data, IntList):
+        return simplest(scalars([scope.call(len, data.node, returns=int)][start:end]))
+    tensor = scope.tensor(data)
+    whole = _list(scope, DataType.INT64, sizes.shape, tensor)
+    whole.shape_of = tensor if python_type(tensor) is Tensor else None
+    return _part(scope, node, whole, start, end)
+
+
+def _size(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    (data,) = inputs
+    if isinstance(data, Scalars):
+        return Constant(np.array(data.items.size, np.int64))
+    if isinstance(data, IntList):
+        return scalars(scope.call(len, data.node, returns=int))
+    dims = scope.call(sizes.shape, scope.tensor(data), returns=list[int])
+    return scalars(scope.call(sizes.product, dims, returns=int))
+
+
+def _sequence_length(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    return scalars(scope.call(sequence.length, inputs[0], returns=int))
+
+
+def _gather(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    values, indices = inputs[0], as_scalars(inputs[1])
+    if not isinstance(values, IntList) or values.dtype not in _INTEGERS or indices is None:
+        return None
+    items = [_element(scope, values, index) for index in indices.items.flat]
+    return Scalars(np.array(items, dtype=object).reshape(indices.items.shape), values.dtype)
+
+
+def _slice(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    values, attributes = inputs[0], read_attributes(node)
+    if not isinstance(values, IntList):
+        return None
+    given = [_as_list(scope, symbol) if symbol is not None else [] for symbol in inputs[1:]]
+    starts, ends, axes, steps = (given + [[]] * 4)[:4]
+    starts, ends = attributes.get("starts", starts), attributes.get("ends", ends)
+    if not all(isinstance(bound, list) and len(bound) == 1 for bound in (starts, ends)):
+        return None
+    if axes not in ([], [0], [-1]) or steps not in ([], [1]):
+        return None
+    return _part(scope, node, values, starts[0], ends[0])
+
+
+def _concat(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    lists = [symbol for symbol in inputs if isinstance(symbol, IntList)]
+    parts = [_as_list(scope, symbol) for symbol in inputs] if lists else [None]
+    if any(part is None for part in parts):
+        return None
+    joined = functools.reduce(
+        lambda a, b: (
+            a + b
+            if isinstance(a, list) and isinstance(b, list)
+            else scope.call(operator.add, a, b, returns=list[int])
+        ),
+        [part for part in parts if part != []],
+    )
+    return IntList(joined, lists[0].dtype)
+
+
+def _cast(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    values, to = inputs[0], node.outputs[0].dtype
+    if not isinstance(values, IntList) or to not in _INTEGERS:
+        return None
+    return IntList(values.node, to, values.shape_of)
+
+
+def _reshape(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    flat = len(inputs) == 2 and literals(inputs[1]) == [-1]
+    return inputs[0] if flat and isinstance(inputs[0], IntList) else None
+
+
+def _squeeze(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    """A one-element slice of a shape, as a scalar."""
+    values = inputs[0]
+    axes = read_attributes(node).get("axes") or literals(inputs[-1])
+    if not isinstance(values, IntList) or values.dtype not in _INTEGERS or axes not in ([0], [-1]):
+        return None
+    return scalars(scope.call(sizes.only, values.node, returns=int), values.dtype)
+
+
+def _elementwise(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    if not any(isinstance(symbol, IntList) for symbol in inputs) or read_attributes(node):
+        return None
+    parts, dtype = [_as_list(scope, symbol) for symbol in inputs], node.outputs[0].dtype
+    if dtype is None or any(part is None for part in parts):
+        return None
+    if node.op_type == "Where":
+        return _list(scope, dtype, sizes.where, *parts)
+    return _list(scope, dtype, sizes.combine, node.op_type, *parts)
+
+
+def _filled(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    """A vector of ones as long as a shape, which is how torch exports `expand`."""
+    dims, value = inputs[0], read_attributes(node).get("value")
+    if not isinstance(dims, Scalars) or dims.items.size != 1 or value is None:
+        return None
+    count = dims.items.item()
+    if value.dtype != np.int64 or count.target is not len:
+        return None
+    return _list(scope, DataType.INT64, sizes.repeat, value.item(), count)
+
+
+def _product(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    values, attributes = inputs[0], read_attributes(node)
+    axes = attributes.get("axes") or (literals(inputs[1]) if len(inputs) > 1 else [0])
+    if axes not in ([0], [-1]) or attributes.get("noop_with_empty_axes"):
+        return None
+    if isinstance(values, IntList):
+        total = scope.call(sizes.product, values.node, returns=int)
+    elif isinstance(values, Scalars) and values.items.ndim == 1:
+        total = functools.reduce(lambda a, b: apply(scope, operator.mul, a, b), values.items, 1)
+    else:
+        return None
+    return scalars([total] if attributes.get("keepdims", 1) else total, values.dtype)
+
+
+_RULES = {
+    "Cast": _cast,
+    "Concat": _concat,
+    "ConstantOfShape": _filled,
+    "Gather": _gather,
+    "ReduceProd": _product,
+    "Reshape": _reshape,
+    "SequenceLength": _sequence_length,
+    "Shape": _shape,
+    "Size": _size,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Equal", "Where"], _elementwise),
+}
+
+
+def track(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Symbol] | None:
+    result = _RULES[node.op_type](scope, node, inputs) if is_standard(node, *_RULES) else None
+    return None if result is None else [result]

@@ -1,0 +1,29 @@
+"""The way through the stages."""
+
+from collections.abc import Sequence
+
+from onnx_fx.conversion.audit import audit
+from onnx_fx.conversion.graph import to_module
+from onnx_fx.layers import build_tree
+from onnx_fx.read import read
+from onnx_fx.read.source import Source, describe
+from onnx_fx.rewrite import rewrite
+from onnx_fx.runtime.module import OnnxModule
+
+
+def load(source: Source, *, outputs: Sequence[str] | None = None) -> OnnxModule:
+    """Turn an ONNX model into a `torch.fx.GraphModule`, in eval mode.
+
+    Args:
+        source: A path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`. It is not changed.
+        outputs: Names of values to return instead of the graph's outputs. What they do not need is
+            dropped, inputs included.
+
+    Raises:
+        ModelError: The source is not a valid model.
+        UnsupportedError: The model needs something that onnx_fx lacks. All of it is listed.
+    """
+    _original, model = read(source, outputs)
+    audit(model.graph, describe(source))
+    rewrite(model)
+    return to_module(model.graph, build_tree(model))

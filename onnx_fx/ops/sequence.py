@@ -1,0 +1,142 @@
+"""Sequences, which are lists, and optionals, which are a value or None.
+
+No operator changes a list that it is given. While a model is traced, a sequence whose elements
+share a shape may be one stacked tensor instead, so that its length can stay symbolic.
+"""
+
+import torch
+from torch import Tensor
+
+from onnx_fx.ops.registry import ignores, op
+
+
+def as_list(sequence: list[Tensor]) -> list[Tensor]:
+    """A new list of the elements."""
+    if not torch.jit.is_scripting() and isinstance(sequence, Tensor):
+        return list(sequence.unbind(0))
+    return list(sequence)
+
+
+def length(sequence: list[Tensor]) -> int:
+    if not torch.jit.is_scripting() and isinstance(sequence, Tensor):
+        return sequence.size(0)
+    return len(sequence)
+
+
+@op("SequenceEmpty", since=11)
+@ignores("dtype")
+def empty() -> list[Tensor]:
+    elements: list[Tensor] = []
+    return elements
+
+
+@op("SequenceConstruct", since=11)
+def construct(inputs: list[Tensor]) -> list[Tensor]:
+    return inputs
+
+
+@op("SequenceLength", since=11)
+def length_tensor(input_sequence: list[Tensor], device: torch.device) -> Tensor:
+    return torch.full([], length(input_sequence), dtype=torch.int64, device=device)
+
+
+@op("SequenceAt", since=11)
+def at(input_sequence: list[Tensor], position: int) -> Tensor:
+    return input_sequence[position]
+
+
+@op("SequenceInsert", since=11)
+def insert(
+    input_sequence: list[Tensor], tensor: Tensor, position: int | None = None
+) -> list[Tensor]:
+    return insert_in_place(as_list(input_sequence), tensor, position)
+
+
+def insert_in_place(
+    input_sequence: list[Tensor], tensor: Tensor, position: int | None = None
+) -> list[Tensor]:
+    """For a list that nothing else reads."""
+    count = len(input_sequence)
+    if position is None:
+        input_sequence.append(tensor)
+    elif -count <= position <= count:
+        input_sequence.insert(position, tensor)
+    else:
+        raise IndexError(f"cannot insert at {position} in a sequence of {count} elements")
+    return input_sequence
+
+
+@op("SequenceErase", since=11)
+def erase(input_sequence: list[Tensor], position: int = -1) -> list[Tensor]:
+    elements = as_list(input_sequence)
+    elements.pop(position)
+    return elements
+
+
+def extend(first: list[Tensor], rest: list[Tensor]) -> list[Tensor]:
+    """A sequence followed by the rows that a loop collected."""
+    if not torch.jit.is_scripting() and isinstance(rest, Tensor):
+        pieces = [first] if isinstance(first, Tensor) else [item.unsqueeze(0) for item in first]
+        if all(piece.shape[1:] == rest.shape[1:] for piece in pieces):
+            return torch.cat([*pieces, rest]) if pieces else rest
+    return as_list(first) + as_list(rest)
+
+
+@op("ConcatFromSequence", since=11)
+def concat(input_sequence: list[Tensor], axis: int, new_axis: bool = False) -> Tensor:
+    if not torch.jit.is_scripting() and isinstance(input_sequence, Tensor):
+        torch._check(input_sequence.size(0) > 0)
+        if new_axis:
+            return input_sequence.movedim(0, axis)
+        axis = axis + input_sequence.dim() - 1 if axis < 0 else axis
+        return input_sequence.movedim(0, axis).flatten(axis, axis + 1)
+    return torch.stack(input_sequence, axis) if new_axis else torch.cat(input_sequence, axis)
+
+
+def unbind(input: Tensor, axis: int) -> list[Tensor]:
+    if not torch.jit.is_scripting() and torch.compiler.is_compiling():
+        return input.movedim(axis, 0)  # type: ignore[return-value]
+    return list(input.unbind(axis))
+
+
+def split_evenly(input: Tensor, size: int, axis: int, keepdims: bool) -> list[Tensor]:
+    """SplitToSequence with a scalar `split`."""
+    if size <= 0:
+        raise ValueError(f"cannot split into chunks of size {size}")
+    if size == 1:
+        # The specification ignores keepdims when `split` is given. onnxruntime does not for a
+        # scalar 1, and torch's export of `unbind` depends on that.
+        if keepdims:
+            axis = axis + input.dim() if axis < 0 else axis
+            input = input.unsqueeze(axis + 1)
+        return unbind(input, axis)
+    return list(input.split(size, axis)) if input.size(axis) > 0 else empty()
+
+
+def split_by(input: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
+    """SplitToSequence with a vector `split`."""
+    return list(input.split(sizes, axis))
+
+
+@op("SplitToSequence", since=11)
+def split_to_sequence(
+    input: Tensor, split: Tensor | None = None, axis: int = 0, keepdims: bool = True
+) -> list[Tensor]:
+    if split is None:
+        return split_evenly(input, 1, axis, keepdims)
+    sizes: list[int] = split.reshape(-1).long().tolist()
+    if split.dim() == 0:
+        return split_evenly(input, sizes[0], axis, keepdims)
+    return split_by(input, sizes, axis)
+
+
+def get_tensor(optional: Tensor | None) -> Tensor:
+    if optional is None:
+        raise ValueError("the optional has no element")
+    return optional
+
+
+def get_sequence(optional: list[Tensor] | None) -> list[Tensor]:
+    if optional is None:
+        raise ValueError("the optional has no element")
+    return optional

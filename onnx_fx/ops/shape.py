@@ -1,0 +1,80 @@
+"""Operators that read or rearrange a tensor's axes."""
+
+import torch
+from torch import Tensor
+
+from onnx_fx.ops.registry import op
+from onnx_fx.ops.sizes import product, vector_tensor
+
+
+@op("Shape")
+def shape(data: Tensor, start: int = 0, end: int | None = None) -> Tensor:
+    dims = list(data.shape)
+    return vector_tensor(dims[start : len(dims) if end is None else end], torch.int64, data.device)
+
+
+@op("Size")
+def size(data: Tensor) -> Tensor:
+    return torch.full([], data.numel(), dtype=torch.int64, device=data.device)
+
+
+@op("Reshape")
+def reshape(data: Tensor, shape: list[int], allowzero: bool = False) -> Tensor:
+    if allowzero:
+        return data.reshape(shape)
+    return data.reshape([data.size(axis) if n == 0 else n for axis, n in enumerate(shape)])
+
+
+@op("Flatten")
+def flatten(input: Tensor, axis: int = 1) -> Tensor:
+    dims = list(input.shape)
+    return input.reshape([product(dims[:axis]), product(dims[axis:])])
+
+
+@op("Unsqueeze")
+def unsqueeze(data: Tensor, axes: list[int]) -> Tensor:
+    rank = data.dim() + len(axes)
+    for axis in sorted([a + rank if a < 0 else a for a in axes]):
+        data = data.unsqueeze(axis)
+    return data
+
+
+@op("Squeeze")
+def squeeze(data: Tensor, axes: list[int] | None = None) -> Tensor:
+    # The specification leaves empty axes open; onnxruntime squeezes everything.
+    if axes is None or len(axes) == 0:
+        return data.squeeze()
+    for axis in axes:
+        if data.size(axis) != 1:
+            raise ValueError(f"cannot squeeze axis {axis}, which has size {data.size(axis)}")
+    return data.squeeze(axes)
+
+
+@op("Transpose")
+def transpose(data: Tensor, perm: list[int] | None = None) -> Tensor:
+    return data.permute(list(range(data.dim() - 1, -1, -1)) if perm is None else perm)
+
+
+@op("Concat")
+def concat(inputs: list[Tensor], axis: int = 1) -> Tensor:
+    return torch.cat(inputs, axis)
+
+
+@op("Expand")
+def expand(input: Tensor, shape: list[int]) -> Tensor:
+    # ONNX broadcasts both ways: a 1 in `shape` keeps the input's size.
+    sizes = [1 for _ in range(input.dim() - len(shape))] + shape
+    new_axes = len(sizes) - input.dim()
+    for axis in range(input.dim()):
+        if sizes[new_axes + axis] == 1:
+            sizes[new_axes + axis] = input.size(axis)
+    return input.expand(sizes)
+
+
+@op("ConstantOfShape", since=9)
+def constant_of_shape(
+    input: list[int], output_dtype: torch.dtype, device: torch.device, value: Tensor | None = None
+) -> Tensor:
+    if value is None:
+        return torch.zeros(input, dtype=output_dtype, device=device)
+    return value.reshape([]).expand(input).clone()

@@ -1,0 +1,1 @@
+"""The modules that a loaded model is made of."""

@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from onnx_fx.ops import registry
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    """No test sees another's random state or supplied operators."""
+    torch.manual_seed(0)
+    yield
+    registry.SUPPLIED.clear()
