@@ -49,6 +49,19 @@ _FROM_TORCH = {value: key for key, value in _TO_TORCH.items()}
 # The types that `.half()`, `.bfloat16()`, `.float()` and `.double()` change.
 FLOATS = frozenset({DataType.FLOAT16, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE})
 
+# ONNX's type numbers as attributes of a module, which is where TorchScript can read constants.
+FLOAT16 = int(DataType.FLOAT16)
+BFLOAT16 = int(DataType.BFLOAT16)
+FLOAT = int(DataType.FLOAT)
+DOUBLE = int(DataType.DOUBLE)
+INT4 = int(DataType.INT4)
+UINT4 = int(DataType.UINT4)
+INT2 = int(DataType.INT2)
+UINT2 = int(DataType.UINT2)
+FLOAT4E2M1 = int(DataType.FLOAT4E2M1)
+FLOAT6E2M3 = int(DataType.FLOAT6E2M3)
+FLOAT6E3M2 = int(DataType.FLOAT6E3M2)
+
 
 def torch_dtype(dtype: DataType) -> torch.dtype:
     """The dtype of the tensors that hold values of this ONNX type."""

@@ -1,24 +1,87 @@
-"""Elementwise operators of several operands."""
+"""Elementwise arithmetic of several operands."""
 
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.registry import op
+from onnx_fx.ops.carriers import carried, is_wide_unsigned, ordered, restored, unordered
+from onnx_fx.ops.registry import choices, op
 
-for _name, _function in {
-    "Add": torch.add,
-    "Sub": torch.sub,
-    "Mul": torch.mul,
-    "Equal": torch.eq,
-    "Less": torch.lt,
-    "Greater": torch.gt,
-    "And": torch.logical_and,
-    "Or": torch.logical_or,
-    "Where": torch.where,
-}.items():
-    op(_name, since=7)(_function)
+op("Mul", since=7)(torch.mul)
+
+
+@op("Add", since=7)
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return (a.long() + b.long()).to(a.dtype) if is_wide_unsigned(a) else a + b
+
+
+@op("Sub", since=7)
+def sub(a: Tensor, b: Tensor) -> Tensor:
+    return (a.long() - b.long()).to(a.dtype) if is_wide_unsigned(a) else a - b
+
+
+def _divide_uint64(a: Tensor, b: Tensor) -> Tensor:
+    # Half of `a` fits an int64, and twice its quotient is at most one short.
+    dividend, divisor = a.long(), b.long()
+    half = (dividend >> 1) & 9223372036854775807
+    quotient = torch.where(divisor < 0, 0, half // divisor * 2)
+    rest = (dividend - quotient * divisor).to(a.dtype)
+    return (quotient + (ordered(rest) >= ordered(b))).to(a.dtype)
 
 
 @op("Div", since=7)
 def div(a: Tensor, b: Tensor) -> Tensor:
-    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+    if a.is_floating_point():
+        return a / b
+    if a.dtype == torch.uint64:
+        return _divide_uint64(a, b)
+    return restored(torch.div(carried(a), carried(b), rounding_mode="trunc"), a)
+
+
+@op("Mod", since=10)
+@choices(fmod=(0, 1))
+def mod(a: Tensor, b: Tensor, fmod: bool = False) -> Tensor:
+    if is_wide_unsigned(a):
+        return sub(a, div(a, b) * b)
+    if fmod:
+        return torch.fmod(a, b)
+    result = torch.remainder(a, b)
+    # A zero, too, has the sign of the divisor.
+    return result.copysign(b) if a.is_floating_point() else result
+
+
+@op("Pow", since=7)
+def power(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype == y.dtype:
+        return torch.pow(x, y)
+    if x.is_floating_point() or y.is_floating_point():
+        return torch.pow(x.double(), y.double()).to(x.dtype)
+    return torch.pow(x.long(), y.long()).to(x.dtype)
+
+
+@op("Max")
+def maximum(data_0: list[Tensor]) -> Tensor:
+    result = ordered(data_0[0])
+    for other in data_0[1:]:
+        result = torch.maximum(result, ordered(other))
+    return unordered(result, data_0[0])
+
+
+@op("Min")
+def minimum(data_0: list[Tensor]) -> Tensor:
+    result = ordered(data_0[0])
+    for other in data_0[1:]:
+        result = torch.minimum(result, ordered(other))
+    return unordered(result, data_0[0])
+
+
+@op("Sum")
+def total(data_0: list[Tensor]) -> Tensor:
+    result = data_0[0]
+    for other in data_0[1:]:
+        result = result + other
+    return result
+
+
+@op("Mean")
+def mean(data_0: list[Tensor]) -> Tensor:
+    return total(data_0) / len(data_0)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from onnx_fx.ops.carriers import carried, restored
 from onnx_fx.ops.registry import op
 
 
@@ -10,7 +11,7 @@ from onnx_fx.ops.registry import op
 def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     if axis < 0:
         axis += data.dim()
-    # Indexing, unlike `index_select`, accepts negative indices. A 0-d index would be read by Python.
+    # Indexing, unlike `index_select`, accepts negative indices. Python would read a 0-d index.
     flat = indices.reshape(-1)
     picked = data[flat] if axis == 0 else data.movedim(axis, 0)[flat].movedim(0, axis)
     dims = list(data.shape)
@@ -22,7 +23,8 @@ def _slice_backwards(data: Tensor, axis: int, start: int, end: int, step: int) -
     if start < -size:  # ONNX clamps this start to the first element, where Python takes nothing.
         start = 0
     # On the flipped axis, position p is -1 - p, whether it counts from the front or the back.
-    return torch.ops.aten.slice(data.flip(axis), axis, -1 - start, -1 - end, -step)
+    flipped = carried(data).flip(axis)
+    return restored(torch.ops.aten.slice(flipped, axis, -1 - start, -1 - end, -step), data)
 
 
 @op("Slice")
@@ -42,3 +44,36 @@ def slice_(
         else:
             data = torch.ops.aten.slice(data, axis, starts[i], ends[i], step)
     return data
+
+
+def from_front(indices: Tensor, size: int) -> Tensor:
+    """Indices as `gather` and `scatter` want them. Those out of range stay out of range."""
+    return torch.where(indices < 0, indices + size, indices).long()
+
+
+@op("GatherElements", since=11)
+def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    return restored(carried(data).gather(axis, from_front(indices, data.size(axis))), data)
+
+
+@op("GatherND", since=11)
+def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    coordinates: list[Tensor] = []
+    for axis in range(batch_dims):
+        shape = [1 for _ in range(indices.dim() - 1)]
+        shape[axis] = data.size(axis)
+        coordinates.append(torch.arange(data.size(axis), device=data.device).reshape(shape))
+    return torch.ops.aten.index(data, coordinates + list(indices.unbind(-1)))
+
+
+@op("Compress", since=9)
+def compress(input: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
+    positions = condition.nonzero().squeeze(1)
+    if axis is None:
+        return gather(input.flatten(), positions)
+    return gather(input, positions, axis)
+
+
+@op("NonZero", since=9)
+def non_zero(x: Tensor) -> Tensor:
+    return carried(x).nonzero().t()

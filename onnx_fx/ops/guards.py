@@ -1,0 +1,14 @@
+"""Branch on sizes that a trace may not know."""
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+
+def known(condition: bool) -> bool:
+    """The condition, or False where it depends on tensor values that a trace cannot see.
+
+    The code for False must be right either way, or else raise.
+    """
+    if not torch.jit.is_scripting():
+        return guard_or_false(condition)
+    return condition

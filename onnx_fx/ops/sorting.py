@@ -1,0 +1,51 @@
+"""Operators that order elements."""
+
+import torch
+from torch import Tensor
+
+from onnx_fx.ops.carriers import ordered, unordered
+from onnx_fx.ops.guards import known
+from onnx_fx.ops.indexing import gather
+from onnx_fx.ops.registry import ignores, op
+
+
+@op("TopK")
+@ignores("sorted")  # which only permits another order
+def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    keys = ordered(x)
+    if known(k == 1):
+        values, indices = keys.max(axis, True) if largest else keys.min(axis, True)
+        return unordered(values, x), indices
+    # Ties go to the lower index, which `torch.topk` does not promise.
+    values, indices = torch.sort(keys, dim=axis, descending=largest, stable=True)
+    return unordered(values.narrow(axis, 0, k), x), indices.narrow(axis, 0, k)
+
+
+def _ranks(x: Tensor) -> Tensor:
+    """Integers in the order of the elements. All NaNs are equal, and come last."""
+    if not x.is_floating_point():
+        return ordered(x).long()
+    missing = x.isnan()
+    _, ranks = torch.unique(x.detach().masked_fill(missing, 0.0), return_inverse=True)
+    return ranks.masked_fill(missing, x.numel())
+
+
+@op("Unique", since=11)
+def unique(
+    x: Tensor, axis: int | None = None, sorted: bool = True
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    if axis is None:
+        x, axis = x.flatten(), 0
+    ranks = _ranks(x).movedim(axis, 0)
+    if x.dim() == 1:
+        _, inverse, counts = torch.unique(ranks, return_inverse=True, return_counts=True)
+    else:
+        # The leading zeros keep torch from refusing slices without elements.
+        slices = torch.constant_pad_nd(ranks.flatten(1), [1, 0])
+        _, inverse, counts = torch.unique(slices, return_inverse=True, return_counts=True, dim=0)
+    positions = torch.arange(x.size(axis), device=x.device)
+    first = torch.full_like(counts, x.size(axis)).scatter_reduce(0, inverse, positions, "amin")
+    if not sorted:
+        first, order = first.sort()
+        inverse, counts = order.argsort()[inverse], counts[order]
+    return gather(x, first, axis), first, inverse, counts
