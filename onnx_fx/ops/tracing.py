@@ -1,0 +1,11 @@
+"""Questions that operators ask so that one trace serves every size."""
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+
+def certainly(condition: bool) -> bool:
+    """The condition, or False where it depends on a symbolic size. For shortcuts only."""
+    if not torch.jit.is_scripting():
+        return statically_known_true(condition)
+    return condition
