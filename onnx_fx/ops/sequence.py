@@ -1,15 +1,17 @@
 """Sequences, which are lists, and optionals, which are a value or None.
 
-No operator changes a list that it is given. While a model is traced, a sequence whose elements
+No ONNX operator changes a list that it is given. While a model is traced, a sequence whose elements
 share a shape may be one stacked tensor instead, so that its length can stay symbolic.
 """
 
 import torch
 from torch import Tensor
 
+from onnx_fx.graphs import INTERNAL
 from onnx_fx.ops.registry import ignores, op
 
 
+@op("SequenceCopy", domain=INTERNAL)
 def as_list(sequence: list[Tensor]) -> list[Tensor]:
     """A new list of the elements."""
     if not torch.jit.is_scripting() and isinstance(sequence, Tensor):
@@ -52,6 +54,7 @@ def insert(
     return insert_in_place(as_list(input_sequence), tensor, position)
 
 
+@op("SequenceInsertInPlace", domain=INTERNAL)
 def insert_in_place(
     input_sequence: list[Tensor], tensor: Tensor, position: int | None = None
 ) -> list[Tensor]:
@@ -73,6 +76,7 @@ def erase(input_sequence: list[Tensor], position: int = -1) -> list[Tensor]:
     return elements
 
 
+@op("SequenceExtend", domain=INTERNAL)
 def extend(first: list[Tensor], rest: list[Tensor]) -> list[Tensor]:
     """A sequence followed by the rows that a loop collected."""
     if not torch.jit.is_scripting() and isinstance(rest, Tensor):
@@ -128,6 +132,23 @@ def split_to_sequence(
     if split.dim() == 0:
         return split_evenly(input, sizes[0], axis, keepdims)
     return split_by(input, sizes, axis)
+
+
+@op("Chunk", domain=INTERNAL)
+def chunk(input: Tensor, position: int, size: int, axis: int) -> Tensor:
+    """One element of `split_evenly`."""
+    count = (input.size(axis) + size - 1) // size
+    if not -count <= position < count:
+        raise IndexError(f"cannot read element {position} of a sequence of {count}")
+    start = (position + count if position < 0 else position) * size
+    return torch.ops.aten.slice(input, axis, start, start + size)
+
+
+@op("PadRows", domain=INTERNAL)
+def pad_rows(rows: Tensor, full: Tensor) -> Tensor:
+    """The rows of a scan that stopped early, with zeros up to the length of its input."""
+    padding = rows.new_zeros([full.size(0) - rows.size(0)] + list(rows.shape[1:]))
+    return torch.cat([rows, padding])
 
 
 def get_tensor(optional: Tensor | None) -> Tensor:

@@ -3,8 +3,17 @@
 import onnx_ir as ir
 
 from onnx_fx import graphs
+from onnx_fx.rewrite import carried, counted, scan8, sequences
 
-_PASSES = ()
+_PASSES = (
+    scan8.unbatch_scans,
+    carried.capture_unchanged,
+    counted.recognise_counted,
+    sequences.collect_appends,
+    carried.drop_unused,
+    sequences.insert_in_place,
+    sequences.slice_chunks,
+)
 
 
 def rewrite(model: ir.Model) -> None:
