@@ -97,7 +97,9 @@ class _Recogniser:
             return self.outside.constant(int(number))
         if value.dtype in _COUNTERS and not self.loop.is_inside(value):
             limit = self.whole(value)
-            if value.dtype == _INT64:  # Keep clear of overflow: INT64_MAX is a way to say "no limit".
+            if (
+                value.dtype == _INT64
+            ):  # Keep clear of overflow: INT64_MAX is a way to say "no limit".
                 limit = self.compute("Max", self.compute("Min", limit, 2**61), -(2**61))
             return limit
         # `i < len(x)`, with the length taken inside the body.
@@ -128,7 +130,11 @@ class _Recogniser:
                 continue
             if counter.initial is not None:
                 gap = self.compute("Sub", gap, self.whole(counter.initial))
-            gap = self.compute("Sub", gap, counter.offset) if sign > 0 else self.compute("Sub", self.outside.constant(counter.offset), gap)
+            gap = (
+                self.compute("Sub", gap, counter.offset)
+                if sign > 0
+                else self.compute("Sub", self.outside.constant(counter.offset), gap)
+            )
             # The condition holds after this many trips, and fails after the next.
             step, inclusive = abs(counter.step), node.op_type.endswith("OrEqual")
             holding = self.compute("Div", self.compute("Add", gap, step - 1 + inclusive), step)
@@ -161,7 +167,11 @@ def _count_trips(recogniser: _Recogniser) -> None:
         if trips is None:
             undecided.append(condition)
         else:
-            count = trips if count is None else recogniser.compute("Min", recogniser.whole(count), trips)
+            count = (
+                trips
+                if count is None
+                else recogniser.compute("Min", recogniser.whole(count), trips)
+            )
     loop.node.resize_inputs(max(len(loop.node.inputs), 2))
     loop.node.replace_input_with(0, count)
     end = Writer(loop.body, None, loop.node)
@@ -182,7 +192,9 @@ def _derive_counters(recogniser: _Recogniser) -> None:
         start = loop.at_start()
         number = start.value("Reshape", [trip, start.constant([])], _INT64)
         moved = start.value("Mul", [number, start.constant(counter.step)], _INT64)
-        current = start.value("Add", [counter.initial, start.value("Cast", [moved], dtype, to=dtype)], dtype)
+        current = start.value(
+            "Add", [counter.initial, start.value("Cast", [moved], dtype, to=dtype)], dtype
+        )
         for node, index in uses:
             node.replace_input_with(index, current)
         loop.body.outputs[:] = [current if v is carried.before else v for v in loop.body.outputs]

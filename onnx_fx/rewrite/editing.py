@@ -40,7 +40,9 @@ class Writer:
         """`op_type` may be `onnx_fx::Name`, for an internal operator."""
         domain, _, op_type = op_type.rpartition("::")
         version = 1 if domain else _OPSET
-        node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs, version=version)
+        node = ir.node(
+            op_type, inputs, attributes, domain=domain, num_outputs=outputs, version=version
+        )
         node.meta["place"] = graphs.place(self._origin)
         if self._anchor is None:
             self._graph.append(node)
@@ -48,7 +50,9 @@ class Writer:
             self._graph.insert_before(self._anchor, node)
         return node
 
-    def value(self, op_type: str, inputs: Sequence[ir.Value | None], holds: Any, **attributes: Any) -> ir.Value:
+    def value(
+        self, op_type: str, inputs: Sequence[ir.Value | None], holds: Any, **attributes: Any
+    ) -> ir.Value:
         """The output of a new node. `holds` is a DataType or a whole ONNX type."""
         (value,) = self.node(op_type, inputs, **attributes).outputs
         value.type = ir.TensorType(holds) if isinstance(holds, ir.DataType) else holds
@@ -109,7 +113,9 @@ def readers(value: ir.Value) -> list[ir.Node | None]:
     return found
 
 
-def upstream(values: Sequence[ir.Value | None], within: Callable[[ir.Value], bool]) -> set[ir.Value]:
+def upstream(
+    values: Sequence[ir.Value | None], within: Callable[[ir.Value], bool]
+) -> set[ir.Value]:
     """These values and all that they are computed from, not looking behind those outside `within`."""
     found: set[ir.Value] = set()
     seen: set[ir.Node] = set()
@@ -151,12 +157,18 @@ class LoopEditor:
     def is_well_formed(self) -> bool:
         inputs, outputs = max(len(self.node.inputs), self._first_input), len(self.node.outputs)
         carried = inputs - self._first_input - self._scanned
-        return len(self.body.inputs) == inputs and 0 <= carried <= outputs == len(self.body.outputs) - self._first_output
+        return (
+            len(self.body.inputs) == inputs
+            and 0 <= carried <= outputs == len(self.body.outputs) - self._first_output
+        )
 
     @property
     def carried(self) -> list[Carried]:
         initial = self.node.inputs[self._first_input : len(self.node.inputs) - self._scanned]
-        before, after = self.body.inputs[self._first_input :], self.body.outputs[self._first_output :]
+        before, after = (
+            self.body.inputs[self._first_input :],
+            self.body.outputs[self._first_output :],
+        )
         return [Carried(*places) for places in zip(initial, before, after, self.node.outputs)]
 
     def at_start(self) -> Writer:
@@ -176,13 +188,25 @@ class LoopEditor:
         """Remove outputs by position: carried values, which nothing else may need, and collected ones."""
         node, body, gone = self.node, self.body, carried | collected
         inputs = [v for i, v in enumerate(node.inputs, -self._first_input) if i not in carried]
-        body.outputs[:] = [v for i, v in enumerate(body.outputs, -self._first_output) if i not in gone]
+        body.outputs[:] = [
+            v for i, v in enumerate(body.outputs, -self._first_output) if i not in gone
+        ]
         graphs.drop_dead_nodes(body)
-        body.inputs[:] = [v for i, v in enumerate(body.inputs, -self._first_input) if i not in carried]
+        body.inputs[:] = [
+            v for i, v in enumerate(body.inputs, -self._first_input) if i not in carried
+        ]
         kept = [value for i, value in enumerate(node.outputs) if i not in gone]
         graph = node.graph
         assert graph is not None
-        self.node = ir.Node("", node.op_type, inputs, [*node.attributes.values()], num_outputs=len(kept), version=node.version, name=node.name)
+        self.node = ir.Node(
+            "",
+            node.op_type,
+            inputs,
+            [*node.attributes.values()],
+            num_outputs=len(kept),
+            version=node.version,
+            name=node.name,
+        )
         self.node.meta.update(node.meta)
         graph.insert_after(node, self.node)
         for old, new in zip(kept, self.node.outputs):

@@ -28,7 +28,9 @@ def collect_appends(graph: ir.Graph) -> None:
             holds = ir.SequenceType(row.type or ir.TensorType(ir.DataType.UNDEFINED))
             rows = loop.collect(row, holds)
             if made_by(carried.initial, "SequenceEmpty") is None:
-                rows = Writer.after(loop.node).value("onnx_fx::SequenceExtend", [carried.initial, rows], holds)
+                rows = Writer.after(loop.node).value(
+                    "onnx_fx::SequenceExtend", [carried.initial, rows], holds
+                )
             replace(carried.final, rows)
 
 
@@ -36,17 +38,28 @@ def _last_reader(value: ir.Value, node: ir.Node, order: dict[ir.Node, int]) -> b
     """Whether nothing can see the list in `value` after `node` has run."""
     return all(
         reader is node
-        or (is_standard(reader, "SequenceAt", "SequenceLength", "ConcatFromSequence") and order.get(reader, len(order)) < order[node])  # type: ignore[arg-type]
+        or (
+            is_standard(reader, "SequenceAt", "SequenceLength", "ConcatFromSequence")
+            and order.get(reader, len(order)) < order[node]
+        )  # type: ignore[arg-type]
         for reader in readers(value)
     )
 
 
 def _inserts(value: ir.Value, order: dict[ir.Node, int]) -> list[ir.Node] | None:
     """The nodes that alone turn a list into a graph's output, if they are inserts and Ifs of inserts."""
-    takers = [r for r in readers(value) if not is_standard(r, "SequenceAt", "SequenceLength", "ConcatFromSequence")]
+    takers = [
+        r
+        for r in readers(value)
+        if not is_standard(r, "SequenceAt", "SequenceLength", "ConcatFromSequence")
+    ]
     if takers == [None]:
         return []
-    if len(takers) == 1 and (insert := takers[0]) in order and is_standard(insert, "SequenceInsert"):
+    if (
+        len(takers) == 1
+        and (insert := takers[0]) in order
+        and is_standard(insert, "SequenceInsert")
+    ):
         assert insert is not None
         rest = _inserts(insert.outputs[0], order) if _last_reader(value, insert, order) else None
         return None if rest is None else [insert, *rest]
@@ -61,11 +74,19 @@ def _branch_inserts(carried: Carried, order: dict[ir.Node, int]) -> list[ir.Node
     index = source(carried.after).index()
     ends = [source(body.outputs[index]) for _, body in graphs.bodies(choice)]  # type: ignore[index]
     inserts = [node for end in ends if (node := made_by(end, "SequenceInsert"))]
-    if any(source(node.inputs[0]) is not carried.before or readers(node.outputs[0]) != [None] for node in inserts):  # type: ignore[arg-type]
+    if any(
+        source(node.inputs[0]) is not carried.before or readers(node.outputs[0]) != [None]
+        for node in inserts
+    ):  # type: ignore[arg-type]
         return None
     passing = sum(end is carried.before for end in ends)
     others = [r for r in readers(carried.before) if r not in inserts]
-    early = [r for r in others if is_standard(r, "SequenceAt", "SequenceLength") and order.get(r, len(order)) < order[choice]]  # type: ignore[arg-type]
+    early = [
+        r
+        for r in others
+        if is_standard(r, "SequenceAt", "SequenceLength")
+        and order.get(r, len(order)) < order[choice]
+    ]  # type: ignore[arg-type]
     return inserts if passing + len(inserts) == 2 and len(others) == passing + len(early) else None
 
 
@@ -82,16 +103,26 @@ def insert_in_place(graph: ir.Graph) -> None:
             inserts = inserts or _branch_inserts(carried, order)
             if not inserts:
                 continue
-            copy = Writer.before(loop.node).value("onnx_fx::SequenceCopy", [carried.initial], carried.before.type)
+            copy = Writer.before(loop.node).value(
+                "onnx_fx::SequenceCopy", [carried.initial], carried.before.type
+            )
             loop.node.replace_input_with(position, copy)
             for node in inserts:
-                node.domain, node.op_type, node.version = graphs.INTERNAL, "SequenceInsertInPlace", 1
+                node.domain, node.op_type, node.version = (
+                    graphs.INTERNAL,
+                    "SequenceInsertInPlace",
+                    1,
+                )
 
 
 def slice_chunks(graph: ir.Graph) -> None:
     """Chunks that a loop reads one by one are sliced as it goes, so that their number can vary."""
     for node in graphs.all_nodes(graph):
-        size = graphs.constant(graphs.input_at(node, 1)) if is_standard(node, "SplitToSequence") else None
+        size = (
+            graphs.constant(graphs.input_at(node, 1))
+            if is_standard(node, "SplitToSequence")
+            else None
+        )
         if size is None or size.ndim or size <= 1:
             continue
         users = readers(node.outputs[0])
@@ -103,7 +134,9 @@ def slice_chunks(graph: ir.Graph) -> None:
         for user in filter(None, users):
             writer, (old,) = Writer.before(user), user.outputs
             if user.op_type == "SequenceAt":
-                new = writer.value("onnx_fx::Chunk", [node.inputs[0], user.inputs[1]], old.type, **chunking)
+                new = writer.value(
+                    "onnx_fx::Chunk", [node.inputs[0], user.inputs[1]], old.type, **chunking
+                )
             else:
                 dims = writer.value("Shape", [node.inputs[0]], old.type)
                 new = writer.value("Gather", [dims, writer.constant(chunking["axis"])], old.type)
