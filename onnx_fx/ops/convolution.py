@@ -9,7 +9,7 @@ from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
 
 
-def _kernel(w: Tensor, kernel_shape: list[int] | None) -> list[int]:
+def kernel_of(w: Tensor, kernel_shape: list[int] | None) -> list[int]:
     kernel = list(w.shape[2:])
     if kernel_shape is None or len(kernel_shape) == 0:
         return kernel
@@ -44,7 +44,7 @@ def conv(
     strides: list[int] | None = None,
 ) -> Tensor:
     rank = x.dim() - 2
-    kernel = _kernel(w, kernel_shape)
+    kernel = kernel_of(w, kernel_shape)
     steps, gaps = per_axis(strides, rank, 1), per_axis(dilations, rank, 1)
     padding = sliding.resolve_pads(x, sliding.spans(kernel, gaps), steps, pads, auto_pad)
     if rank <= 3 and sliding.is_symmetric(padding, steps, auto_pad):
@@ -103,7 +103,7 @@ def conv_transpose(
     strides: list[int] | None = None,
 ) -> Tensor:
     rank = x.dim() - 2
-    kernel = _kernel(w, kernel_shape)
+    kernel = kernel_of(w, kernel_shape)
     steps, gaps = per_axis(strides, rank, 1), per_axis(dilations, rank, 1)
     extra, reach = per_axis(output_padding, rank, 0), sliding.spans(kernel, gaps)
     full = [(x.size(axis + 2) - 1) * steps[axis] + reach[axis] for axis in range(rank)]

@@ -69,7 +69,7 @@ def _nearest(positions: Tensor, scale: Tensor, rule: str) -> Tensor:
     return torch.where(scale < 1, positions.ceil(), positions.floor())
 
 
-def _filter(distance: Tensor, cubic: bool, a: float) -> Tensor:
+def filter_weights(distance: Tensor, cubic: bool, a: float) -> Tensor:
     if not cubic:
         return (1 - distance).clamp(min=0)
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
@@ -91,7 +91,7 @@ def _interpolate(
     radius = math.ceil((2 if cubic else 1) * stretch)
     offsets = torch.arange(1 - radius, radius + 1, device=x.device).unsqueeze(1)
     neighbours = positions.floor().long() + offsets
-    weights = _filter((neighbours - positions).abs() / stretch, cubic, cubic_coeff_a)
+    weights = filter_weights((neighbours - positions).abs() / stretch, cubic, cubic_coeff_a)
     if exclude_outside:
         weights = weights * ((neighbours >= 0) & (neighbours < size))
     weights = weights / weights.sum(0).clamp(min=1e-30)

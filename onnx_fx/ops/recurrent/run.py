@@ -1,12 +1,11 @@
 """Run a recurrent layer whose weights are in torch's layout."""
 
 import json
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from onnx_fx.ops import opaque
 from onnx_fx.ops.recurrent.cells import Activation, run_direction
 from onnx_fx.ops.tracing import certainly
 
@@ -62,10 +61,10 @@ def recurrent(
     ]
     options = (direction, functions, clip, input_forget, linear_before_reset)
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if _is_traced():
+        if opaque.is_needed():
             extras = [] if peepholes is None else [peepholes]
             tensors = [x, h, c] + weights + extras
-            y, h, c = _opaque(kind, _encode(options), tensors, lengths)
+            y, h, c = _run_opaquely(_encode(kind, options), tensors, lengths)
             return y, h, c
     return _run(kind, x, weights, h, c, lengths, peepholes, options)
 
@@ -151,73 +150,22 @@ def _run_fused(
     return y.flip(0) if direction == "reverse" else y, h, c
 
 
-# Tracers unroll torch's kernels as well as our cells over time. They get one opaque operator, whose
-# backward pass runs the layer again.
-
-
-@torch.jit.unused
-def _is_traced() -> bool:
-    if torch.compiler.is_exporting():
-        return False
-    return torch.compiler.is_compiling() or get_proxy_mode() is not None
-
-
 @torch.compiler.assume_constant_result
-def _encode(options: Options) -> str:
-    return json.dumps(options)
+def _encode(kind: str, options: Options) -> str:
+    return json.dumps([kind, options])
 
 
-def _run_packed(
-    kind: str, options: str, tensors: list[Tensor], lengths: Tensor | None
-) -> list[Tensor]:
+def _run_packed(encoded: str, tensors: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
+    kind, options = json.loads(encoded)
     x, h, c, *weights = tensors
     peepholes = weights.pop() if len(weights) % 2 else None
-    with torch.autocast(x.device.type, enabled=False):
-        return list(_run(kind, x, weights, h, c, lengths, peepholes, json.loads(options)))
+    return list(_run(kind, x, weights, h, c, lengths, peepholes, options))
 
 
-def _fresh(tensors: list[Tensor]) -> list[Tensor]:
-    """An operator's results must alias nothing, and have the strides that its fake promises."""
-    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-
-
-@torch.library.custom_op("onnx_fx::recurrent", mutates_args=())
-def _opaque(kind: str, options: str, tensors: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
-    return _fresh(_run_packed(kind, options, tensors, lengths))
-
-
-@_opaque.register_fake
-def _opaque_shapes(
-    kind: str, options: str, tensors: list[Tensor], lengths: Tensor | None
-) -> list[Tensor]:
+def _packed_shapes(encoded: str, tensors: list[Tensor]) -> list[tuple[int, ...]]:
     x, h, c = tensors[:3]
-    shapes = [(x.size(0), x.size(1), h.size(0) * h.size(2)), h.shape, c.shape]
-    return [x.new_empty(shape) for shape in shapes]
+    return [(x.size(0), x.size(1), h.size(0) * h.size(2)), h.shape, c.shape]
 
 
-@torch.library.custom_op("onnx_fx::recurrent_backward", mutates_args=())
-def _gradients(
-    kind: str, options: str, tensors: list[Tensor], lengths: Tensor | None, grads: list[Tensor]
-) -> list[Tensor]:
-    pull_back = torch.func.vjp(lambda given: _run_packed(kind, options, given, lengths), tensors)[1]
-    return _fresh(pull_back(grads)[0])
-
-
-@_gradients.register_fake
-def _gradient_shapes(
-    kind: str, options: str, tensors: list[Tensor], lengths: Tensor | None, grads: list[Tensor]
-) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in tensors]
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.kind, ctx.options, tensors, lengths = inputs
-    ctx.save_for_backward(lengths, *tensors)
-
-
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[None, None, list[Tensor], None]:
-    lengths, *tensors = ctx.saved_tensors
-    return None, None, _gradients(ctx.kind, ctx.options, tensors, lengths, grads), None
-
-
-_opaque.register_autograd(_backward, setup_context=_remember)
+# Tracers unroll torch's kernels over time, as they do our cells.
+_run_opaquely = opaque.define("recurrent", _run_packed, _packed_shapes)

@@ -1,0 +1,63 @@
+"""Hide a Python loop over time from tracers, which would unroll it and fix its length."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+# Both take options as text, the tensors that have gradients, and one that has none.
+Run = Callable[[str, list[Tensor], Tensor | None], list[Tensor]]
+Shapes = Callable[[str, list[Tensor]], Sequence[Sequence[int]]]
+
+
+@torch.jit.unused
+def is_needed() -> bool:
+    """Whether a compiler is tracing. An exported program must hold none of our operators."""
+    if torch.compiler.is_exporting():
+        return False
+    return torch.compiler.is_compiling() or get_proxy_mode() is not None
+
+
+def _fresh(tensors: list[Tensor]) -> list[Tensor]:
+    """An operator's results must alias nothing, and have the strides that its fake promises."""
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def define(name: str, run: Run, shapes: Shapes) -> Run:
+    """`run` as one operator, whose results have the first tensor's type.
+
+    Its backward pass runs it again.
+    """
+
+    def plain(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            return run(options, tensors, indices)
+
+    @torch.library.custom_op(f"onnx_fx::{name}", mutates_args=())
+    def forward(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
+        return _fresh(plain(options, tensors, indices))
+
+    @torch.library.custom_op(f"onnx_fx::{name}_backward", mutates_args=())
+    def gradients(
+        options: str, tensors: list[Tensor], indices: Tensor | None, grads: list[Tensor]
+    ) -> list[Tensor]:
+        with torch.enable_grad():
+            pull_back = torch.func.vjp(lambda given: plain(options, given, indices), tensors)[1]
+        return _fresh(pull_back(grads)[0])
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        ctx.options, tensors, indices = inputs
+        ctx.save_for_backward(indices, *tensors)
+
+    def backward(ctx: Any, grads: list[Tensor]) -> tuple[None, list[Tensor], None]:
+        indices, *tensors = ctx.saved_tensors
+        return None, gradients(ctx.options, tensors, indices, grads), None
+
+    forward.register_fake(
+        lambda options, tensors, _: [tensors[0].new_empty(s) for s in shapes(options, tensors)]
+    )
+    gradients.register_fake(lambda _, tensors, *rest: [x.new_empty(x.shape) for x in tensors])
+    forward.register_autograd(backward, setup_context=remember)
+    return forward
