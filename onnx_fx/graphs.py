@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 # The domain of the nodes that our own stages add.
 INTERNAL = "onnx_fx"
+MICROSOFT = "com.microsoft"
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 
 

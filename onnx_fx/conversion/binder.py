@@ -41,6 +41,7 @@ from onnx_fx.conversion.types import python_type_of
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import snake_case
 from onnx_fx.ops import sizes
+from onnx_fx.ops.registry import is_scale
 
 _VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
 _READERS: dict[Any, Any] = {
@@ -51,6 +52,14 @@ _READERS: dict[Any, Any] = {
     list[float]: sizes.read_floats,
 }
 _FROM_NODE = ("device", "opset", "output_count", "output_dtype", "output_type")
+
+
+def _exactly(scope: Scope, symbol: Symbol) -> fx.Node | None:
+    """The symbol as a tensor; for a constant, one that keeps the file's dtype."""
+    exact, scope.exact = scope.exact, True
+    tensor = scope.value(symbol)
+    scope.exact = exact
+    return tensor
 
 
 def host_value(scope: Scope, symbol: Symbol, wants: Any) -> Any:
@@ -64,10 +73,7 @@ def host_value(scope: Scope, symbol: Symbol, wants: Any) -> Any:
     elif isinstance(symbol, Scalars) and element in (int, bool):
         items = [_scalar(scope, item, element) for item in symbol.items.flat]
     else:
-        exact, scope.exact = scope.exact, True
-        tensor = scope.tensor(symbol)
-        scope.exact = exact
-        return scope.call(_READERS[wants], tensor, returns=wants)
+        return scope.call(_READERS[wants], _exactly(scope, symbol), returns=wants)
     if not is_list and len(items) != 1:
         raise ModelError(f"expected one number, but found {len(items)}")
     return items if is_list else items[0]
@@ -218,6 +224,7 @@ def call_operator(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Sym
     function = definition(node)
     assert function is not None
     signature = signature_of(function)
+    inputs = [_exactly(scope, x) if is_scale(node, i) else x for i, x in enumerate(inputs)]
     args, kwargs = bind(scope, node, inputs, signature)
     if not returns_several(node, function):
         returns = signature.returns if signature else Tensor

@@ -31,7 +31,7 @@ def integer_limits(dtype: torch.dtype, onnx_type: int) -> tuple[int, int]:
     return -highest - 1, highest
 
 
-def _small_float(dtype: torch.dtype, onnx_type: int) -> tuple[int, int, float]:
+def small_float(dtype: torch.dtype, onnx_type: int) -> tuple[int, int, float]:
     """Mantissa bits, lowest normal exponent and largest value; zeros for any other type."""
     if dtype == torch.float8_e4m3fn:
         return 3, -6, 448.0
@@ -51,7 +51,7 @@ def _small_float(dtype: torch.dtype, onnx_type: int) -> tuple[int, int, float]:
 
 
 def _to_small_float(x: Tensor, dtype: torch.dtype, onnx_type: int, saturate: bool) -> Tensor:
-    mantissa_bits, lowest_exponent, largest = _small_float(dtype, onnx_type)
+    mantissa_bits, lowest_exponent, largest = small_float(dtype, onnx_type)
     x = precise(x).clamp(-2 * largest, 2 * largest)
     exponent = x.detach().abs().log2().floor().clamp(min=lowest_exponent)
     spacing = torch.exp2(exponent - mantissa_bits)
@@ -81,7 +81,7 @@ def convert(
     x: Tensor, dtype: torch.dtype, onnx_type: int, saturate: bool = True, round_mode: str = "up"
 ) -> Tensor:
     """Cast's conversion: floats round to even, and integers truncate and wrap."""
-    if _small_float(dtype, onnx_type)[0] > 0:
+    if small_float(dtype, onnx_type)[0] > 0:
         return _to_small_float(x, dtype, onnx_type, saturate)
     if dtype == torch.float8_e8m0fnu:
         return _to_power_of_two(x, saturate, round_mode)

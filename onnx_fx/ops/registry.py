@@ -3,6 +3,7 @@
 An operator is a plain function; `conversion/binder.py` matches a node to its signature.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Traits:
     prepare: Function | None = None
     first_output: Function | None = None
     random: bool = False
+    scales: tuple[int, ...] = ()
 
 
 TRAITS: defaultdict[Function, Traits] = defaultdict(Traits)
@@ -105,6 +107,22 @@ def prepared_by(prepare: Function) -> Callable[[F], F]:
 def first_output_by(cheaper: Function) -> Callable[[F], F]:
     """Call `cheaper`, which returns one tensor, for nodes whose other outputs nobody reads."""
     return _trait(first_output=cheaper)
+
+
+def takes_scales(*parameters: str) -> Callable[[F], F]:
+    """Mark quantisation scales and zero points: they keep the file's dtype, and do not train."""
+
+    def record(function: F) -> F:
+        names = list(inspect.signature(function).parameters)
+        return _trait(scales=tuple(map(names.index, parameters)))(function)
+
+    return record
+
+
+def is_scale(node: ir.Node, index: int) -> bool:
+    """Whether the node's input at `index` is one that `takes_scales` marks."""
+    function = find(node.domain, node.op_type, node.version or 1)
+    return function is not None and index in TRAITS[function].scales
 
 
 def random(function: F) -> F:

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnx_fx import graphs
-from onnx_fx.rewrite import carried, counted, scan8, sequences
+from onnx_fx.rewrite import carried, counted, fake_quantisation, rescaling, scan8, sequences
 
 _PASSES = (
     scan8.unbatch_scans,
@@ -13,6 +13,8 @@ _PASSES = (
     carried.drop_unused,
     sequences.insert_in_place,
     sequences.slice_chunks,
+    rescaling.fuse_rescaling,
+    fake_quantisation.pass_gradients,
 )
 
 

@@ -1,0 +1,113 @@
+"""Exact sums of products of levels.
+
+float64 holds every such sum, has kernels on CPU and CUDA, and is left alone by autocast and TF32.
+CPUs with 8-bit dot products take faster ways to the same numbers.
+"""
+
+import torch
+from torch import Tensor
+
+from onnx_fx.ops import sliding
+from onnx_fx.ops.convolution import conv, weigh_windows
+from onnx_fx.ops.quantisation.linear import spread
+from onnx_fx.ops.sizes import product
+from onnx_fx.ops.sliding import per_axis
+from onnx_fx.ops.tracing import certainly
+
+# Without these instructions torch's 8-bit product is a plain loop, far slower than float64.
+HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+
+
+@torch.jit.unused
+def _has_fast_kernels(x: Tensor) -> bool:
+    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return HAS_VNNI and x.is_cpu and not is_recorded and not x.is_floating_point()
+
+
+def _signed(x: Tensor, zero_point: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The same differences, between int8 levels and an int32 zero point."""
+    offset = x.new_zeros([], dtype=torch.int32) if zero_point is None else zero_point.int()
+    return (x, offset) if x.dtype == torch.int8 else ((x ^ 128).view(torch.int8), offset - 128)
+
+
+def _int8_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    (a, a_zero), (b, b_zero) = _signed(a, a_zero), _signed(b, b_zero)
+    depth, columns = b.shape
+    # The kernel misreads a matrix whose axis of length 1 has an unusual stride.
+    if min(depth, columns) == 1 or not b.t().is_contiguous():
+        b = b.reshape(-1).contiguous().view(depth, columns)
+    # A last row of ones sums the columns of `b` on the way.
+    rows = torch.cat([a.reshape(a.shape[:-1].numel(), depth), a.new_ones([1, depth])])
+    sums = torch._int_mm(rows, b)
+    result = sums[:-1].view(*a.shape[:-1], columns)
+    if a_zero.any():
+        result.sub_(a_zero * (sums[-1] - depth * b_zero))
+    if b_zero.any():
+        result.sub_(a.sum(-1, keepdim=True, dtype=torch.int32) * b_zero)
+    return result
+
+
+# As an operator of its own, so that no compiler chooses other strides for the kernel.
+_opaque_product = torch.library.custom_op("onnx_fx::int8_product", _int8_product, mutates_args=())
+
+
+@_opaque_product.register_fake
+def _product_shape(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    return a.new_empty([*a.shape[:-1], b.size(1)], dtype=torch.int32)
+
+
+def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
+    return x.double() if zero_point is None else x.double() - zero_point.double()
+
+
+def _wrapped(sums: Tensor) -> Tensor:
+    """Overflow wraps, as in a 32-bit accumulator."""
+    return sums.long().int()
+
+
+def by_row(parameter: Tensor) -> Tensor:
+    """A scale or zero point of a product's left operand, shaped to broadcast."""
+    if certainly(parameter.numel() == 1):
+        return parameter.reshape([])
+    return parameter.unsqueeze(1) if parameter.dim() == 1 else parameter
+
+
+def level_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """`(a - a_zero) @ (b - b_zero)`: int32 for integer levels, and float64 for float ones."""
+    if a_zero is not None:
+        a_zero = by_row(a_zero)
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a lone test)
+        if a.dim() >= 2 and b.dim() == 2 and _has_fast_kernels(a) and _has_fast_kernels(b):
+            return _opaque_product(a, b, a_zero, b_zero)
+    sums = _centred(a, a_zero) @ _centred(b, b_zero)
+    return sums if a.is_floating_point() or b.is_floating_point() else _wrapped(sums)
+
+
+def level_conv(
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor | None,
+    w_zero: Tensor | None,
+    auto_pad: str,
+    dilations: list[int] | None,
+    group: int,
+    pads: list[int] | None,
+    strides: list[int] | None,
+) -> Tensor:
+    """The convolution of `x - x_zero` with `w - w_zero`, as int32."""
+    x_offset = x.new_zeros([]) if x_zero is None else x_zero.reshape([])
+    w_offset = w.new_zeros([]) if w_zero is None else spread(w_zero, w, 0)
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        fits_float32 = certainly(product(list(w.shape[1:])) * 255 * 255 < 1 << 24)
+        if fits_float32 and _has_fast_kernels(x) and not torch.is_autocast_enabled("cpu"):
+            x, w = x.float() - x_offset, w.float() - w_offset
+            return conv(x, w, None, auto_pad, dilations, group, None, pads, strides).int()
+    rank, kernel = x.dim() - 2, list(w.shape[2:])
+    steps, gaps = per_axis(strides, rank, 1), per_axis(dilations, rank, 1)
+    padding = sliding.resolve_pads(x, sliding.spans(kernel, gaps), steps, pads, auto_pad)
+    if group != 1:
+        windows = sliding.windows(sliding.pad(_centred(x, x_offset), padding), kernel, steps, gaps)
+        return _wrapped(weigh_windows(windows, _centred(w, w_offset), None, group))
+    padded = (sliding.pad(x.int() - x_offset, padding) + x_offset).to(x.dtype)
+    patches = sliding.windows(padded, kernel, steps, gaps).movedim(1, -2).flatten(-2)
+    return level_matmul(patches, w.flatten(1).t(), x_offset, w_offset.flatten()).movedim(-1, 1)
