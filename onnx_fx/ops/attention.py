@@ -104,6 +104,18 @@ def _attend_in_steps(
     return y.to(q.dtype), [scores, capped, biased, weights]
 
 
+def _attend_fused(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, triangular: bool, scale: float | None
+) -> Tensor:
+    # The CPU kernel rounds its intermediate results to float16, which costs the last two bits.
+    dtype = torch.float32 if q.is_cpu and q.dtype == torch.float16 else q.dtype
+    k, v = share_heads(k.to(dtype), q.size(1)), share_heads(v.to(dtype), q.size(1))
+    bias = None if bias is None else bias.to(dtype)
+    return functional.scaled_dot_product_attention(
+        q.to(dtype), k, v, bias, is_causal=triangular, scale=scale
+    ).to(q.dtype)
+
+
 @op("Attention", since=23)
 @choices(qk_matmul_output_mode=(0, 1, 2, 3))
 def attention(
@@ -143,10 +155,7 @@ def attention(
             query, k.size(2), attn_mask, past_key, nonpad_kv_seqlen, left_window_size, right
         )
     if fused:
-        keys, values = share_heads(k, query.size(1)), share_heads(v, query.size(1))
-        y = functional.scaled_dot_product_attention(
-            query, keys, values, bias, is_causal=triangular, scale=scale
-        )
+        y = _attend_fused(query, k, v, bias, triangular, scale)
         scores = y
     else:
         y, steps = _attend_in_steps(query, k, v, bias, scale, softcap, softmax_precision)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from onnx_fx.ops.activations import log_softmax
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, op
 
@@ -44,6 +45,6 @@ def softmax_cross_entropy(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
-    log_prob = at_least_float32(scores).log_softmax(1)
+    log_prob = log_softmax(at_least_float32(scores), 1)
     loss = negative_log_likelihood(log_prob, labels, weights, ignore_index, reduction)
     return loss.to(scores.dtype), log_prob.to(scores.dtype)

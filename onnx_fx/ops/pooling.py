@@ -139,7 +139,10 @@ def average_pool(
     counted = sliding.pad(
         wide.new_ones([1, 1] + list(x.shape[2:])), padding, 1.0 if count_include_pad else 0.0
     )
-    counted = sliding.pad(counted, [a - b for a, b in zip(outer, padding)])
+    # Whether the overhang of `ceil_mode` counts as padding is not specified. onnxruntime and torch
+    # leave it out, but ONNX's conformance tests count it in a dilated window, which torch lacks.
+    overhang = 1.0 if count_include_pad and max(gaps) > 1 else 0.0
+    counted = sliding.pad(counted, [a - b for a, b in zip(outer, padding)], overhang)
     sums = sliding.windows(sliding.pad(wide, outer), kernel, steps, gaps).sum(-1)
     return (sums / sliding.windows(counted, kernel, steps, gaps).sum(-1).clamp(min=1)).to(x.dtype)
 

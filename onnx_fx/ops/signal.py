@@ -62,7 +62,10 @@ def stft(
         signal = signal.unsqueeze(-1)
     if frame_length is None:
         frame_length = signal.size(1) if window is None else window.size(0)
-    frames = at_least_float32(signal).unfold(1, frame_length, frame_step)
+    # In float32 the faint bins of a steady signal cancel to exactly 0, and the phase that exporters
+    # compute from them, atan(0 / 0), is NaN. Apple's GPUs have no float64.
+    wide = signal.float() if signal.is_mps else signal.double()
+    frames = wide.unfold(1, frame_length, frame_step)
     if window is not None:
         frames = frames * window
     return dft(frames.transpose(2, 3), None, 2, False, onesided).to(signal.dtype)
