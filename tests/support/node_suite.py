@@ -1,0 +1,43 @@
+"""ONNX's own node tests, which the onnx package generates on demand."""
+
+import functools
+import pickle
+import uuid
+import warnings
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from tests.support.cases import assert_same
+
+
+def _generate():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the generators overflow on purpose
+        return {case.name: case for case in collect_testcases()}
+
+
+@functools.cache
+def node_tests(config):
+    """The tests by name. Generating them is slow, so they are kept in pytest's cache."""
+    if not hasattr(config, "cache"):
+        return _generate()
+    path = config.cache.mkdir("node_tests") / f"onnx-{onnx.__version__}-{np.__version__}.pickle"
+    if not path.exists():
+        # Parallel workers must not read half a file.
+        partial = path.with_suffix(f".{uuid.uuid4().hex}")
+        partial.write_bytes(pickle.dumps(_generate()))
+        partial.replace(path)
+    return pickle.loads(path.read_bytes())
+
+
+def as_numpy(value):
+    if isinstance(value, list | tuple):
+        return [as_numpy(item) for item in value]
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def check_outputs(case, actual, expected):
+    assert_same(list(actual), as_numpy(expected), case.rtol, case.atol)
