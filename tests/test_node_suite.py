@@ -5,7 +5,25 @@ import pytest
 from onnx_fx import backend
 from tests.support.node_suite import as_numpy, check_outputs, node_tests
 
-KNOWN_FAILURES = {}
+RANDOM = "expects NumPy's random stream"
+IMPRECISE = "asks for more precision than its spelled-out graph has"
+KNOWN_FAILURES = {
+    **{
+        f"test_bernoulli{kind}{form}": RANDOM
+        for kind in ("", "_double", "_seed")
+        for form in ("", "_expanded")
+    },
+    **{
+        f"test_training_dropout{kind}": RANDOM
+        for kind in ("", "_mask", "_default", "_default_mask")
+    },
+    **{
+        f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{form}": IMPRECISE
+        for bits in (16, 32, 64)
+        for axis in (0, 1, -1)
+        for form in ("", "_ver18")
+    },
+}
 
 
 def pytest_generate_tests(metafunc):

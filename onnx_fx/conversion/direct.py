@@ -15,13 +15,16 @@ from torch import fx
 
 from onnx_fx import dtypes
 from onnx_fx.conversion.attributes import read_attributes
+from onnx_fx.conversion.binder import call_operator
 from onnx_fx.conversion.scope import Scope
 from onnx_fx.conversion.symbols import Constant, Scalars, Symbol, as_scalars, literals
-from onnx_fx.ops import sequence
+from onnx_fx.ops import creation, sequence
 from onnx_fx.ops.registry import is_standard
 
 _WIDE = dtypes.FLOATS | {DataType.INT64, DataType.INT32}
 _ORDINARY = _WIDE | {DataType.INT16, DataType.INT8, DataType.UINT8, DataType.BOOL}
+_LARGEST_HALF = torch.finfo(torch.float16).max
+_MAX_SUBSCRIPTS = 8
 _BINARY: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -58,6 +61,12 @@ def _number(symbol: Symbol) -> Any:
         number = float(symbol.array) if symbol.dtype in dtypes.FLOATS else int(symbol.array)
         return number if math.isfinite(number) else None
     return None
+
+
+def _small_literal(symbol: Symbol) -> Any:
+    """A 0-d constant that every float type can hold, as a Python number, or None."""
+    number = _number(symbol) if isinstance(symbol, Constant) else None
+    return number if number is not None and abs(number) <= _LARGEST_HALF else None
 
 
 def _binary(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
@@ -153,11 +162,45 @@ def _slice(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
         0 < n < 2**31 for n in steps
     ):
         return None
+    if any(abs(axis) > _MAX_SUBSCRIPTS for axis in axes):
+        return None
     result = scope.tensor(inputs[0])
     for axis, start, end, step in zip(axes, starts, ends, steps):
-        if (start, end, step) != (0, 2**63 - 1, 1):
-            result = scope.call(torch.ops.aten.slice.Tensor, result, axis, start, end, step)
+        part = slice(start or None, None if end == 2**63 - 1 else end, None if step == 1 else step)
+        whole = [slice(None)] * (axis if axis >= 0 else -1 - axis)
+        result = scope.item(result, (*whole, part) if axis >= 0 else (..., part, *whole))
     return result
+
+
+def _power(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    exponent = _small_literal(inputs[1])
+    if _dtype(node) not in dtypes.FLOATS or exponent is None or read_attributes(node):
+        return None
+    return scope.call(torch.pow, scope.tensor(inputs[0]), exponent)
+
+
+def _clip(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    bounds = [_small_literal(symbol) for symbol in inputs[1:]]
+    omitted = sum(symbol is None for symbol in inputs[1:])
+    if _dtype(node) not in _WIDE or bounds.count(None) != omitted or omitted == len(bounds):
+        return None
+    return scope.call(torch.clamp, scope.tensor(inputs[0]), *bounds)
+
+
+def _pad(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
+    """A constant zero is what Pad fills with anyway, at a third of the cost."""
+    if len(inputs) < 3 or _dtype(node) not in _ORDINARY or literals(inputs[2]) != [0]:
+        return None
+    return call_operator(scope, node, [*inputs[:2], None, *inputs[3:]])[0]
+
+
+def _range(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    """A range over sizes, whose length is then a size too."""
+    parts = [part for part in map(as_scalars, inputs) if part and part.items.size == 1]
+    if len(parts) != 3:
+        return None
+    bounds = [part.items.item() for part in parts]
+    return scope.call(creation.integer_range, *bounds, scope.dtype(parts[0].dtype), scope.device())
 
 
 def _split_to_sequence(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
@@ -174,12 +217,16 @@ def _split_to_sequence(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.
     )
 
 
-_RULES = {
+_RULES: dict[str, Callable[[Scope, ir.Node, list[Symbol]], Symbol]] = {
     **dict.fromkeys(_BINARY, _binary),
     "Cast": _cast,
+    "Clip": _clip,
     "Concat": _concat,
     "Gather": _gather,
     "MatMul": _matmul,
+    "Pad": _pad,
+    "Pow": _power,
+    "Range": _range,
     "Reshape": _reshape,
     "Slice": _slice,
     "SplitToSequence": _split_to_sequence,

@@ -47,8 +47,10 @@ def _largest_result(node: ir.Node, arrays: list[np.ndarray]) -> float:
     if node.op_type == "Range":
         start, limit, delta = (float(array.item()) for array in arrays)
         return abs((limit - start) / delta)
-    if node.op_type in ("ConstantOfShape", "Expand", "Tile"):
-        return math.prod(arrays[-1].ravel().tolist()) * max(array.size for array in arrays)
+    if node.op_type == "ConstantOfShape":
+        return math.prod(arrays[0].ravel().tolist())
+    if node.op_type in ("Expand", "Tile"):
+        return math.prod(arrays[1].ravel().tolist()) * arrays[0].size
     if node.op_type == "Concat":
         return sum(array.size for array in arrays)
     if node.op_type in MOVING:
@@ -71,14 +73,19 @@ def _evaluate(node: ir.Node, inputs: list[Symbol]) -> list[Any] | None:
             return None
         args, kwargs = bind(_Evaluator(), node, inputs, signature_of(function))
         results = function(*args, **kwargs)
-    except (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError):
+    except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError):
         return None
     return list(results) if returns_several(node, function) else [results]
 
 
 def fold(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Symbol] | None:
+    to = node.outputs[0].dtype
+    if not is_standard(node, *_FOLDED) or to == ir.DataType.STRING:
+        return None
+    if node.op_type == "CastLike" and to is not None and to not in dtypes.FLOATS:
+        inputs = [inputs[0], Constant(np.empty(0, to.numpy()))]
     given = [symbol for symbol in inputs if symbol is not None]
-    if not is_standard(node, *_FOLDED) or not all(
+    if not all(
         isinstance(symbol, Constant) and symbol.dtype != ir.DataType.STRING for symbol in given
     ):
         return None

@@ -4,6 +4,8 @@ A plain `fx.Node` is a tensor, list or optional at run time. The other forms sta
 until an operator needs one, so that sizes remain integers that torch can trace symbolically.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,8 @@ WHOLE_FLOATS = (DataType.FLOAT, DataType.DOUBLE)
 SCALAR_TYPES = (DataType.INT64, DataType.INT32, DataType.BOOL, *WHOLE_FLOATS)
 # Above this, float32 skips integers.
 _MAX_WHOLE_FLOAT = 2**24
+# Arithmetic that would overflow on sizes as large as this is given code that wraps around.
+LARGE_SIZE = 2**15
 
 Scalar = int | bool | fx.Node
 
@@ -93,7 +97,7 @@ def as_scalars(symbol: Symbol) -> Scalars | None:
         return None
     if dtype in WHOLE_FLOATS:
         whole = (np.abs(array) <= _MAX_WHOLE_FLOAT) & (array == np.trunc(array))
-        if not whole.all():
+        if not whole.all() or np.signbit(array[array == 0]).any():
             return None
         array = array.astype(np.int64)
     return Scalars(array.astype(object), dtype)
@@ -103,6 +107,25 @@ def simplest(symbol: Scalars) -> Scalars | Constant:
     if any(isinstance(item, fx.Node) for item in symbol.items.flat):
         return symbol
     return Constant(symbol.items.astype(symbol.dtype.numpy()))
+
+
+def magnitude(symbol: Any) -> int:
+    """How large integers are likely to get, which tells where arithmetic may overflow."""
+    if isinstance(symbol, Scalars | list):
+        items = symbol if isinstance(symbol, list) else symbol.items.flat
+        return max(map(magnitude, items), default=0)
+    if isinstance(symbol, IntList):
+        return magnitude(symbol.node)
+    if isinstance(symbol, fx.Node):
+        return symbol.meta.get("magnitude", LARGE_SIZE)
+    return abs(int(symbol))
+
+
+def with_magnitude(node: fx.Node, operation: str, operands: Sequence[Any]) -> fx.Node:
+    """Record the magnitude of a node that applies an ONNX operator to the operands."""
+    combine: Any = {"Mul": math.prod, "Add": sum, "Sub": sum}.get(operation, max)
+    node.meta["magnitude"] = combine(map(magnitude, operands))
+    return node
 
 
 def literals(symbol: Symbol) -> list[Any] | None:

@@ -60,6 +60,10 @@ def selu_with_short_defaults(x: Tensor, alpha: float = 1.6732, gamma: float = 1.
 @op("Gelu", since=20)
 @choices(approximate=("none", "tanh"))
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    is_cpu_kernel = x.is_cpu and not torch.compiler.is_compiling()
+    if approximate == "none" and x.dtype == torch.float32 and is_cpu_kernel:
+        # That kernel is off by 0.2% at -4, and more below.
+        return x * torch.erfc(x * -0.7071067811865476) * 0.5
     return functional.gelu(x, approximate=approximate)
 
 
@@ -135,12 +139,20 @@ def clip_by_attributes(
 
 @op("Softmax", since=13)
 def softmax(input: Tensor, axis: int = -1) -> Tensor:
+    if input.dtype == torch.float16 and input.is_cpu and known(input.numel() > 0):
+        # ONNX's definition rounds each step to float16. The sum is wider, so it cannot overflow.
+        powers = (input - input.detach().amax(axis, True)).exp()
+        return restored(powers / powers.sum(axis, True, dtype=torch.float32), input)
     return input.softmax(axis)
 
 
 @op("LogSoftmax", since=13)
 def log_softmax(input: Tensor, axis: int = -1) -> Tensor:
-    return input.log_softmax(axis)
+    result = precise(input).log_softmax(axis)
+    # torch rounds the logarithm of a probability near 1 to zero. The other ones tell what it is.
+    dominant = result > -0.1
+    others = result.exp().masked_fill(dominant, 0.0).sum(axis, True).clamp(max=0.5)
+    return restored(torch.where(dominant, torch.log1p(-others), result), input)
 
 
 @op("Hardmax", since=13)
@@ -152,12 +164,12 @@ def hardmax(input: Tensor, axis: int = -1) -> Tensor:
 
 @op("Softmax")
 def softmax_flattened(input: Tensor, axis: int = 1) -> Tensor:
-    return input.flatten(axis).softmax(-1).reshape(input.shape)
+    return softmax(input.flatten(axis)).reshape(input.shape)
 
 
 @op("LogSoftmax")
 def log_softmax_flattened(input: Tensor, axis: int = 1) -> Tensor:
-    return input.flatten(axis).log_softmax(-1).reshape(input.shape)
+    return log_softmax(input.flatten(axis)).reshape(input.shape)
 
 
 @op("Hardmax")

@@ -34,7 +34,9 @@ def div(a: Tensor, b: Tensor) -> Tensor:
         return a / b
     if a.dtype == torch.uint64:
         return _divide_uint64(a, b)
-    return restored(torch.div(carried(a), carried(b), rounding_mode="trunc"), a)
+    # torch's truncating division kills the process on the smallest integer over -1.
+    dividend, divisor = carried(a), carried(b)
+    return restored((dividend - torch.fmod(dividend, divisor)) // divisor, a)
 
 
 @op("Mod", since=10)

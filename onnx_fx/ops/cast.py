@@ -87,7 +87,10 @@ def convert(
         return _to_power_of_two(x, saturate, round_mode)
     if onnx_type in (dtypes.INT4, dtypes.UINT4, dtypes.INT2, dtypes.UINT2):
         low, high = integer_limits(dtype, onnx_type)
-        return (((x.long() - low) & (high - low)) + low).to(dtype)
+        whole = x.long()
+        if x.is_floating_point():  # Out of range is undefined; ONNX's reference gives 0.
+            return torch.where((whole < low) | (whole > high), 0, whole).to(dtype)
+        return (((whole - low) & (high - low)) + low).to(dtype)
     return x.to(dtype)
 
 

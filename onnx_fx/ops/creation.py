@@ -29,7 +29,7 @@ def integer_range(
 ) -> Tensor:
     """Range on sizes, whose length a trace can follow."""
     end = max(start, limit) if delta > 0 else min(start, limit)
-    return torch.arange(start, end, delta, dtype=dtype, device=device)
+    return torch.arange(start, end, delta, device=device).to(dtype)
 
 
 @op("EyeLike", since=9)

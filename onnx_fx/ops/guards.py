@@ -1,4 +1,4 @@
-"""Branch on sizes that a trace may not know."""
+"""Checks of axes, and of sizes that a trace may not know."""
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -12,3 +12,10 @@ def known(condition: bool) -> bool:
     if not torch.jit.is_scripting():
         return guard_or_false(condition)
     return condition
+
+
+def from_first(axis: int, rank: int) -> int:
+    """An axis that may count from the last one."""
+    if axis < -rank or axis >= rank:
+        raise IndexError(f"a tensor of rank {rank} has no axis {axis}")
+    return axis % rank

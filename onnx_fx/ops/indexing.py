@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from onnx_fx.ops.carriers import carried, restored
+from onnx_fx.ops.guards import from_first
 from onnx_fx.ops.registry import op
 
 
 @op("Gather")
 def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    if axis < 0:
-        axis += data.dim()
+    axis = from_first(axis, data.dim())
     # Indexing, unlike `index_select`, accepts negative indices. Python would read a 0-d index.
     flat = indices.reshape(-1)
     picked = data[flat] if axis == 0 else data.movedim(axis, 0)[flat].movedim(0, axis)
@@ -20,8 +20,7 @@ def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 def _slice_backwards(data: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
     size = data.size(axis)
-    if start < -size:  # ONNX clamps this start to the first element, where Python takes nothing.
-        start = 0
+    start = max(start, -size)  # ONNX clamps it to the first element, where Python takes nothing.
     # On the flipped axis, position p is -1 - p, whether it counts from the front or the back.
     flipped = carried(data).flip(axis)
     return restored(torch.ops.aten.slice(flipped, axis, -1 - start, -1 - end, -step), data)
@@ -35,6 +34,9 @@ def slice_(
     axes: list[int] | None = None,
     steps: list[int] | None = None,
 ) -> Tensor:
+    for given in [ends, starts if axes is None else axes, starts if steps is None else steps]:
+        if len(given) != len(starts):
+            raise ValueError("starts, ends, axes and steps must have the same length")
     for i in range(len(starts)):
         axis = i if axes is None else axes[i]
         # torch's length arithmetic overflows on steps near the int64 limits.

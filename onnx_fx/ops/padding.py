@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.ops.carriers import carried, restored
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import from_first, known
 from onnx_fx.ops.registry import choices, op
 
 _MODES = ("constant", "edge", "reflect", "wrap")
@@ -17,20 +17,27 @@ def _pairs(rank: int, pads: list[int], axes: list[int] | None) -> list[int]:
         raise ValueError(f"padding {len(padded)} axes takes two amounts each, not {len(pads)}")
     pairs = [0 for _ in range(2 * rank)]
     for i, axis in enumerate(padded):
-        if axis < -rank or axis >= rank:
-            raise ValueError(f"cannot pad axis {axis} of a tensor with {rank} axes")
-        position = 2 * (rank - 1 - axis % rank)
+        position = 2 * (rank - 1 - from_first(axis, rank))
         pairs[position] = pads[i]
         pairs[position + 1] = pads[i + len(padded)]
     return pairs
 
 
+def _bordered(data: Tensor, pairs: list[int], value: float = 0.0) -> Tensor:
+    for amount in pairs:
+        if known(amount < 0):
+            # torch crops first, and so cannot crop into the border at the other end.
+            grown = torch.constant_pad_nd(data, [max(n, 0) for n in pairs], value)
+            return torch.constant_pad_nd(grown, [min(n, 0) for n in pairs])
+    return torch.constant_pad_nd(data, pairs, value)
+
+
 def _fill(data: Tensor, pairs: list[int], value: Tensor | None) -> Tensor:
-    padded = torch.constant_pad_nd(data, pairs)
+    padded = _bordered(data, pairs)
     if value is None or value.numel() == 0:
         return padded
     # The value stays a tensor: as a Python number it would be read, rounded and not trained.
-    inside = torch.constant_pad_nd(torch.ones_like(data, dtype=torch.bool), pairs)
+    inside = _bordered(torch.ones_like(data, dtype=torch.bool), pairs)
     return torch.where(inside, padded, carried(value).reshape([]))
 
 
@@ -79,7 +86,7 @@ def pad_by_attributes(
     data: Tensor, pads: list[int], value: float = 0.0, mode: str = "constant"
 ) -> Tensor:
     if mode == "constant":
-        return torch.constant_pad_nd(data, _pairs(data.dim(), pads, None), value)
+        return _bordered(data, _pairs(data.dim(), pads, None), value)
     return pad(data, pads, mode=mode)
 
 

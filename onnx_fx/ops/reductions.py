@@ -5,7 +5,7 @@ from torch import Tensor
 
 from onnx_fx.ops.arithmetic import div
 from onnx_fx.ops.carriers import carried, is_wide_unsigned, ordered, precise, restored, unordered
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import from_first, known
 from onnx_fx.ops.registry import op
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.unary import absolute
@@ -13,9 +13,14 @@ from onnx_fx.ops.unary import absolute
 
 def _reduced(data: Tensor, axes: list[int] | None, noop_with_empty_axes: bool) -> list[int]:
     """The axes to reduce. Callers handle none themselves: to torch, none means all."""
-    if axes is not None and len(axes) > 0:
-        return axes
-    return list(range(0 if noop_with_empty_axes else data.dim()))
+    if axes is None or len(axes) == 0:
+        return list(range(0 if noop_with_empty_axes else data.dim()))
+    dims: list[int] = []
+    for axis in axes:
+        dim = from_first(axis, data.dim())
+        if dim not in dims:  # torch refuses an axis that is listed twice
+            dims.append(dim)
+    return dims
 
 
 @op("ReduceSum")

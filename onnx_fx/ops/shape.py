@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from onnx_fx.ops.guards import from_first, known
 from onnx_fx.ops.registry import op
 from onnx_fx.ops.sizes import product, vector_tensor
 
@@ -22,19 +23,21 @@ def size(data: Tensor) -> Tensor:
 def reshape(data: Tensor, shape: list[int], allowzero: bool = False) -> Tensor:
     if allowzero:
         return data.reshape(shape)
-    return data.reshape([data.size(axis) if n == 0 else n for axis, n in enumerate(shape)])
+    return data.reshape([data.size(axis) if known(n == 0) else n for axis, n in enumerate(shape)])
 
 
 @op("Flatten")
 def flatten(input: Tensor, axis: int = 1) -> Tensor:
     dims = list(input.shape)
+    if axis != len(dims):
+        axis = from_first(axis, len(dims))
     return input.reshape([product(dims[:axis]), product(dims[axis:])])
 
 
 @op("Unsqueeze")
 def unsqueeze(data: Tensor, axes: list[int]) -> Tensor:
     rank = data.dim() + len(axes)
-    for axis in sorted([a + rank if a < 0 else a for a in axes]):
+    for axis in sorted([from_first(a, rank) for a in axes]):
         data = data.unsqueeze(axis)
     return data
 
@@ -45,9 +48,15 @@ def squeeze(data: Tensor, axes: list[int] | None = None) -> Tensor:
     if axes is None or len(axes) == 0:
         return data.squeeze()
     for axis in axes:
-        if data.size(axis) != 1:
+        if known(data.size(axis) != 1):
             raise ValueError(f"cannot squeeze axis {axis}, which has size {data.size(axis)}")
-    return data.squeeze(axes)
+    # Unlike `squeeze`, this cannot leave in place an axis whose size a trace does not know.
+    dropped = [from_first(axis, data.dim()) for axis in axes]
+    kept: list[int] = []
+    for axis in range(data.dim()):
+        if axis not in dropped:
+            kept.append(data.size(axis))
+    return data.reshape(kept)
 
 
 @op("Transpose")
@@ -66,7 +75,7 @@ def expand(input: Tensor, shape: list[int]) -> Tensor:
     sizes = [1 for _ in range(input.dim() - len(shape))] + shape
     new_axes = len(sizes) - input.dim()
     for axis in range(input.dim()):
-        if sizes[new_axes + axis] == 1:
+        if known(sizes[new_axes + axis] == 1):
             sizes[new_axes + axis] = input.size(axis)
     return input.expand(sizes)
 

@@ -6,10 +6,26 @@ The list functions serve shapes whose length is unknown until the model runs.
 import torch
 from torch import Tensor
 
+from onnx_fx.ops.guards import known
+
 
 def divide(a: int, b: int) -> int:
     """Division that truncates, as ONNX's does."""
-    return a // b if (a >= 0) == (b > 0) else -(-a // b)
+    if b < 0:
+        a, b = -a, -b
+    return a // b if known(a >= 0) else max(a, 0) // b - max(-a, 0) // b
+
+
+def negate(condition: bool) -> bool:
+    return not condition
+
+
+def wrap(value: int, bits: int) -> int:
+    """The value as a signed integer of so many bits holds it."""
+    highest = 9223372036854775807 >> (64 - bits)
+    if known(value > highest) or known(value < -highest - 1):
+        return (value + highest + 1) % (2 * highest + 2) - highest - 1
+    return value
 
 
 def divide_up(a: int, b: int) -> int:
@@ -59,6 +75,16 @@ def combine(operation: str, left: list[int], right: list[int]) -> list[int]:
             result.append(a * b)
         elif operation == "Div":
             result.append(divide(a, b))
+        elif operation == "Mod":
+            result.append(a % b)
+        elif operation == "Max":
+            result.append(max(a, b))
+        elif operation == "Min":
+            result.append(min(a, b))
+        elif operation == "Less":
+            result.append(1 if a < b else 0)
+        elif operation == "Greater":
+            result.append(1 if a > b else 0)
         else:
             result.append(1 if a == b else 0)
     return result
@@ -113,7 +139,13 @@ def common_length(lengths: list[int]) -> int:
     return lengths[0]
 
 
-def only(values: list[int]) -> int:
-    if len(values) != 1:
-        raise ValueError(f"expected one size, but found {len(values)}")
-    return values[0]
+def exactly(values: list[int], count: int) -> list[int]:
+    if len(values) != count:
+        raise ValueError(f"expected {count} sizes, but found {len(values)}")
+    return values
+
+
+def share(values: list[int], index: int, count: int) -> list[int]:
+    """One of `count` parts, cut as Split cuts them."""
+    length = divide_up(len(values), count)
+    return values[index * length : (index + 1) * length]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, is_wide_unsigned
+from onnx_fx.ops.carriers import carried, is_wide_unsigned, restored
 from onnx_fx.ops.registry import op
 
 for _name, _since, _function in [
@@ -16,7 +16,7 @@ for _name, _since, _function in [
     ("Ceil", 1, torch.ceil),
     ("Cos", 7, torch.cos),
     ("Cosh", 9, torch.cosh),
-    ("Erf", 9, torch.erf),
+    ("Erf", 13, torch.erf),
     ("Exp", 1, torch.exp),
     ("Expm1", 29, torch.expm1),
     ("Floor", 1, torch.floor),
@@ -36,6 +36,11 @@ for _name, _since, _function in [
 @op("Abs")
 def absolute(x: Tensor) -> Tensor:
     return x if is_wide_unsigned(x) else x.abs()
+
+
+@op("Erf", since=9)
+def erf_of_any_number(input: Tensor) -> Tensor:
+    return restored(torch.erf(input), input)
 
 
 @op("Sign", since=9)

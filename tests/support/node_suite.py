@@ -40,4 +40,8 @@ def as_numpy(value):
 
 
 def check_outputs(case, actual, expected):
-    assert_same(list(actual), as_numpy(expected), case.rtol, case.atol)
+    """As ONNX's runner compares, which allows bfloat16 two units in the last place."""
+    assert len(actual) == len(expected)
+    for result, wanted in zip(actual, as_numpy(expected)):
+        is_bfloat16 = str(getattr(wanted, "dtype", "")) == "bfloat16"
+        assert_same(result, wanted, max(case.rtol, 2**-6) if is_bfloat16 else case.rtol, case.atol)
