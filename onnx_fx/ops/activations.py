@@ -139,10 +139,10 @@ def clip_by_attributes(
 
 @op("Softmax", since=13)
 def softmax(input: Tensor, axis: int = -1) -> Tensor:
-    if input.dtype == torch.float16 and input.is_cpu and known(input.numel() > 0):
-        # ONNX's definition rounds each step to float16. The sum is wider, so it cannot overflow.
+    if input.dtype == torch.float16 and input.is_cpu and 0 < input.size(axis) <= 65504:
+        # ONNX's definition rounds each step to float16. A longer sum could overflow.
         powers = (input - input.detach().amax(axis, True)).exp()
-        return restored(powers / powers.sum(axis, True, dtype=torch.float32), input)
+        return powers / powers.sum(axis, True)
     return input.softmax(axis)
 
 
