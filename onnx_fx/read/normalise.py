@@ -1,49 +1,69 @@
 """Bring a model into the one form that later stages see.
 
 Afterwards there are no functions, no Constant nodes (they are initializers), no initializers among
-the inputs and no dead nodes. Nodes are sorted and know their opset (`node.version`) and their place.
-Values have a dtype wherever ONNX can infer one.
+the inputs and no dead nodes. Nodes fit their schemas, are sorted, and know their opset
+(`node.version`) and their place. inference.py says what the types and shapes of values promise.
 """
 
+import difflib
 from collections.abc import Sequence
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from onnx_fx import graphs
-from onnx_fx.errors import InputError
+from onnx_fx.errors import InputError, ModelError
+from onnx_fx.read.inference import infer
+from onnx_fx.read.inlining import inlined
+from onnx_fx.read.schemas import check_nodes
 
 
-def normalise(model: ir.Model, outputs: Sequence[str] | None) -> None:
-    passes.RemoveInitializersFromInputsPass()(model)
-    if model.functions:
-        passes.InlinePass()(model)
-    model.graph.sort()
-    for node in graphs.all_nodes(model.graph):
-        node.version = model.opset_imports[node.domain]
-        if node.op_type == "Constant" and not node.domain:
-            _make_initializer(node)
-    graphs.mark_places(model.graph)
-    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+def normalised(original: ir.Model, outputs: Sequence[str] | None) -> ir.Model:
+    model = inlined(original)
+    graph = model.graph
+    try:
+        graph.sort()
+    except ValueError as error:
+        raise ModelError(f"the graph has a cycle, at or before {_first_early(graph)}") from error
     if outputs is not None:
-        _cut(model.graph, outputs)
-    graphs.drop_dead_nodes(model.graph)
+        _cut(graph, outputs)
+    graphs.drop_dead_nodes(graph)
+    check_nodes(graph)
+    infer(graph)
+    return model
 
 
-def _make_initializer(node: ir.Node) -> None:
-    graph, (output,) = node.graph, node.outputs
-    tensor = ir.convenience.get_const_tensor(output)
-    assert graph is not None and tensor is not None
-    value = ir.val(output.name, tensor.dtype, ir.Shape(tensor.shape), const_value=tensor)
-    graph.register_initializer(value)
-    output.replace_all_uses_with(value, replace_graph_outputs=True)
-    graph.remove(node, safe=True)
+def _first_early(graph: ir.Graph) -> str:
+    """The place of a node that reads a value before it is produced."""
+    nodes = list(graph.all_nodes())
+    position = {node: index for index, node in enumerate(nodes)}
+    for node in nodes:
+        producers = [value.producer() for value in node.inputs if value is not None]
+        if any(position[producer] >= position[node] for producer in producers if producer):
+            return graphs.place(node)
+    return "a body that reads its own node's output"
+
+
+def _values(graph: ir.Graph) -> dict[str, ir.Value]:
+    produced = [value for node in graph for value in node.outputs]
+    return {v.name: v for v in [*graph.initializers.values(), *produced, *graph.inputs] if v.name}
 
 
 def _cut(graph: ir.Graph, names: Sequence[str]) -> None:
-    values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
-    if missing := [name for name in names if name not in values]:
-        raise InputError(f"the main graph has no value named {missing[0]!r}")
-    graph.outputs[:] = [values[name] for name in names]
+    is_list = isinstance(names, Sequence) and not isinstance(names, str)
+    if not (is_list and names and all(isinstance(name, str) for name in names)):
+        raise InputError(f"outputs must be a list of one or more names, not {names!r}")
+    values = _values(graph)
+    for name in names:
+        if name in values:
+            continue
+        if any(name in _values(body) for body in graphs.all_graphs(graph)):
+            raise InputError(f"{name!r} is inside a body; outputs must be in the main graph")
+        similar = difflib.get_close_matches(name, values)
+        advice = f"; similar names are {similar}" if similar else ""
+        raise InputError(f"there is no value named {name!r}{advice}")
+    graph.outputs.clear()
+    graph.outputs.extend(values[name] for name in names)
     graphs.drop_dead_nodes(graph)
-    graph.inputs[:] = [value for value in graph.inputs if graphs.is_used(value)]
+    used = [value for value in graph.inputs if graphs.is_used(value)]
+    graph.inputs.clear()
+    graph.inputs.extend(used)
