@@ -45,6 +45,8 @@ _WIDENED = {
 }
 _TO_TORCH = _NATIVE | _BY_BITS
 _FROM_TORCH = {value: key for key, value in _TO_TORCH.items()}
+# The types that torch can hold.
+HELD = frozenset(_TO_TORCH | _WIDENED)
 
 # The types that `.half()`, `.bfloat16()`, `.float()` and `.double()` change.
 FLOATS = frozenset({DataType.FLOAT16, DataType.BFLOAT16, DataType.FLOAT, DataType.DOUBLE})

@@ -46,6 +46,12 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def expected_shape(value: ir.Value) -> ir.Shape | None:
+    """The shape that the file leads one to expect. Unlike `value.shape`, it may be wrong."""
+    expected = value.meta.get("expected_shape")
+    return value.shape if expected is None else expected
+
+
 def label(node: ir.Node) -> str:
     name = node.name or next((output.name for output in node.outputs if output.name), "")
     return f"{node.op_type} {name!r}"

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx, nn
 
-from onnx_fx import graphs
+from onnx_fx import dtypes, graphs
 from onnx_fx.conversion import (
     binder,
     control,
@@ -85,6 +85,9 @@ def _output(scope: Scope, symbol: Symbol) -> fx.Node | None:
 def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
     scope = Scope(tree)
     inputs = [scope.parameter(value.name, python_type_of(value)) for value in graph.inputs]
+    for value in graph.inputs:
+        if value.dtype in dtypes.FLOATS:
+            scope.dtype(value.dtype)  # stores the buffer that a call's float inputs follow
     outputs = [_output(scope, symbol) for symbol in _Converter().graph(scope, graph, inputs)]
     scope.finish(outputs[0] if len(outputs) == 1 else tuple(outputs))
     input_ports = tuple(port(value, node.name) for value, node in zip(graph.inputs, inputs))

@@ -6,14 +6,25 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
+from onnx_fx import graphs
+from onnx_fx.read.maps import as_map
 from onnx_fx.runtime.signature import Port
+
+
+def _scalar_type(number: int) -> type:
+    name = next((dtype.name for dtype in ir.DataType if dtype == number), "")
+    return str if name == "STRING" else int if "INT" in name else float
 
 
 def _python_type(onnx_type: Any) -> Any:
     if isinstance(onnx_type, ir.OptionalType):
         return Optional[_python_type(onnx_type.elem_type)]  # noqa: UP045 (fx cannot print `|`)
     if isinstance(onnx_type, ir.SequenceType):
-        return list[Tensor]
+        holds_maps = as_map(onnx_type.elem_type) is not None
+        return list[_python_type(onnx_type.elem_type) if holds_maps else Tensor]  # type: ignore[misc]
+    if (mapping := as_map(onnx_type)) is not None:
+        key, value = mapping.key_type, mapping.value_type.tensor_type.elem_type
+        return dict[_scalar_type(key), _scalar_type(value)]  # type: ignore[misc]
     return np.ndarray if onnx_type and onnx_type.dtype == ir.DataType.STRING else Tensor
 
 
@@ -21,15 +32,20 @@ def python_type_of(value: ir.Value) -> Any:
     return _python_type(value.type)
 
 
+def _kind(onnx_type: Any) -> str:
+    if isinstance(onnx_type, ir.OpaqueType):
+        return "opaque" if as_map(onnx_type) is None else "map"
+    return "sequence" if isinstance(onnx_type, ir.SequenceType) else "tensor"
+
+
 def port(value: ir.Value, identifier: str = "") -> Port:
     optional = isinstance(value.type, ir.OptionalType)
-    held = value.type.elem_type if value.type and optional else value.type
-    shape = value.shape
+    shape = graphs.expected_shape(value)
     return Port(
         name=value.name or "",
         identifier=identifier,
-        kind="sequence" if isinstance(held, ir.SequenceType) else "tensor",
+        kind=_kind(value.type.elem_type if value.type and optional else value.type),
         optional=optional,
-        dtype=None if value.dtype is None else value.dtype.name,
+        dtype=value.dtype.name if value.dtype else None,
         shape=None if shape is None else tuple(n if isinstance(n, int) else n.value for n in shape),
     )

@@ -171,9 +171,7 @@ class _Inliner:
             graph.outputs.append(found)
         return graph
 
-    def _pass_on(
-        self, value: ir.Value | None, output: ir.Value, site: _Site
-    ) -> ir.Value:
+    def _pass_on(self, value: ir.Value | None, output: ir.Value, site: _Site) -> ir.Value:
         if value is None:
             raise ModelError(f"{site.path}{output.name!r} is a function's input that was omitted")
         node = ir.Node("", "Identity", [value], outputs=[output], name="", version=_NEWEST[""])
@@ -287,6 +285,8 @@ def _empty(source: ir.Graph) -> ir.Graph:
 def inlined(model: ir.Model) -> ir.Model:
     inliner = _Inliner(model)
     inliner.check_expansion(model.graph)
-    graph = inliner.graph(model.graph, _Scope(ChainMap(), inliner.opsets), _Site(_empty(model.graph)))
+    graph = inliner.graph(
+        model.graph, _Scope(ChainMap(), inliner.opsets), _Site(_empty(model.graph))
+    )
     graph.opset_imports.update(inliner.versions | inliner.opsets)
     return ir.Model(graph, ir_version=model.ir_version, producer_name=model.producer_name)

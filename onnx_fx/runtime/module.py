@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import fx, nn
 
+from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.frames import not_a_frame
 from onnx_fx.runtime.generated import Generated
-from onnx_fx.runtime.signature import Port, bind
+from onnx_fx.runtime.signature import Port, bind, in_order
 
 
 class OnnxModule(Generated):
@@ -37,4 +39,17 @@ class OnnxModule(Generated):
 
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapped_call_impl(*bind(self._inputs, args, kwargs))
+        # Here, since nn.Module could not pass on an input that is named `self`.
+        return nn.Module.__call__(self, *in_order(self._inputs, args, kwargs))
+
+    # Dynamo enters a GraphModule here and not at `__call__`, and so does `module.compile()`.
+    @not_a_frame
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        values = bind(self, self._inputs, args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return nn.Module._call_impl(self, *values)
+        try:
+            return nn.Module._call_impl(self, *values)
+        except Exception as error:
+            raise_with_place(error)
+            raise

@@ -4,10 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, fx, nn
 
+from onnx_fx import dtypes
 from onnx_fx.errors import InputError
 from onnx_fx.runtime.frames import eager_frame
+
+_HELD_AS = {dtype.name: dtypes.torch_dtype(dtype) for dtype in dtypes.HELD}
+# The empty buffers from which one learns what `.half()` or `.double()` made of each float type.
+_ANCHORS = {dtype.name: f"like_{dtype.name.lower()}" for dtype in dtypes.FLOATS}
 
 
 @dataclass(frozen=True)
@@ -16,61 +22,126 @@ class Port:
 
     name: str
     identifier: str  # its name in the generated code
-    kind: str  # tensor, sequence or map
+    kind: str  # tensor, sequence, map or opaque
     optional: bool
-    dtype: str | None  # the ONNX name of the element type: FLOAT, INT64, STRING
-    shape: tuple[int | str | None, ...] | None
+    dtype: str | None  # the ONNX name of the element type: FLOAT, INT64, STRING; None for maps
+    shape: tuple[int | str | None, ...] | None  # as the file declares it
 
 
-def _kind_of(value: Any) -> str:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
-        return "string"
-    if not isinstance(value, Tensor):
-        return type(value).__name__
-    if value.dtype.is_floating_point:
+def _kind(dtype: torch.dtype) -> str:
+    if dtype.is_floating_point:
         return "float"
-    if value.dtype.is_complex:
+    if dtype.is_complex:
         return "complex"
-    return "bool" if str(value.dtype) == "torch.bool" else "integer"
+    return "bool" if dtype == torch.bool else "integer"
 
 
-def _expected_kind(dtype: str) -> str:
-    if "INT" in dtype:
-        return "integer"
-    return {"BOOL": "bool", "STRING": "string"}.get(
-        dtype, "complex" if "COMPLEX" in dtype else "float"
-    )
+def _refusal(port: Port, expected: str, value: Any) -> InputError:
+    found = type(value).__name__
+    if isinstance(value, Tensor):
+        found = f"a tensor of {value.dtype}"
+    elif isinstance(value, np.ndarray):
+        advice = "" if port.dtype == "STRING" else "; torch.from_numpy makes a tensor of it"
+        found = f"a NumPy array of {value.dtype}{advice}"
+    verb = "hold" if port.kind == "sequence" and expected != "a list" else "be"
+    return InputError(f"input {port.name!r} must {verb} {expected}, not {found}")
 
 
-def _check(port: Port, value: Any) -> None:
-    if (value is None and port.optional) or port.kind == "map" or port.dtype is None:
-        return
-    if port.kind == "sequence" and not isinstance(value, list | tuple):
-        raise InputError(f"input {port.name!r} must be a list, not {type(value).__name__}")
-    for tensor in value if port.kind == "sequence" else [value]:
-        if _kind_of(tensor) != _expected_kind(port.dtype):
-            expected = _expected_kind(port.dtype)
+def _strings(port: Port, value: Any) -> Any:
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "OSUT":
+        raise _refusal(port, "a NumPy array of strings", value)
+    try:
+        text = dtypes.from_numpy(value.astype(object, copy=False))
+    except UnicodeDecodeError as error:
+        raise InputError(f"input {port.name!r} holds bytes that are not UTF-8") from error
+    for item in text.ravel().tolist():
+        if not isinstance(item, str):
+            raise InputError(f"input {port.name!r} must hold strings only, but has {item!r}")
+    return text
+
+
+def _integers(port: Port, value: Tensor, dtype: torch.dtype) -> Tensor:
+    converted = value.to(dtype)
+    source, target = torch.iinfo(value.dtype), torch.iinfo(dtype)
+    if target.min <= source.min and source.max <= target.max:
+        return converted
+    same = value.long() == converted.long()
+    if torch.uint64 in (value.dtype, dtype):
+        same = same & (value.long() >= 0)
+    message = f"input {port.name!r} has values that do not fit {dtype}, which the model takes"
+    if torch.compiler.is_compiling() or value.is_meta:
+        # Inductor pastes the message into source, so here it cannot have the name.
+        torch._assert_async(same.all(), "an integer input has values that do not fit its type")
+    elif not same.all():
+        raise InputError(message)
+    return converted
+
+
+def _tensor(module: nn.Module, port: Port, value: Any) -> Any:
+    """The value in the type that the module computes with."""
+    if port.dtype == "STRING":
+        return _strings(port, value)
+    if port.dtype is None:
+        return value
+    dtype = _HELD_AS[port.dtype]
+    follows_module = port.dtype in _ANCHORS
+    if follows_module:
+        dtype = module._modules["_constants"]._buffers[_ANCHORS[port.dtype]].dtype  # type: ignore[union-attr]
+    if isinstance(value, Tensor) and value.dtype == dtype:
+        return value
+    kind = _kind(dtype)
+    if not isinstance(value, Tensor) or _kind(value.dtype) != kind:
+        raise _refusal(port, f"{'an' if kind == 'integer' else 'a'} {kind} tensor ({dtype})", value)
+    if kind == "integer":
+        return _integers(port, value, dtype)
+    # functional_call and mixed-precision wrappers change the weights' type behind the module's back.
+    if follows_module and any(weight.dtype == value.dtype for weight in module.parameters()):
+        return value
+    return value.to(dtype)
+
+
+def _checked(module: nn.Module, port: Port, value: Any) -> Any:
+    if (value is None and port.optional) or isinstance(value, fx.Proxy):
+        return value
+    if port.kind == "tensor":
+        value = _tensor(module, port, value)
+        if port.shape is not None and getattr(value, "ndim", None) != len(port.shape):
             raise InputError(
-                f"input {port.name!r} must be a {expected} tensor, not {_kind_of(tensor)}"
+                f"input {port.name!r} must have rank {len(port.shape)}, as in {list(port.shape)}, "
+                f"but has the shape {list(np.shape(value))}"
             )
-    if port.kind == "tensor" and port.shape is not None and value.ndim != len(port.shape):
-        raise InputError(f"input {port.name!r} must have rank {len(port.shape)}, not {value.ndim}")
+    elif port.kind == "sequence":
+        if not isinstance(value, list | tuple):
+            raise _refusal(port, "a list", value)
+        return [_tensor(module, port, item) for item in value]
+    elif port.kind == "map" and not isinstance(value, dict):
+        raise _refusal(port, "a dict", value)
+    return value
 
 
 @eager_frame
-def bind(ports: tuple[Port, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The checked arguments, in the graph's order."""
+def in_order(ports: tuple[Port, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One argument for each port."""
+    if len(args) == len(ports) and not kwargs:
+        return args
     names = [port.name for port in ports]
     if len(args) > len(ports):
-        raise InputError(f"the model takes {len(ports)} inputs {names}, but got {len(args)}")
+        raise InputError(f"the model takes {len(ports)} inputs, {names}, but got {len(args)}")
     for name in kwargs:
-        if name not in names[len(args) :]:
-            raise InputError(f"input {name!r} is unknown or given twice; the inputs are {names}")
-    values = list(args)
+        if name not in names:
+            raise InputError(f"there is no input {name!r}; the inputs are {names}")
+        if name in names[: len(args)]:
+            raise InputError(f"input {name!r} is given both by position and by name")
     for port in ports[len(args) :]:
         if port.name not in kwargs and not port.optional:
             raise InputError(f"input {port.name!r} is missing; the inputs are {names}")
-        values.append(kwargs.get(port.name))
-    for port, value in zip(ports, values):
-        _check(port, value)
-    return values
+    return (*args, *[kwargs.get(name) for name in names[len(args) :]])
+
+
+@eager_frame
+def bind(
+    module: nn.Module, ports: tuple[Port, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Any]:
+    """The checked arguments, in the graph's order."""
+    values = in_order(ports, args, kwargs)
+    return [_checked(module, port, value) for port, value in zip(ports, values)]

@@ -1,0 +1,60 @@
+"""Say which ONNX node a failure came from. All of it is read off the traceback, afterwards."""
+
+import traceback
+
+from onnx_fx.errors import Error
+from onnx_fx.runtime.frames import eager_frame
+from onnx_fx.runtime.generated import Generated
+
+
+class RuntimeFailure(Error, RuntimeError):
+    pass
+
+
+class IndexFailure(Error, IndexError):
+    pass
+
+
+class ValueFailure(Error, ValueError):
+    pass
+
+
+class TypeFailure(Error, TypeError):
+    pass
+
+
+# Each is caught by whatever would have caught the original.
+_FAILURES: dict[type, type[Error]] = {
+    RuntimeError: RuntimeFailure,
+    IndexError: IndexFailure,
+    ValueError: ValueFailure,
+    TypeError: TypeFailure,
+}
+
+
+def _place(error: Exception) -> str | None:
+    """The node at which the innermost generated `forward` stood."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+        # Compiled frames have other code, whose lines do not follow the nodes.
+        if isinstance(module, Generated) and frame.f_code is type(module).forward.__code__:
+            index = (module._lineno_map or {}).get(line - frame.f_code.co_firstlineno)
+            node = dict(enumerate(module.graph.nodes)).get(-1 if index is None else index)
+            if node is not None and node.meta.get("onnx_node"):
+                return node.meta["onnx_node"]
+    return None
+
+
+@eager_frame
+def raise_with_place(error: Exception) -> None:
+    """Returns if the error is to go on as it is.
+
+    Other types, such as torch.OutOfMemoryError and users' own, keep their identity and get a note.
+    """
+    place = _place(error)
+    if place is None or place in str(error):
+        return
+    is_ours = isinstance(error, Error) and type(error).__module__.startswith("onnx_fx.")
+    if failure := type(error) if is_ours else _FAILURES.get(type(error)):
+        raise failure(f"{place}: {error}") from error
+    error.add_note(f"in the ONNX node {place}")
