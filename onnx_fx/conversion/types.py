@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
-from onnx_fx import graphs
 from onnx_fx.read.maps import as_map
 from onnx_fx.runtime.signature import Port
 
@@ -40,7 +39,9 @@ def _kind(onnx_type: Any) -> str:
 
 def port(value: ir.Value, identifier: str = "") -> Port:
     optional = isinstance(value.type, ir.OptionalType)
-    shape = graphs.expected_shape(value)
+    assert value.graph is not None
+    declared = value.graph.meta["declared_shapes"].get(value.name)
+    shape = value.shape if declared is None else declared
     return Port(
         name=value.name or "",
         identifier=identifier,

@@ -136,9 +136,9 @@ class _Inference:
 
     def _set(self, value: ir.Value, known: Known) -> None:
         onnx_type, dims = known
-        if self._believe_file and (stated := _dims(value.meta.get("expected_shape"))) is not None:
-            if dims is None or len(dims) == len(stated):
-                dims = tuple(n if m is None else m for m, n in zip(dims or stated, stated))
+        stated = _dims(value.meta.get("expected_shape")) if self._believe_file else None
+        if stated is not None and (dims is None or len(dims) == len(stated)):
+            dims = tuple(n if m is None else m for m, n in zip(dims or stated, stated))
         self.known[value] = onnx_type or _usable(value.type), dims
 
     def graph(self, graph: ir.Graph, inputs: list[Known]) -> list[Known]:
@@ -242,7 +242,7 @@ class _Inference:
 
 
 def _hashable(attribute: ir.Attr) -> Any:
-    return attribute if attribute.type == ir.AttributeType.TYPE_PROTO else attribute.value
+    return repr(attribute) if attribute.type == ir.AttributeType.TYPE_PROTO else attribute.value
 
 
 def _stated_type(node: ir.Node, schema: Schema, index: int, bound: dict[str | None, Any]) -> Any:
@@ -274,10 +274,8 @@ def infer(graph: ir.Graph) -> None:
     if _collects_rows(graph):
         expectations = _Inference(believe_file=True)
         expectations.graph(graph, inputs)
-        ports = {*graph.inputs, *graph.outputs}
         for value, (_, dims) in expectations.known.items():
-            if value not in ports:
-                value.meta["expected_shape"] = _shape(dims)
+            value.meta["expected_shape"] = _shape(dims)
     for value, (onnx_type, dims) in facts.known.items():
         if value.const_value is None:
             value.type, value.shape = onnx_type, _shape(dims)

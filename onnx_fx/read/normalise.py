@@ -28,6 +28,9 @@ def normalised(original: ir.Model, outputs: Sequence[str] | None) -> ir.Model:
         _cut(graph, outputs)
     graphs.drop_dead_nodes(graph)
     check_nodes(graph)
+    # By name, since rewrites replace the values.
+    ports = [*graph.inputs, *graph.outputs]
+    graph.meta["declared_shapes"] = {v.name: v.meta.get("expected_shape") for v in ports}
     infer(graph)
     return model
 

@@ -76,6 +76,7 @@ def replace(old: ir.Value, new: ir.Value) -> None:
         graph.append(node)
         (alias,) = node.outputs
         alias.name, alias.type, alias.shape = old.name, old.type, old.shape
+        alias.meta.update(old.meta)
         graph.outputs[:] = [alias if value is old else value for value in graph.outputs]
     old.replace_all_uses_with(new)
 
@@ -211,6 +212,7 @@ class LoopEditor:
         graph.insert_after(node, self.node)
         for old, new in zip(kept, self.node.outputs):
             new.name, new.type, new.shape = old.name, old.type, old.shape
+            new.meta.update(old.meta)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         graph.remove(node, safe=True)
 

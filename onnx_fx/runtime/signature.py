@@ -94,7 +94,7 @@ def _tensor(module: nn.Module, port: Port, value: Any) -> Any:
         raise _refusal(port, f"{'an' if kind == 'integer' else 'a'} {kind} tensor ({dtype})", value)
     if kind == "integer":
         return _integers(port, value, dtype)
-    # functional_call and mixed-precision wrappers change the weights' type behind the module's back.
+    # functional_call and mixed-precision wrappers cast the weights without telling the module.
     if follows_module and any(weight.dtype == value.dtype for weight in module.parameters()):
         return value
     return value.to(dtype)
