@@ -104,6 +104,11 @@ def _ask_onnx(node: ir.Node, schema: Schema, inputs: list[Known], data: list[Any
         return []
 
 
+def _trusted(node: ir.Node, dims: Dims) -> Dims:
+    """Some of ONNX's rules read an unknown size as 0, and Attention's goes on to add it up."""
+    return dims and tuple(None if n == 0 or "Attention" in node.op_type else n for n in dims)
+
+
 def _bind_types(node: ir.Node, schema: Schema, inputs: list[Known]) -> dict[str | None, Any]:
     """The type for each of the schema's type names. torch would quietly promote a mixture."""
     bound: dict[str | None, Any] = {}
@@ -182,6 +187,8 @@ class _Inference:
                 shapeless: list[Known] = [(onnx_type, None) for onnx_type, _ in inputs]
                 found = _ask_onnx(node, schema, inputs, data)
                 found = found or _ask_onnx(node, schema, shapeless, [])
+            if any(dims is None or None in dims for onnx_type, dims in inputs if onnx_type):
+                found = [(onnx_type, _trusted(node, dims)) for onnx_type, dims in found]
             self._answers[question] = [
                 (onnx_type or _stated_type(node, schema, index, bound), dims)
                 for index, (onnx_type, dims) in enumerate(found or [_UNKNOWN] * len(node.outputs))
