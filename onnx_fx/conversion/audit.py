@@ -8,6 +8,7 @@ from onnx_fx import graphs
 from onnx_fx.conversion.attributes import definition, read_attributes, schema_of
 from onnx_fx.errors import ModelError, UnsupportedError
 from onnx_fx.ops.registry import is_standard
+from onnx_fx.ops.versions import is_reviewed
 
 # Operators that the converter handles itself, so that they have no function in the registry.
 STRUCTURAL = graphs.CONTROL_FLOW | {
@@ -39,7 +40,9 @@ def problems(graph: ir.Graph) -> list[str]:
         operator = f"{name} (opset {node.version})"
         if not is_standard(node, *STRUCTURAL) and definition(node) is None:
             domain = f", domain={node.domain!r}" if node.domain else ""
-            advice = f"not defined; supply it with @onnx_fx.op({node.op_type!r}{domain})"
+            is_known = is_reviewed(node.domain, node.op_type, node.version or 1)
+            reason = "not defined" if is_known else "changed since this release of onnx_fx"
+            advice = f"{reason}; supply it with @onnx_fx.op({node.op_type!r}{domain})"
             found[operator, advice].append(node)
             continue
         try:

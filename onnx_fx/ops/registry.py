@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from onnx_fx.ops.versions import is_reviewed
+
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 Table = dict[tuple[str, str], dict[int, Function]]
@@ -63,7 +65,10 @@ def _find(table: Table, domain: str, name: str, version: int) -> Function | None
 
 
 def find(domain: str, name: str, version: int) -> Function | None:
-    return _find(SUPPLIED, domain, name, version) or _find(BUILT_IN, domain, name, version)
+    supplied = _find(SUPPLIED, domain, name, version)
+    if supplied is not None or not is_reviewed(domain, name, version):
+        return supplied
+    return _find(BUILT_IN, domain, name, version)
 
 
 def is_supplied(node: ir.Node) -> bool:
@@ -75,7 +80,9 @@ def is_standard(node: ir.Node | None, *names: str) -> bool:
 
     Whatever rewrites, folds or fuses nodes asks this, so that a user's definition always runs.
     """
-    return node is not None and node.op_type in names and not node.domain and not is_supplied(node)
+    if node is None or node.op_type not in names or node.domain:
+        return False
+    return not is_supplied(node) and is_reviewed("", node.op_type, node.version or 1)
 
 
 def _trait(**values: Any) -> Callable[[F], F]:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.errors import InputError, ModelError
+from onnx_fx.read.function_bodies import expand_function_bodies
 from onnx_fx.read.inference import infer
 from onnx_fx.read.inlining import inlined
 from onnx_fx.read.schemas import check_nodes
@@ -32,6 +33,7 @@ def normalised(original: ir.Model, outputs: Sequence[str] | None) -> ir.Model:
     ports = [*graph.inputs, *graph.outputs]
     graph.meta["declared_shapes"] = {v.name: v.meta.get("expected_shape") for v in ports}
     infer(graph)
+    expand_function_bodies(graph)
     return model
 
 
