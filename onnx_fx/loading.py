@@ -11,19 +11,23 @@ from onnx_fx.rewrite import rewrite
 from onnx_fx.runtime.module import OnnxModule
 
 
-def load(source: Source, *, outputs: Sequence[str] | None = None) -> OnnxModule:
+def load(
+    source: Source, *, outputs: Sequence[str] | None = None, trainable: Sequence[str] = ()
+) -> OnnxModule:
     """Turn an ONNX model into a `torch.fx.GraphModule`, in eval mode.
 
     Args:
         source: A path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`. It is not changed.
         outputs: Names of values to return instead of the graph's outputs. What they do not need is
             dropped, inputs included.
+        trainable: Names of stored tensors to make parameters, beside those that look like weights.
 
     Raises:
         ModelError: The source is not a valid model.
         UnsupportedError: The model needs something that onnx_fx lacks. All of it is listed.
     """
-    _original, model = read(source, outputs)
+    original, model = read(source, outputs)
     audit(model.graph, describe(source))
     rewrite(model)
-    return to_module(model.graph, build_tree(model))
+    tree = build_tree(model, original, trainable)
+    return to_module(model.graph, tree.root)

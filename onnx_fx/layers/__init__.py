@@ -11,26 +11,130 @@ in the internal domain and with a `path` attribute:
 Initializers that remain are constants: the converter may fold them or write them as literals.
 """
 
+from collections import Counter
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
 import onnx_ir as ir
 from torch import Tensor, nn
 
-from onnx_fx import dtypes, graphs
+from onnx_fx import graphs
+from onnx_fx.layers import convolutions, dense, layer_norms, naming, norms, recurrent, tree
+from onnx_fx.layers.layout import Layout
+from onnx_fx.layers.matching import Context, Match, Matcher
+from onnx_fx.layers.stored import Stored
+from onnx_fx.ops.registry import is_standard
+from onnx_fx.read.external import stored_tensors
+from onnx_fx.rewrite.editing import readers, replace
+
+# A larger tensor that does not train is a buffer, so that `save` needs no copy of it.
+_LARGEST_CONSTANT = 1024
+
+_MATCHERS: dict[str, Matcher] = {
+    "BatchNormalization": norms.batch_norm,
+    "Conv": convolutions.conv,
+    "ConvTranspose": convolutions.conv_transpose,
+    "Dropout": dense.dropout,
+    "Gather": dense.embedding,
+    "Gemm": dense.gemm,
+    "GroupNormalization": norms.group_norm,
+    "InstanceNormalization": norms.instance_norm,
+    "LayerNormalization": layer_norms.operator,
+    "MatMul": dense.matmul,
+    "PRelu": dense.prelu,
+    "RMSNormalization": layer_norms.operator,
+    "Sqrt": layer_norms.spelled_out,
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), recurrent.recurrent),
+}
 
 
-def build_tree(model: ir.Model) -> nn.Module:
-    tree = nn.Module()
-    for graph in graphs.all_graphs(model.graph):
-        for name, value in list(graph.initializers.items()):
-            stored = value.const_value
-            if stored is None or stored.dtype not in dtypes.FLOATS or stored.size <= 1:
-                continue
-            tensor = dtypes.from_numpy(stored.numpy())
-            assert isinstance(tensor, Tensor)
-            path = f"weight_{len(tree._parameters)}"
-            tree.register_parameter(path, nn.Parameter(tensor))
-            read = ir.val(name, stored.dtype, value.shape)
-            node = ir.node("Weight", [], {"path": path}, domain=graphs.INTERNAL, outputs=[read])
-            del graph.initializers[name]
-            graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
-            value.replace_all_uses_with(read, replace_graph_outputs=True)
-    return tree
+class Tree(NamedTuple):
+    root: nn.Module
+    # The file's tensors that the tree holds, and how.
+    held: list[tuple[ir.TensorProtocol, Layout]]
+
+
+def _identity(match: Match) -> Hashable:
+    """Equal for matches that are calls of one layer."""
+    if not match.views:
+        return match.node
+    options = frozenset(match.build.keywords.items())
+    return (
+        match.build.func,
+        match.build.args,
+        options,
+        *match.tensors.items(),
+        *match.stacks.items(),
+    )
+
+
+def _choose(context: Context, graph: ir.Graph) -> list[list[Match]]:
+    """For each layer, its calls. A tensor goes to the first layer that wants it."""
+    layers: dict[Hashable, list[Match]] = {}
+    taken: set[Stored] = set()
+    for node in graphs.all_nodes(graph):
+        if node.op_type not in _MATCHERS or not is_standard(node, node.op_type):
+            continue
+        for match in _MATCHERS[node.op_type](context, node):
+            wanted = {view.stored for view in match.views}
+            is_free = len(wanted) == len(match.views) and taken.isdisjoint(wanted)
+            if is_free or _identity(match) in layers:
+                layers.setdefault(_identity(match), []).append(match)
+                taken |= wanted
+                break
+    return [calls for calls in layers.values() if _alone_reads_gates(context, calls)]
+
+
+def _alone_reads_gates(context: Context, calls: list[Match]) -> bool:
+    """No other node can read a tensor whose gates a layer has reordered."""
+    nodes = Counter(match.node for match in calls)
+    return all(
+        context.final_readers(gates.view.stored) == nodes for gates in calls[0].stacks.values()
+    )
+
+
+def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) -> Tree:
+    graph = model.graph
+    context = Context(graph, trainable)
+    layers = _choose(context, graph)
+    wanted = [
+        naming.layer_path(match.kind, match.node, [view.name for view in match.views])
+        for match, *_ in layers
+    ]
+    paths = naming.Paths(wanted, [tensor.name or "" for tensor in stored_tensors(original)])
+    members: dict[str, nn.Module | Tensor] = {}
+    layouts: dict[Stored, Layout] = {}
+    shapes: dict[Stored, tuple[int, ...]] = {}
+    replacements = []
+    for calls, name in zip(layers, wanted):
+        match = calls[0]
+        path = paths.for_layer(name, match.kind)
+        members[path] = tree.make_layer(match)
+        for attribute, view in match.tensors.items():
+            layouts[view.stored] = Layout((f"{path}.{attribute}",), view.transposed)
+            shapes[view.stored] = view.shape
+        for attributes, gates in match.stacks.items():
+            keys = tuple(f"{path}.{attribute}" for attribute in attributes)
+            layouts[gates.view.stored] = Layout(keys, gates=gates.order)
+        replacements += [pair for call in calls for pair in tree.call_layer(call, path)]
+    for old, new in replacements:
+        replace(old, new)
+    graphs.drop_dead_nodes(graph)
+
+    for stored in dict.fromkeys(context.stored.values()):
+        used = [value for value in stored.values if graphs.is_used(value)]
+        if used and stored not in layouts and (member := _member(context, stored)) is not None:
+            reader = next(filter(None, readers(used[0])), None)
+            path = paths.take(naming.tensor_path(stored.name, reader))
+            members[path], layouts[stored] = member, Layout((path,))
+        if used and stored in layouts:
+            tree.read_from_tree(stored, layouts[stored], shapes.get(stored, stored.shape))
+    graphs.drop_dead_nodes(graph)
+    return Tree(tree.assemble(members), [(item.tensor, how) for item, how in layouts.items()])
+
+
+def _member(context: Context, stored: Stored) -> Tensor | None:
+    """The parameter or buffer for a tensor that no layer holds. None for a constant."""
+    if context.rule.is_parameter(stored):
+        return nn.Parameter(stored.read())
+    return stored.read() if stored.tensor.size > _LARGEST_CONSTANT else None
