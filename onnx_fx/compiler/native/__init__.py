@@ -1,0 +1,1 @@
+"""Run a loop's steps without Python: inductor compiles one step, and a C++ driver repeats it."""

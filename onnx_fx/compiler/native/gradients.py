@@ -1,0 +1,141 @@
+"""Native steps that record gradients: the backward pass is another native loop, run in reverse."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from onnx_fx.compiler.native.runner import NativeRunner, is_plain
+from onnx_fx.compiler.native.staging import Stager
+from onnx_fx.compiler.packing import Layout, Packed, unpack
+from onnx_fx.compiler.steps import Outcome, Step, Values, is_uniform, run_steps, stacked
+
+
+class _StateGrows(Exception):
+    pass
+
+
+def _recording(step: Step, state_count: int, *args: Any) -> Values:
+    """The step, with the state that it started from as further rows."""
+    return (*step(*args), *args[1 : 1 + state_count])
+
+
+class _Reverse:
+    """One step back. Its state is the gradient of each float state, then the totals for the
+    captured tensors that want one. It scans the saved states, the scanned inputs and the gradients
+    of the float rows, and collects the gradients of the scanned inputs that want one.
+    """
+
+    def __init__(self, counts: tuple[int, int], layout: Layout, wants: tuple[bool, ...]) -> None:
+        self._states, self._scanned = counts
+        self._layout, self._wants = layout, wants
+
+    def __call__(self, step: Step, back: Any, *args: Any) -> Values:
+        *args, tensors, numbers, last = args  # type: ignore[assignment]
+        inner = self._states + self._scanned
+        carried, totals = sum(self._wants[: self._states]), sum(self._wants[inner:])
+        state_grads, sums = args[:carried], args[carried : carried + totals]
+        saved, row_grads = args[carried + totals :][:inner], args[carried + totals + inner :]
+        with torch.enable_grad():
+            given = [x.detach().requires_grad_(w) for x, w in zip((*saved, *tensors), self._wants)]
+            captured = unpack(self._layout, given[inner:], numbers)
+            results = step(last - back, *given[:inner], *captured)[1:]
+            floats = [result for result in results if result.is_floating_point()]
+            pairs = [(y, g) for y, g in zip(floats, (*state_grads, *row_grads)) if y.requires_grad]
+            leaves = [x for x in given if x.requires_grad]
+            grads: Sequence[Tensor | None] = [None] * len(leaves)
+            if pairs:
+                ends, seeds = zip(*pairs)
+                grads = torch.autograd.grad(ends, leaves, seeds, allow_unused=True)
+        split = len(leaves) - totals
+        full = [torch.zeros_like(x) if g is None else g for x, g in zip(leaves[:split], grads)]
+        added = [total if g is None else total.add_(g) for total, g in zip(sums, grads[split:])]
+        return (True, *full[:carried], *added, *full[carried:])
+
+
+class _Steps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owner: Any, steps: range, counts: Any, packed: Packed, *tensors: Tensor) -> Any:
+        states, inner = counts[0], sum(counts)
+        captured = unpack(packed.layout, [x.detach() for x in tensors[inner:]], packed.numbers)
+        given = tuple(x.detach() for x in tensors[:inner])
+        final, rows, stopped = owner.recording(steps, given[:states], given[states:], captured)
+        split = len(rows) - states
+        steady = all(x.shape == y.shape for x, y in zip(given, final))
+        if not steady or not all(map(is_uniform, rows)):
+            raise _StateGrows
+        joined = [stacked(blocks) for blocks in rows]
+        ctx.save_for_backward(*joined[split:], *tensors[states:])
+        ctx.call = owner, steps.start, counts, packed.layout, packed.numbers
+        ctx.trips = len(joined[0]) if joined else len(steps)
+        results = [*(x.clone() for x in final), *joined[:split]]
+        ctx.floats = [x.is_floating_point() for x in results]
+        ctx.mark_non_differentiable(*(x for x in results if not x.is_floating_point()))
+        return (stopped, *results)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, _: None, *grads: Tensor) -> Any:
+        owner, first, counts, layout, numbers = ctx.call
+        states, inner, saved = counts[0], sum(counts), [x.detach() for x in ctx.saved_tensors]
+        wants = (*ctx.floats[:states], *ctx.needs_input_grad[4 + states :])
+        seeds = [grad for grad, is_float in zip(grads, ctx.floats) if is_float]
+        carried = sum(wants[:states])
+        totals = [x.new_zeros(x.shape) for x, w in zip(saved[inner:], wants[inner:]) if w]
+        scanned = tuple(rows.flip(0) for rows in (*saved[:inner], *seeds[carried:]))
+        captured = (tuple(saved[inner:]), tuple(numbers), first + ctx.trips - 1)
+        reverse = owner.reverse(counts, layout, wants)
+        final, rows, _ = reverse(range(ctx.trips), (*seeds[:carried], *totals), scanned, captured)
+        found = iter([*final[:carried], *(stacked(b).flip(0) for b in rows), *final[carried:]])
+        return (None, None, None, None, *(next(found) if want else None for want in wants))
+
+
+class DifferentiableRunner:
+    """Runs a core natively, and with gradients if any input wants them."""
+
+    def __init__(self, core: fx.GraphModule, state_count: int, writes_in_place: bool) -> None:
+        outputs: Any = core.graph.output_node().args[0]
+        may_stop = outputs[0] is not True
+        self._core = core
+
+        def staged(*args: Any) -> Values:
+            return Stager(core).run(*args)
+
+        self.plain = NativeRunner(core.forward, staged, may_stop)
+        recorders = (partial(_recording, step, state_count) for step in (core.forward, staged))
+        self.recording = NativeRunner(*recorders, may_stop)
+        self._reverse: dict[Any, NativeRunner] = {}
+        # Saving a buffer at every step would take memory that grows with the square of the steps.
+        self._can_record = state_count > 0 and not writes_in_place
+
+    def reverse(self, counts: Any, layout: Layout, wants: tuple[bool, ...]) -> NativeRunner:
+        key = counts, layout, wants
+        if key not in self._reverse:
+            back = _Reverse(*key)
+
+            def staged(*args: Any) -> Values:
+                return back(Stager(self._core, differentiable=True).run, *args)
+
+            self._reverse[key] = NativeRunner(partial(back, self._core.forward), staged, False)
+        return self._reverse[key]
+
+    def __call__(self, steps: range, state: Values, scanned: Values, captured: Values) -> Outcome:
+        if not torch.is_grad_enabled():
+            return self.plain(steps, state, scanned, captured)
+        packed = Packed(captured)
+        tensors = (*state, *scanned, *packed.tensors)
+        if packed.is_whole and all(map(is_plain, tensors)):
+            if not any(tensor.requires_grad for tensor in tensors):
+                return self.plain(steps, state, scanned, captured)
+            if self._can_record:
+                counts = len(state), len(scanned)
+                try:
+                    stopped, *results = _Steps.apply(self, steps, counts, packed, *tensors)
+                except _StateGrows:
+                    self._can_record = False
+                else:
+                    rows = [[rows] for rows in results[len(state) :]]
+                    return Outcome(tuple(results[: len(state)]), rows, stopped)
+        return run_steps(self._core.forward, steps, state, scanned, captured)

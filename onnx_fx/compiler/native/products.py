@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def decompositions() -> dict[Any, Any]:
+    return {}

@@ -1,0 +1,99 @@
+"""Run steps through kernels where there are some, and in Python where there are none."""
+
+import torch
+from torch import Tensor
+
+from onnx_fx.compiler.native.arguments import Arguments, Types
+from onnx_fx.compiler.native.family import Family, Run
+from onnx_fx.compiler.packing import Packed
+from onnx_fx.compiler.steps import Blocks, Outcome, Step, Values, add_rows, run_steps
+
+# Steps in one call of the driver. A loop that may stop early starts small, as its rows need room.
+MAX_SPAN = 2**16
+FIRST_OPEN_SPAN = 128
+# The first steps are often special, so the first kernel is made for a later one.
+_LOOKAHEAD = 2
+_MISSES_BEFORE_SPECIAL_KERNEL = 4
+_MAX_MISSES = 16
+
+
+def is_plain(tensor: object) -> bool:
+    """Whether its memory is all there is to it."""
+    return (
+        isinstance(tensor, Tensor)
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and not (tensor.is_meta or tensor.is_complex() or torch._is_functional_tensor(tensor))
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def _drive(run: Run, arguments: Arguments, capacity: int) -> tuple[Outcome, int]:
+    buffers = [
+        torch.empty([capacity, *shape], dtype=dtype, device=device)
+        for shape, dtype, device in run.row_types
+    ]
+    table = [tensor.contiguous() for tensor in arguments.table]
+    table, done, stopped = run.program.run(table + buffers + run.constants)
+    rows = [[buffer if done == capacity else buffer[:done]] for buffer in buffers]
+    return Outcome(tuple(table[: arguments.types.state_count]), rows, stopped), done
+
+
+class NativeRunner:
+    """`step` runs in Python, and `staged` is the same for a tracer. No gradients are recorded."""
+
+    def __init__(self, step: Step, staged: Step, may_stop: bool) -> None:
+        self._step, self._staged, self._may_stop = step, staged, may_stop
+        self.families: dict[Types, Family] = {}
+
+    def _family(self, types: Types) -> Family:
+        if types not in self.families:
+            self.families.setdefault(types, Family(self._staged, types))
+        return self.families[types]
+
+    def __call__(self, steps: range, state: Values, scanned: Values, captured: Values) -> Outcome:
+        packed = Packed(captured)
+        usable = packed.is_whole and all(map(is_plain, (*scanned, *packed.tensors)))
+        if usable:
+            packed.tensors = [tensor.contiguous() for tensor in packed.tensors]
+        span = FIRST_OPEN_SPAN if self._may_stop else MAX_SPAN
+        collected: list[Blocks] = []
+        stopped, misses = False, 0
+        history: list[Arguments] = []  # of the steps just run in Python, and of this one
+        while steps and not stopped:
+            capacity, run = min(len(steps), span), None
+            rows = tuple(rows[:capacity] if len(rows) > capacity else rows for rows in scanned)
+            usable = usable and capacity > 1 and misses < _MAX_MISSES and all(map(is_plain, state))
+            if usable:
+                arguments = Arguments(state, rows, packed)
+                family, history = self._family(arguments.types), [*history[-2:], arguments]
+                numbers = (steps.start, 0, capacity, *arguments.sizes)
+                run = family.run_from(numbers)
+                if run is None and (growth := _steady_growth(history)):
+                    ahead = min(_LOOKAHEAD, capacity - 1)
+                    if misses >= _MISSES_BEFORE_SPECIAL_KERNEL or family.failures:
+                        ahead = 0
+                    family.extend(tuple(n + ahead * by for n, by in zip(numbers, growth)), growth)
+                    run = family.run_from(numbers)
+                usable = not family.is_hopeless
+            if run:
+                (state, new_rows, stopped), done = _drive(run, arguments, capacity)
+                span, history = min(2 * span if done == span else span, MAX_SPAN), []
+            else:
+                done, misses = 1 if usable else len(steps), misses + 1
+                rows = tuple(rows[:done] for rows in scanned)
+                state, new_rows, stopped = run_steps(self._step, steps[:done], state, rows, captured)
+            collected = add_rows(collected, new_rows)
+            steps = steps[done:]
+            scanned = tuple(rows[done:] for rows in scanned) if steps else ()
+        return Outcome(state, collected, stopped)
+
+
+def _steady_growth(history: list[Arguments]) -> tuple[int, ...] | None:
+    """How each number changes at a step, if the latest steps agree on that."""
+    changes = [
+        tuple(new - old for old, new in zip(a.sizes, b.sizes)) if a.types == b.types else None
+        for a, b in zip(history, history[1:])
+    ]
+    if not changes or (last := changes[-1]) is None:
+        return None
+    return (1, 1, 0, *last) if not any(last) or changes == [last, last] else None

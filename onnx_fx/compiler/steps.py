@@ -1,0 +1,69 @@
+"""A loop's steps, one after the other, in Python. Every faster way must give what this gives."""
+
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Values = tuple[Any, ...]
+# (step, *state, *scanned rows, *captured) -> (go on, *state, *rows)
+Step = Callable[..., Values]
+# The rows of one output, in order: each block is a list of rows, or a tensor of stacked ones.
+Blocks = list[Any]
+
+NO_LIMIT = 2**63 - 1
+
+
+class Outcome(NamedTuple):
+    state: Values
+    rows: list[Blocks]
+    stopped: bool  # by the body's condition
+
+
+# Runs at least one of these steps, on state, scanned inputs that start at the first step, captured.
+Runner = Callable[[range, Values, Values, Values], Outcome]
+
+
+def run_steps(body: Step, steps: range, state: Values, scanned: Values, captured: Values) -> Outcome:
+    sources = [item.unbind(0) if isinstance(item, Tensor) else item for item in scanned]
+    inputs: Iterable[Values] = zip(*sources) if sources else repeat(())
+    split = len(state) + 1
+    collected = []
+    stopped = False
+    for step, rows in zip(steps, inputs):
+        results = body(step, *state, *rows, *captured)
+        state = results[1:split]
+        if len(results) > split:
+            collected.append(results[split:])
+        if not results[0]:
+            stopped = True
+            break
+    return Outcome(state, [[list(rows)] for rows in zip(*collected)], stopped)
+
+
+def add_rows(rows: list[Blocks], more: list[Blocks]) -> list[Blocks]:
+    for blocks, new in zip(rows, more):
+        blocks.extend(new)
+    return rows or more
+
+
+def stacked(blocks: Blocks) -> Any:
+    if not isinstance(blocks[0][0], Tensor):
+        return np.stack(listed(blocks))
+    parts = [block if isinstance(block, Tensor) else torch.stack(block) for block in blocks]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def listed(blocks: Blocks) -> list[Any]:
+    return [row for block in blocks for row in block]
+
+
+def is_uniform(blocks: Blocks) -> bool:
+    """Whether there are rows, and they are tensors that can be stacked."""
+    samples = [row for b in blocks for row in (b[:1] if isinstance(b, Tensor) else b)]
+    if not all(isinstance(row, Tensor) for row in samples):
+        return False
+    return len({(row.shape, row.dtype) for row in samples}) == 1
