@@ -41,7 +41,7 @@ from onnx_fx.conversion.types import python_type_of
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import snake_case
 from onnx_fx.ops import sizes
-from onnx_fx.ops.registry import is_scale
+from onnx_fx.ops.registry import Exact, is_scale
 
 _VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
 _READERS: dict[Any, Any] = {
@@ -107,7 +107,7 @@ def _attribute(scope: Scope, name: str, value: Any, wants: Any) -> Any:
         array = np.asarray(value)
         if array.dtype == np.float64 and not isinstance(value, np.ndarray):
             array = array.astype(np.float32)  # which is what float attributes are
-        return scope.tensor(Constant(array, name))
+        return scope.tensor(Constant(array, name, isinstance(value, Exact)))
     return host_value(scope, Constant(np.asarray(value)), wants) if wants in _READERS else value
 
 

@@ -28,11 +28,11 @@ from onnx_fx.runtime.module import OnnxModule
 # Each returns None for a node that it leaves to the next. The operator's function takes the rest.
 _WAYS = (
     structural.pass_on,
+    strings.call_on_strings,
     folding.fold,
     shapes.track,
     folding.rearrange,
     scalar_math.compute,
-    strings.call_on_strings,
     direct.call_torch,
 )
 

@@ -17,6 +17,7 @@ from onnx_fx.identifiers import Identifiers
 from onnx_fx.ops import sizes
 from onnx_fx.runtime.constants import Constants, ExactConstants
 from onnx_fx.runtime.module import OnnxModule
+from onnx_fx.runtime.strings import hidden
 
 _HOST_TYPES = (int, bool, list[int], torch.dtype, torch.device)
 
@@ -165,7 +166,7 @@ class Scope:
         if isinstance(value, Tensor):
             holder.register_buffer(name, value, persistent=False)
         else:
-            setattr(holder, name, value)
+            setattr(holder, name, hidden(value))
         return self.attribute(f"{path}.{name}", type(value))
 
     def _build(self, symbol: Scalars | Quotients | IntList) -> fx.Node:

@@ -7,6 +7,7 @@ Each becomes a call of a child module that runs outside compiled graphs:
 - An operator that is written for arrays or dicts, and any that a user supplied, gets them.
 """
 
+import functools
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from onnx_ir import DataType
 from torch import Tensor, fx
 
 from onnx_fx.conversion import binder, shapes
-from onnx_fx.conversion.attributes import Signature, definition, plain_value, signature_of
+from onnx_fx.conversion.attributes import definition, plain_value, signature_of
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.symbols import Constant, Symbol
 from onnx_fx.conversion.types import python_type_of
@@ -60,7 +61,9 @@ def _mentions(annotation: Any, *kinds: type) -> bool:
     )
 
 
-def _needs_host(signature: Signature | None) -> bool:
+@functools.cache
+def _needs_host(function: Callable[..., Any]) -> bool:
+    signature = signature_of(function)
     return signature is not None and (
         _mentions(signature.returns, np.ndarray, dict)
         or any(_mentions(parameter.wants, dict) for parameter in signature.parameters.values())
@@ -178,7 +181,7 @@ def call_on_strings(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[S
             _declare_strings(value, python_type(symbol))
     if vocabularies := text_codes.VOCABULARIES.get(function):
         return _with_vocabulary(scope, node, inputs, are_strings[0], vocabularies)
-    if _needs_host(signature_of(function)):
+    if _needs_host(function):
         return _operator(scope, node, inputs)
     if is_standard(node, *_CASTS):
         return _cast(scope, node, inputs, are_strings)

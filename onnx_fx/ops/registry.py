@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_fx.ops.versions import is_reviewed
@@ -19,6 +20,10 @@ Table = dict[tuple[str, str], dict[int, Function]]
 
 BUILT_IN: Table = {}
 SUPPLIED: Table = {}
+
+
+class Exact(np.ndarray):
+    """A prepared attribute that keeps its dtype under `.half()`: `array.view(Exact)`."""
 
 
 @dataclass
