@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from onnx_fx import graphs
 from onnx_fx.conversion.binder import host_value
 from onnx_fx.conversion.scope import Scope, python_type
+from onnx_fx.conversion.strings import reorder
 from onnx_fx.conversion.symbols import Constant, Scalars, Symbol, as_scalars, scalars
 from onnx_fx.conversion.types import python_type_of
 from onnx_fx.errors import ModelError
@@ -160,8 +161,8 @@ def _scan(scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGra
     )
     for symbol, axis, backwards in zip(inputs[-count:], axes, directions):
         rows = scope.tensor(symbol)
-        rows = scope.call(torch.movedim, rows, axis, 0) if axis else rows
-        scanned.append(scope.call(torch.flip, rows, [0]) if backwards else rows)
+        rows = reorder(scope, torch.movedim, rows, axis, 0) if axis else rows
+        scanned.append(reorder(scope, torch.flip, rows, [0]) if backwards else rows)
     inner = Scope(nn.Module(), scope)
     inner.parameter("step", int)
     results = convert(
@@ -174,9 +175,9 @@ def _scan(scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGra
     )
     for index, axis, backwards in zip(range(len(state), len(outputs)), axes, directions):
         if outputs[index] is not None and backwards:
-            outputs[index] = scope.call(torch.flip, outputs[index], [0])
+            outputs[index] = reorder(scope, torch.flip, outputs[index], [0])
         if outputs[index] is not None and axis:
-            outputs[index] = scope.call(torch.movedim, outputs[index], 0, axis)
+            outputs[index] = reorder(scope, torch.movedim, outputs[index], 0, axis)
     return outputs
 
 

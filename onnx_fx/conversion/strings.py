@@ -107,7 +107,7 @@ def _operator(
     for output, is_strings in zip(node.outputs, are_strings):
         if is_strings:
             _declare_strings(output, None if several else returns)
-    holds = returns if _mentions(returns, dict) else python_type_of(node.outputs[0])
+    holds = python_type_of(node.outputs[0])
     result = _call(scope, node.name or node.op_type, module, args, tuple if several else holds)
     return scope.unpack(result, node.outputs) if several else [result]
 
@@ -122,6 +122,14 @@ def _on_codes(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Symbol]
     are_strings = [node.op_type in _MOVES] * len(node.outputs)
     are_strings[0] |= node.op_type == "Unique"
     return _operator(scope, node, inputs, are_strings)
+
+
+def reorder(scope: Scope, function: Callable[..., Tensor], x: Any, *args: Any) -> fx.Node:
+    """Call a torch function that only moves elements, which may be strings."""
+    if python_type(x) is not np.ndarray:
+        return scope.call(function, x, *args)
+    module = OnCodes(function, (), {}, compares=False, are_strings=[True])
+    return _call(scope, function.__name__, module, [scope.device(), x, *args], np.ndarray)
 
 
 def _with_vocabulary(

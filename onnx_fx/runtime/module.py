@@ -8,7 +8,8 @@ from torch import fx, nn
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.frames import not_a_frame
 from onnx_fx.runtime.generated import Generated
-from onnx_fx.runtime.signature import Port, bind, in_order
+from onnx_fx.runtime.signature import Port, bind, has_strings, in_order
+from onnx_fx.runtime.strings import revealed
 
 
 class OnnxModule(Generated):
@@ -46,6 +47,11 @@ class OnnxModule(Generated):
     @not_a_frame
     def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
         values = bind(self, self._inputs, args, kwargs)
+        results = self._run(values)
+        return revealed(results) if has_strings(self._outputs) else results
+
+    @not_a_frame
+    def _run(self, values: list[Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return nn.Module._call_impl(self, *values)
         try:

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from onnx_fx import dtypes
 from onnx_fx.errors import InputError
 from onnx_fx.runtime.frames import eager_frame
+from onnx_fx.runtime.strings import Strings
 
 _HELD_AS = {dtype.name: dtypes.torch_dtype(dtype) for dtype in dtypes.HELD}
 # The empty buffers from which one learns what `.half()` or `.double()` made of each float type.
@@ -26,6 +27,11 @@ class Port:
     optional: bool
     dtype: str | None  # the ONNX name of the element type: FLOAT, INT64, STRING; None for maps
     shape: tuple[int | str | None, ...] | None  # as the file declares it
+
+
+@eager_frame
+def has_strings(ports: tuple[Port, ...]) -> bool:
+    return "STRING" in [port.dtype for port in ports]
 
 
 def _kind(dtype: torch.dtype) -> str:
@@ -57,7 +63,7 @@ def _strings(port: Port, value: Any) -> Any:
     for item in text.ravel().tolist():
         if not isinstance(item, str):
             raise InputError(f"input {port.name!r} must hold strings only, but has {item!r}")
-    return text
+    return np.asarray(text).view(Strings)
 
 
 def _integers(port: Port, value: Tensor, dtype: torch.dtype) -> Tensor:

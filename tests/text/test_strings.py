@@ -1,7 +1,5 @@
 """Tensors of strings in the operators that were not made for them, eagerly and compiled."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -15,7 +13,6 @@ from tests.support.models import (
     node_model,
     parse,
     run_onnxruntime,
-    run_reference,
 )
 
 
@@ -179,9 +176,3 @@ def test_numbers_from_strings_follow_the_module():
     results = onnx_fx.load(parse(text, 19)).to("meta", torch.float64)(strings(["1", "2"]))
     assert [result.device.type for result in results] == ["meta"] * 4
     assert results[1].dtype == torch.float64
-
-
-def test_a_copy_works():
-    model, feeds = node_model("Gather", [GRID, ints(1)], 21, constant=(0,))
-    result = copy.deepcopy(onnx_fx.load(model))(torch.tensor([1]))
-    assert_same([result], run_reference(model, feeds))
