@@ -14,26 +14,42 @@ from onnx_fx.ops.registry import choices, ignores, op
 from onnx_fx.ops.tracing import certainly
 
 
+def _step(options: str, state: Tensor, token: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The next state, and the token's output."""
+    q, k, v, retention, beta = token
+    if "gated" in options:
+        state = state * retention.mT
+    if "delta" in options:
+        v = beta * (v - k @ state)
+    state = torch.addcmul(state, k.mT, v)
+    return state, q @ state
+
+
 def _recur(options: str, tensors: list[Tensor], unused: Tensor | None) -> list[Tensor]:
     """The outputs, the last state, and with the option "states" the state after every token.
 
     Sequences are `[batch, tokens, heads, rows, width]`, where only a query has several rows.
     """
-    state, query, key, value, retention, beta = tensors
-    outputs, states = [query.new_zeros(query.shape[:-1] + value.shape[-1:])[:, :0]], [state]
-    gated, corrects, keeps = "gated" in options, "delta" in options, "states" in options
-    for q, k, v, kept, rate in zip(
-        query.unbind(1), key.unbind(1), value.unbind(1), retention.unbind(1), beta.unbind(1)
-    ):
-        if gated:
-            state = state * kept.mT
-        if corrects:
-            v = rate * (v - k @ state)
-        state = torch.addcmul(state, k.mT, v)
-        outputs.append((q @ state).unsqueeze(1))
-        if keeps:
+    state, sequences = tensors[0], [x.unbind(1) for x in tensors[1:]]
+    # Both lists start with an entry that is cut off again, because there may be no tokens.
+    outputs = [state.new_zeros([state.size(0), state.size(1), tensors[1].size(3), state.size(3)])]
+    states = [state]
+    for index in range(tensors[1].size(1)):
+        state, output = _step(options, state, [tokens[index] for tokens in sequences])
+        outputs.append(output)
+        if "states" in options:
             states.append(state)
-    return [torch.cat(outputs, 1), state, torch.stack(states, 1)[:, 1:]]
+    return [torch.stack(outputs, 1)[:, 1:], state, torch.stack(states, 1)[:, 1:]]
+
+
+@torch.jit.unused
+def _recur_scanned(options: str, tensors: list[Tensor]) -> list[Tensor]:
+    def advance(state: list[Tensor], token: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        new_state, output = _step(options, state[0], token)
+        return [new_state], [output, new_state] if "states" in options else [output]
+
+    (state,), rows = opaque.scan(advance, tensors[:1], [x.transpose(0, 1) for x in tensors[1:]])
+    return [rows[0].transpose(0, 1), state, rows[-1].transpose(0, 1)]
 
 
 def _recurred_shapes(options: str, tensors: list[Tensor]) -> list[tuple[int, ...]]:
@@ -87,8 +103,11 @@ def linear_attention(
 
 
 def _run(options: str, tensors: list[Tensor]) -> list[Tensor]:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if opaque.is_needed() and not certainly(tensors[1].size(1) == 1):
+    if not torch.jit.is_scripting():
+        several = not certainly(tensors[1].size(1) <= 1)
+        if several and torch.compiler.is_exporting():
+            return _recur_scanned(options, tensors)
+        if several and opaque.is_needed():
             return _recur_opaquely(options, tensors, None)
     return _recur(options, tensors, None)
 

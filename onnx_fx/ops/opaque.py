@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops import scan as scan_operator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 # Both take options as text, the tensors that have gradients, and one that has none.
 Run = Callable[[str, list[Tensor], Tensor | None], list[Tensor]]
 Shapes = Callable[[str, list[Tensor]], Sequence[Sequence[int]]]
+# From the state and one row of each sequence to the next state and the rows to collect.
+Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
 @torch.jit.unused
@@ -61,3 +64,17 @@ def define(name: str, run: Run, shapes: Shapes) -> Run:
     gradients.register_fake(lambda _, tensors, *rest: [x.new_empty(x.shape) for x in tensors])
     forward.register_autograd(backward, setup_context=remember)
     return forward
+
+
+def scan(
+    step: Step, state: list[Tensor], sequences: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The last state and the stacked rows, by the loop that torch's exporter keeps as a loop."""
+
+    def unaliased(state: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        state, rows = step(state, rows)
+        return _fresh(state), _fresh(rows)
+
+    # torch 2.11 drops the gradient that flows through a state unless its first value has one.
+    zero = sequences[0].flatten()[:0].sum()
+    return scan_operator(unaliased, _fresh([x + zero for x in state]), _fresh(sequences))

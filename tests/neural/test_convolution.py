@@ -49,7 +49,9 @@ def test_conv_transpose(seed):
         attributes.pop("pads", None)
         attributes["output_shape"] = [
             (size - 1) * stride + (width - 1) * dilation + 1 - int(rng.integers(4))
-            for size, stride, width, dilation in zip(sizes, strides, kernel, attributes["dilations"])
+            for size, stride, width, dilation in zip(
+                sizes, strides, kernel, attributes["dilations"]
+            )
         ]
     bias = pick(rng, None, normal(3 * group))
     inputs = [normal(2, 2 * group, *sizes), normal(2 * group, 3, *kernel), bias]
@@ -62,7 +64,11 @@ def test_col2im(seed):
     rng = np.random.default_rng(seed)
     rank = 1 + seed % 3
     image, block = np.array(draw(rng, 5, 7, rank)), np.array(draw(rng, 1, 3, rank))
-    strides, dilations, pads = draw(rng, 1, 2, rank), draw(rng, 1, 2, rank), draw(rng, 0, 2, 2 * rank)
+    strides, dilations, pads = (
+        draw(rng, 1, 2, rank),
+        draw(rng, 1, 2, rank),
+        draw(rng, 0, 2, 2 * rank),
+    )
     positions = (image + pads[:rank] + pads[rank:] - (block - 1) * dilations - 1) // strides + 1
     inputs = [normal(2, 2 * block.prod(), positions.prod()), ints(*image), ints(*block)]
     attributes = {"strides": strides, "dilations": dilations, "pads": pads}

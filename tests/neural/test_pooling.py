@@ -85,7 +85,9 @@ def test_max_pool_types(dtype, outputs):
 
 
 def test_padding_does_not_win_against_minus_infinity():
-    actual = _run("MaxPool", [floats([[-np.inf, -np.inf]])], outputs=2, kernel_shape=[2], pads=[1, 0])
+    actual = _run(
+        "MaxPool", [floats([[-np.inf, -np.inf]])], outputs=2, kernel_shape=[2], pads=[1, 0]
+    )
     assert_same(actual, [floats([[-np.inf, -np.inf]]), ints([[0, 0]])])
 
 

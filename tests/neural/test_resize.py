@@ -14,14 +14,15 @@ from tests.support.models import (
 
 TRANSFORMATIONS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 NEAREST = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
-SCALES = (0.3, 0.5, 0.6, 1 / 3, 1, 1.1, 1.5, 1.7, 2, 2, 3)
+SCALES = (0.3, 0.5, 0.6, 1 / 3, 1, 1.3, 1.5, 1.7, 2, 2, 3)
 
 
 @pytest.mark.parametrize("seed", range(200))
 def test_resize_images(seed):
     rng = np.random.default_rng(seed)
     opset, mode = pick(rng, 11, 13, 18, 19), pick(rng, "nearest", "nearest", "linear", "cubic")
-    extra = {11: ["tf_half_pixel_for_nn"] * (mode == "nearest"), 19: ["half_pixel_symmetric"]}
+    # With the symmetric rule, rounding errors decide onnxruntime's nearest neighbours.
+    extra = {11: ["tf_half_pixel_for_nn"]} if mode == "nearest" else {19: ["half_pixel_symmetric"]}
     transformation = pick(rng, *TRANSFORMATIONS, "tf_crop_and_resize", *extra.get(opset, []))
     attributes = {"mode": mode, "coordinate_transformation_mode": transformation}
     if mode == "nearest":
@@ -98,6 +99,12 @@ def test_upsample(mode, scales):
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_first_resize_shrinks(mode):
     check_node("Resize", [normal(1, 2, 7, 10), floats(1, 1, 0.6, 0.7)], 10, mode=mode)
+
+
+def test_scale_counts_even_if_the_size_stays():
+    """onnxruntime copies its input here."""
+    inputs = [normal(1, 1, 3, 9), None, floats(1, 1, 1, 1.1)]
+    check_node("Resize", inputs, 19, mode="linear", oracle=run_reference)
 
 
 def test_unknown_mode_is_refused_at_load():

@@ -4,8 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnx_fx.ops import opaque
+from onnx_fx.ops.tracing import certainly
+
 # The name, alpha and beta of an activation.
 Activation = tuple[str, float, float]
+# Direction, the activations of all directions, clip, input_forget and linear_before_reset.
+Options = tuple[str, list[Activation], float | None, bool, bool]
+# The kind of layer, one direction's activations, clip, input_forget and linear_before_reset.
+Cell = tuple[str, list[Activation], float | None, bool, bool]
 
 
 def _activate(x: Tensor, activation: Activation, clip: float | None) -> Tensor:
@@ -76,8 +83,68 @@ def _gru_step(
     return candidate + update * (h - candidate)
 
 
+def _step(
+    cell: Cell,
+    weights: tuple[Tensor, Tensor, Tensor | None],
+    projected: Tensor,
+    h: Tensor,
+    c: Tensor,
+    ended: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and the next hidden and cell states. A sequence that has ended keeps its own."""
+    kind, activations, clip, input_forget, linear_before_reset = cell
+    weight, bias, peepholes = weights
+    new_c = c
+    if kind == "GRU":
+        new_h = _gru_step(projected, h, weight, bias, activations, clip, linear_before_reset)
+    else:
+        gates = projected + functional.linear(h, weight, bias)
+        if kind == "LSTM":
+            new_h, new_c = _lstm_step(gates, c, peepholes, activations, clip, input_forget)
+        else:
+            new_h = _activate(gates, activations[0], clip)
+    if ended is None:
+        return new_h, new_h, new_c
+    return new_h.masked_fill(ended, 0), torch.where(ended, h, new_h), torch.where(ended, c, new_c)
+
+
+def _all_steps(
+    cell: Cell,
+    weights: tuple[Tensor, Tensor, Tensor | None],
+    projected: Tensor,
+    h: Tensor,
+    c: Tensor,
+    ended: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if torch.compiler.is_exporting() and not certainly(projected.size(0) <= 1):
+            return _all_steps_scanned(cell, weights, projected, h, c, ended)
+    rows: list[Tensor] = []
+    for step, row in enumerate(projected.unbind(0)):
+        y, h, c = _step(cell, weights, row, h, c, None if ended is None else ended[step])
+        rows.append(y)
+    return torch.stack(rows) if len(rows) > 0 else h.new_zeros([0, h.size(0), h.size(1)]), h, c
+
+
+@torch.jit.unused
+def _all_steps_scanned(
+    cell: Cell,
+    weights: tuple[Tensor, Tensor, Tensor | None],
+    projected: Tensor,
+    h: Tensor,
+    c: Tensor,
+    ended: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    def advance(state: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        y, *state = _step(cell, weights, rows[0], *state, None if ended is None else rows[1])
+        return state, [y]
+
+    (h, c), (y,) = opaque.scan(advance, [h, c], [projected] + ([] if ended is None else [ended]))
+    return y, h, c
+
+
 def run_direction(
-    kind: str,
+    cell: Cell,
     x: Tensor,
     weights: list[Tensor],
     h: Tensor,
@@ -85,39 +152,20 @@ def run_direction(
     lengths: Tensor | None,
     peepholes: Tensor | None,
     reverse: bool,
-    activations: list[Activation],
-    clip: float | None,
-    input_forget: bool,
-    linear_before_reset: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output of every step, and the last hidden and cell states."""
     weight, has_bias = weights[1], len(weights) == 4
     bias = weights[3] if has_bias else weight.new_zeros([weight.size(0)])
-    inputs = functional.linear(x, weights[0], weights[2] if has_bias else None).unbind(0)
-    rows: list[Tensor] = []
-    for count in range(len(inputs)):
-        step = len(inputs) - 1 - count if reverse else count
-        new_c = c
-        if kind == "GRU":
-            new_h = _gru_step(inputs[step], h, weight, bias, activations, clip, linear_before_reset)
-        else:
-            gates = inputs[step] + functional.linear(h, weight, bias)
-            if kind == "LSTM":
-                new_h, new_c = _lstm_step(gates, c, peepholes, activations, clip, input_forget)
-            else:
-                new_h = _activate(gates, activations[0], clip)
-        if lengths is None:
-            h, c = new_h, new_c
-            rows.append(new_h)
-        else:
-            ended = (lengths <= step).unsqueeze(1)
-            h, c = torch.where(ended, h, new_h), torch.where(ended, c, new_c)
-            rows.append(new_h.masked_fill(ended, 0))
+    projected = functional.linear(
+        x.flip(0) if reverse else x, weights[0], weights[2] if has_bias else None
+    )
+    ended: Tensor | None = None
+    if lengths is not None:
+        steps = torch.arange(x.size(0), device=x.device).reshape([-1, 1, 1])
+        ended = (steps.flip(0) if reverse else steps) >= lengths.unsqueeze(1)
+    y, h, c = _all_steps(cell, (weight, bias, peepholes), projected, h, c, ended)
     if lengths is not None:
         # The specification is silent on empty sequences; onnxruntime ends them in zeros.
         empty = (lengths == 0).unsqueeze(1)
         h, c = h.masked_fill(empty, 0), c.masked_fill(empty, 0)
-    if reverse:
-        rows.reverse()
-    y = torch.stack(rows) if len(rows) > 0 else h.new_zeros([0, h.size(0), h.size(1)])
-    return y, h, c
+    return y.flip(0) if reverse else y, h, c

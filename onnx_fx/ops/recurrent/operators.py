@@ -8,23 +8,9 @@ import torch
 from torch import Tensor
 
 from onnx_fx.errors import ModelError, UnsupportedError
+from onnx_fx.ops.recurrent.onnx_layout import ACTIVATIONS, SPELLINGS, gate_order
 from onnx_fx.ops.recurrent.run import default_activations, recurrent
 from onnx_fx.ops.registry import Function, choices, ignores, op, prepared_by
-
-# The defaults of alpha and beta, for the activations that take them.
-_ACTIVATIONS: dict[str, tuple[float, ...]] = {
-    "relu": (),
-    "tanh": (),
-    "sigmoid": (),
-    "affine": (1.0, 0.0),
-    "leakyrelu": (0.01,),
-    "thresholdedrelu": (1.0,),
-    "scaledtanh": (1.0, 1.0),
-    "hardsigmoid": (0.2, 0.5),
-    "elu": (1.0,),
-    "softsign": (),
-    "softplus": (),
-}
 
 
 def read_activations(
@@ -47,19 +33,13 @@ def read_activations(
     given = iter(activation_alpha), iter(activation_beta)
     parameters = []
     for name in names:
-        if name not in _ACTIVATIONS:
-            raise UnsupportedError(f"activation {name!r} is not one of {', '.join(_ACTIVATIONS)}")
-        taken = [next(values, default) for values, default in zip(given, _ACTIVATIONS[name])]
+        if name not in SPELLINGS:
+            raise UnsupportedError(f"activation {name!r} is not one of {', '.join(ACTIVATIONS)}")
+        defaults = ACTIVATIONS[SPELLINGS[name]]
+        taken = [next(values, default) for values, default in zip(given, defaults)]
         parameters.append([*taken, 0.0, 0.0])
     alphas, betas = ([row[index] for row in parameters] for index in (0, 1))
     return others | {"activations": names, "alphas": alphas, "betas": betas}
-
-
-def gate_order(kind: str) -> list[int]:
-    """For each of torch's gates, its position among ONNX's."""
-    if kind == "LSTM":
-        return [0, 2, 3, 1]
-    return [1, 0, 2] if kind == "GRU" else [0]
 
 
 def torch_weights(kind: str, w: Tensor, r: Tensor, b: Tensor | None) -> list[Tensor]:
@@ -202,5 +182,3 @@ def rnn(
         clip,
     )
     return onnx_outputs(results, layout)[:2]
-
-

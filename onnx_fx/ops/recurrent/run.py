@@ -4,13 +4,12 @@ import json
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from onnx_fx.ops import opaque
-from onnx_fx.ops.recurrent.cells import Activation, run_direction
+from onnx_fx.ops.recurrent import onnx_layout
+from onnx_fx.ops.recurrent.cells import Options, run_direction
 from onnx_fx.ops.tracing import certainly
-
-# Direction, activations, clip, input_forget and linear_before_reset.
-Options = tuple[str, list[Activation], float | None, bool, bool]
 
 
 def default_activations(kind: str) -> list[str]:
@@ -60,7 +59,9 @@ def recurrent(
         for index, name in enumerate(names)
     ]
     options = (direction, functions, clip, input_forget, linear_before_reset)
-    if not torch.jit.is_scripting():  # noqa: SIM102
+    if not torch.jit.is_scripting():
+        if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+            return onnx_layout.write_node(kind, x, weights, h, c, lengths, peepholes, options)
         if opaque.is_needed():
             extras = [] if peepholes is None else [peepholes]
             tensors = [x, h, c] + weights + extras
@@ -85,6 +86,9 @@ def _run(
     fused = names == default_activations(kind) * directions or names == ["relu"] * directions
     fused = fused and clip is None and peepholes is None and not input_forget
     fused = fused and (linear_before_reset or kind != "GRU") and not certainly(x.numel() == 0)
+    if not torch.jit.is_scripting():
+        # torch's kernels would fix a symbolic length.
+        fused = fused and not (torch.compiler.is_exporting() and not has_static_value(x.size(0)))
     if lengths is not None:
         in_range = ((lengths >= 0) & (lengths <= x.size(0))).all()
         torch._assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
@@ -95,7 +99,13 @@ def _run(
     weight_count, activation_count = len(weights) // directions, len(activations) // directions
     results = [
         run_direction(
-            kind,
+            (
+                kind,
+                activations[index * activation_count : (index + 1) * activation_count],
+                clip,
+                input_forget,
+                linear_before_reset,
+            ),
             x,
             weights[index * weight_count : (index + 1) * weight_count],
             h[index],
@@ -103,10 +113,6 @@ def _run(
             lengths,
             None if peepholes is None else peepholes[index].reshape([3, -1]),
             direction == "reverse" or index == 1,
-            activations[index * activation_count : (index + 1) * activation_count],
-            clip,
-            input_forget,
-            linear_before_reset,
         )
         for index in range(directions)
     ]
