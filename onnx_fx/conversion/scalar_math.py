@@ -14,6 +14,7 @@ from torch import fx
 from onnx_fx.conversion.attributes import read_attributes
 from onnx_fx.conversion.scope import Scope
 from onnx_fx.conversion.symbols import (
+    LARGE_SIZE,
     MAX_SCALARS,
     SCALAR_TYPES,
     WHOLE_FLOATS,
@@ -72,7 +73,7 @@ _COMMUTATIVE = (operator.add, operator.mul, operator.and_)
 _GROWING = {operator.add: "Add", operator.sub: "Sub", operator.mul: "Mul"}
 _REDUCTIONS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul", "ReduceSum": "Add"}
 # Whole floats beyond this come from more than a product of two sizes, and are likely to round.
-_MAX_FLOAT_MAGNITUDE = 2**31
+_MAX_FLOAT_MAGNITUDE = LARGE_SIZE**2
 
 
 def apply(scope: Scope, function: Callable[..., Any], *operands: Any) -> Any:
@@ -190,6 +191,8 @@ def _elementwise(scope: Scope, name: str, parts: list[Scalars]) -> Symbol:
         return None
     if too_many or _needs_tensors(name, parts) or (name == "Where" and dtype == DataType.BOOL):
         return None
+    if name in ("Equal", "Xor") and dtype == DataType.BOOL:  # torch cannot compare traced truths
+        parts = [_cast(scope, part, DataType.INT64) for part in parts]
     if name in _LOGICAL:
         return _each(scope, _LOGICAL[name], parts, DataType.BOOL)
     if dtype in WHOLE_FLOATS and name in ("Div", "Mod"):

@@ -23,7 +23,7 @@ SCALAR_TYPES = (DataType.INT64, DataType.INT32, DataType.BOOL, *WHOLE_FLOATS)
 # Above this, float32 skips integers.
 _MAX_WHOLE_FLOAT = 2**24
 # Arithmetic that would overflow on sizes as large as this is given code that wraps around.
-LARGE_SIZE = 2**15
+LARGE_SIZE = 2**16
 
 Scalar = int | bool | fx.Node
 

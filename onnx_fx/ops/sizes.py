@@ -17,6 +17,8 @@ def divide(a: int, b: int) -> int:
 
 
 def negate(condition: bool) -> bool:
+    if not torch.jit.is_scripting():
+        return torch.sym_not(condition)
     return not condition
 
 

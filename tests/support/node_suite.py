@@ -4,6 +4,7 @@ import functools
 import pickle
 import uuid
 import warnings
+from collections import defaultdict
 
 import numpy as np
 import onnx
@@ -45,3 +46,20 @@ def check_outputs(case, actual, expected):
     for result, wanted in zip(actual, as_numpy(expected)):
         is_bfloat16 = str(getattr(wanted, "dtype", "")) == "bfloat16"
         assert_same(result, wanted, max(case.rtol, 2**-6) if is_bfloat16 else case.rtol, case.atol)
+
+
+@functools.cache
+def one_node_tests(config):
+    """The tests whose model is a single node of the default domain, by operator."""
+    found = defaultdict(list)
+    for case in node_tests(config).values():
+        nodes = case.model.graph.node
+        if len(nodes) == 1 and not nodes[0].domain and "_expanded" not in case.name:
+            found[nodes[0].op_type].append(case)
+    return found
+
+
+def feeds_of(case):
+    names = [value.name for value in case.model.graph.input]
+    inputs = as_numpy(case.data_sets[0][0])
+    return {name: np.asarray(x) if np.isscalar(x) else x for name, x in zip(names, inputs)}

@@ -1,0 +1,22 @@
+"""docs/operators.md lists what the registry holds, and that is all of ONNX."""
+
+import onnx
+
+from docs import generate_operators
+from onnx_fx.conversion.audit import STRUCTURAL
+from onnx_fx.ops import registry
+
+
+def test_page_is_current():
+    advice = "run python docs/generate_operators.py"
+    assert generate_operators.PAGE.read_text() == generate_operators.page(), advice
+
+
+def test_every_version_has_a_definition():
+    missing = [
+        (schema.domain, schema.name, schema.since_version)
+        for schema in onnx.defs.get_all_schemas_with_history()
+        if registry.find(schema.domain, schema.name, schema.since_version) is None
+        and schema.name not in STRUCTURAL
+    ]
+    assert missing == []
