@@ -18,6 +18,11 @@ STRUCTURAL = graphs.CONTROL_FLOW | {
     "OptionalGetElement",
     "OptionalHasElement",
 }
+_PROCESSOR_SPECIFIC = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
+_SAVED_FOR_ONE_PROCESSOR = (
+    "onnxruntime laid this model out for one processor; load the original file, "
+    "or optimise it no further than ORT_ENABLE_EXTENDED"
+)
 
 
 def _check_attributes(node: ir.Node) -> None:
@@ -43,6 +48,8 @@ def problems(graph: ir.Graph) -> list[str]:
             is_known = is_reviewed(node.domain, node.op_type, node.version or 1)
             reason = "not defined" if is_known else "changed since this release of onnx_fx"
             advice = f"{reason}; supply it with @onnx_fx.op({node.op_type!r}{domain})"
+            if node.domain in _PROCESSOR_SPECIFIC:
+                advice = _SAVED_FOR_ONE_PROCESSOR
             found[operator, advice].append(node)
             continue
         try:

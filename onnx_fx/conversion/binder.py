@@ -41,7 +41,7 @@ from onnx_fx.conversion.types import python_type_of
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import snake_case
 from onnx_fx.ops import sizes
-from onnx_fx.ops.registry import Exact, is_scale
+from onnx_fx.ops.registry import Exact, is_fixed
 
 _VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
 _READERS: dict[Any, Any] = {
@@ -224,7 +224,7 @@ def call_operator(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Sym
     function = definition(node)
     assert function is not None
     signature = signature_of(function)
-    inputs = [_exactly(scope, x) if is_scale(node, i) else x for i, x in enumerate(inputs)]
+    inputs = [_exactly(scope, x) if is_fixed(node, i) else x for i, x in enumerate(inputs)]
     args, kwargs = bind(scope, node, inputs, signature)
     if not returns_several(node, function):
         returns = signature.returns if signature else Tensor

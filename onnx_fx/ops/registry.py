@@ -4,6 +4,7 @@ An operator is a plain function; `conversion/binder.py` matches a node to its si
 """
 
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
+from torch import Tensor
 
 from onnx_fx.ops.versions import is_reviewed
 
@@ -35,7 +37,7 @@ class Traits:
     prepare: Function | None = None
     first_output: Function | None = None
     random: bool = False
-    scales: tuple[int, ...] = ()
+    fixed: Collection[range] = ()
 
 
 TRAITS: defaultdict[Function, Traits] = defaultdict(Traits)
@@ -121,20 +123,25 @@ def first_output_by(cheaper: Function) -> Callable[[F], F]:
     return _trait(first_output=cheaper)
 
 
-def takes_scales(*parameters: str) -> Callable[[F], F]:
-    """Mark quantisation scales and zero points: they keep the file's dtype, and do not train."""
+def fixed(*parameters: str) -> Callable[[F], F]:
+    """Mark inputs, such as quantisation scales, that keep the file's dtype and do not train."""
 
     def record(function: F) -> F:
-        names = list(inspect.signature(function).parameters)
-        return _trait(scales=tuple(map(names.index, parameters)))(function)
+        declared = inspect.signature(function).parameters
+        positions = [list(declared).index(name) for name in parameters]
+        # A list takes all remaining inputs.
+        ends = [
+            sys.maxsize if declared[name].annotation == list[Tensor] else 1 for name in parameters
+        ]
+        return _trait(fixed=[range(i, i + n) for i, n in zip(positions, ends)])(function)
 
     return record
 
 
-def is_scale(node: ir.Node, index: int) -> bool:
-    """Whether the node's input at `index` is one that `takes_scales` marks."""
+def is_fixed(node: ir.Node, index: int) -> bool:
+    """Whether the node's input at `index` is one that `fixed` marks."""
     function = find(node.domain, node.op_type, node.version or 1)
-    return function is not None and index in TRAITS[function].scales
+    return function is not None and any(index in inputs for inputs in TRAITS[function].fixed)
 
 
 def random(function: F) -> F:

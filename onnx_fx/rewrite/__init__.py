@@ -3,9 +3,18 @@
 import onnx_ir as ir
 
 from onnx_fx import graphs
-from onnx_fx.rewrite import carried, counted, fake_quantisation, rescaling, scan8, sequences
+from onnx_fx.rewrite import (
+    carried,
+    counted,
+    fake_quantisation,
+    foreign_types,
+    rescaling,
+    scan8,
+    sequences,
+)
 
 _PASSES = (
+    foreign_types.infer_types,
     scan8.unbatch_scans,
     carried.capture_unchanged,
     counted.recognise_counted,

@@ -8,7 +8,7 @@ from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import add_channel_bias
 from onnx_fx.ops.quantisation.linear import spread, to_levels
 from onnx_fx.ops.quantisation.products import by_row, level_conv, level_matmul
-from onnx_fx.ops.registry import choices, ignores, op, takes_scales
+from onnx_fx.ops.registry import choices, fixed, ignores, op
 
 
 @op("MatMulInteger", since=10)
@@ -19,7 +19,7 @@ def matmul_integer(
 
 
 @op("Rescale", domain=INTERNAL)
-@takes_scales("a_scale", "b_scale")
+@fixed("a_scale", "b_scale")
 def rescale(
     sums: Tensor, a_scale: Tensor, b_scale: Tensor | None, output_dtype: torch.dtype
 ) -> Tensor:
@@ -29,7 +29,7 @@ def rescale(
 
 
 @op("QLinearMatMul", since=10)
-@takes_scales("a_scale", "b_scale", "y_scale")
+@fixed("a_scale", "b_scale", "y_scale")
 def qlinear_matmul(
     a: Tensor,
     a_scale: Tensor,
@@ -65,7 +65,7 @@ def conv_integer(
 @op("QLinearConv", since=10)
 @choices(auto_pad=sliding.AUTO_PADS)
 @ignores("kernel_shape")
-@takes_scales("x_scale", "w_scale", "y_scale")
+@fixed("x_scale", "w_scale", "y_scale")
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,

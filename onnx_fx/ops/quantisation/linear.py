@@ -12,7 +12,7 @@ from onnx_fx.ops.carriers import precise
 from onnx_fx.ops.cast import convert, integer_limits, small_float
 from onnx_fx.ops.guards import known
 from onnx_fx.ops.precision import at_least_float32
-from onnx_fx.ops.registry import choices, op, prepared_by, takes_scales
+from onnx_fx.ops.registry import choices, fixed, op, prepared_by
 
 _PRECISIONS = (0, dtypes.FLOAT, dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.DOUBLE)
 
@@ -90,7 +90,7 @@ def _name_level_type(output_dtype: int = 0, **others: Any) -> dict[str, Any]:
 @op("QuantizeLinear", since=10)
 @choices(precision=_PRECISIONS)
 @prepared_by(_name_level_type)
-@takes_scales("y_scale", "y_zero_point")
+@fixed("y_scale", "y_zero_point")
 def quantize_linear(
     x: Tensor,
     y_scale: Tensor,
@@ -132,7 +132,7 @@ def _drop_unset_type(output_dtype: int = 0, **others: Any) -> dict[str, Any]:
 
 @op("DequantizeLinear", since=10)
 @prepared_by(_drop_unset_type)
-@takes_scales("x_scale", "x_zero_point")
+@fixed("x_scale", "x_zero_point")
 def dequantize_linear(
     x: Tensor,
     x_scale: Tensor,

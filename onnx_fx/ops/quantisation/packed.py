@@ -14,7 +14,7 @@ from onnx_fx.ops.registry import choices, op, prepared_by
 from onnx_fx.ops.sizes import product
 
 # Elements and bytes in a block.
-_BLOCKS = {
+BLOCKS = {
     "q1_0": (128, 18),
     "q2_0": (64, 18),
     "q4_0": (32, 18),
@@ -222,7 +222,7 @@ def _codebook(format: str) -> np.ndarray | None:
 
 def _prepare(format: str, shape: list[int], output_dtype: int = 1) -> dict[str, Any]:
     format = format.removeprefix("gguf:")
-    elements, block_bytes = _BLOCKS[format]
+    elements, block_bytes = BLOCKS[format]
     if min(shape) < 0 or shape[-1] % elements:
         raise ModelError(f"rows of shape {shape} are not whole {format} blocks of {elements}")
     return {
@@ -235,7 +235,7 @@ def _prepare(format: str, shape: list[int], output_dtype: int = 1) -> dict[str, 
 
 
 @op("DequantizePacked", since=29)
-@choices(format=[f"gguf:{name}" for name in _BLOCKS])
+@choices(format=[f"gguf:{name}" for name in BLOCKS])
 @prepared_by(_prepare)
 def dequantize_packed(
     x: Tensor,

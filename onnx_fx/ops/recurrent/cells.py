@@ -15,7 +15,7 @@ Options = tuple[str, list[Activation], float | None, bool, bool]
 Cell = tuple[str, list[Activation], float | None, bool, bool]
 
 
-def _activate(x: Tensor, activation: Activation, clip: float | None) -> Tensor:
+def activate(x: Tensor, activation: Activation, clip: float | None) -> Tensor:
     name, alpha, beta = activation
     if clip is not None:
         x = x.clamp(-clip, clip)
@@ -44,7 +44,7 @@ def _activate(x: Tensor, activation: Activation, clip: float | None) -> Tensor:
     raise ValueError(f"unknown activation {name}")
 
 
-def _lstm_step(
+def lstm_step(
     gates: Tensor,
     c: Tensor,
     peepholes: Tensor | None,
@@ -55,12 +55,12 @@ def _lstm_step(
     i, f, g, o = gates.chunk(4, 1)
     if peepholes is not None:
         i, f = i + peepholes[0] * c, f + peepholes[2] * c
-    i = _activate(i, activations[0], clip)
-    f = 1 - i if input_forget else _activate(f, activations[0], clip)
-    c = f * c + i * _activate(g, activations[1], clip)
+    i = activate(i, activations[0], clip)
+    f = 1 - i if input_forget else activate(f, activations[0], clip)
+    c = f * c + i * activate(g, activations[1], clip)
     if peepholes is not None:
         o = o + peepholes[1] * c
-    return _activate(o, activations[0], clip) * _activate(c, activations[2], None), c
+    return activate(o, activations[0], clip) * activate(c, activations[2], None), c
 
 
 def _gru_step(
@@ -74,12 +74,12 @@ def _gru_step(
 ) -> Tensor:
     split = 2 * h.size(1)
     gates = projected[:, :split] + functional.linear(h, weight[:split], bias[:split])
-    reset, update = _activate(gates, activations[0], clip).chunk(2, 1)
+    reset, update = activate(gates, activations[0], clip).chunk(2, 1)
     if linear_before_reset:
         recalled = reset * functional.linear(h, weight[split:], bias[split:])
     else:
         recalled = functional.linear(reset * h, weight[split:], bias[split:])
-    candidate = _activate(projected[:, split:] + recalled, activations[1], clip)
+    candidate = activate(projected[:, split:] + recalled, activations[1], clip)
     return candidate + update * (h - candidate)
 
 
@@ -100,9 +100,9 @@ def _step(
     else:
         gates = projected + functional.linear(h, weight, bias)
         if kind == "LSTM":
-            new_h, new_c = _lstm_step(gates, c, peepholes, activations, clip, input_forget)
+            new_h, new_c = lstm_step(gates, c, peepholes, activations, clip, input_forget)
         else:
-            new_h = _activate(gates, activations[0], clip)
+            new_h = activate(gates, activations[0], clip)
     if ended is None:
         return new_h, new_h, new_c
     return new_h.masked_fill(ended, 0), torch.where(ended, h, new_h), torch.where(ended, c, new_c)

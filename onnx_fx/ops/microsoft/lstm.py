@@ -1,0 +1,131 @@
+"""An LSTM with 8-bit weights, which quantises its input once and its state at every step."""
+
+import json
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from onnx_fx.graphs import MICROSOFT
+from onnx_fx.ops import opaque
+from onnx_fx.ops.microsoft.integer import dynamic_quantize_matmul
+from onnx_fx.ops.recurrent.cells import Activation, lstm_step
+from onnx_fx.ops.recurrent.operators import gate_order, read_activations
+from onnx_fx.ops.recurrent.run import default_activations
+from onnx_fx.ops.registry import choices, fixed, ignores, op, prepared_by
+
+# Whether it runs in reverse, activations, clip and input_forget.
+Options = tuple[bool, list[Activation], float | None, bool]
+
+
+def _reversed(x: Tensor, lengths: Tensor) -> Tensor:
+    """Each sequence backwards, with its padding still last."""
+    steps = torch.arange(x.size(0), device=x.device).unsqueeze(1)
+    sources = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    return x.gather(0, sources.unsqueeze(2).expand_as(x))
+
+
+def _run_direction(tensors: list[Tensor], lengths: Tensor, options: Options) -> list[Tensor]:
+    x, h, c, bias, peepholes, w, w_scale, w_zero_point, r, r_scale, r_zero_point = tensors
+    reverse, activations, clip, input_forget = options
+    # Steps past the longest sequence have no say in the input's range.
+    x = x.masked_fill(torch.arange(x.size(0), device=x.device)[:, None, None] >= lengths.max(), 0.0)
+    x = _reversed(x, lengths) if reverse else x
+    projected = dynamic_quantize_matmul(x, w, w_scale, w_zero_point, bias)
+    rows, row = [x.new_zeros([0, h.size(0), h.size(1)])], h
+    for step in range(x.size(0)):
+        parts = (projected[step] + dynamic_quantize_matmul(row, r, r_scale, r_zero_point)).chunk(
+            4, 1
+        )
+        gates = torch.cat([parts[position] for position in gate_order("LSTM")], 1)
+        new_h, new_c = lstm_step(gates, c, peepholes, activations, clip, input_forget)
+        ended = (lengths <= step).unsqueeze(1)
+        h, c = torch.where(ended, h, new_h), torch.where(ended, c, new_c)
+        row = new_h.masked_fill(ended, 0.0)
+        rows.append(row.unsqueeze(0))
+    y, empty = torch.cat(rows), (lengths == 0).unsqueeze(1)
+    y = _reversed(y, lengths) if reverse else y
+    return [y, h.masked_fill(empty, 0.0), c.masked_fill(empty, 0.0)]
+
+
+@torch.compiler.assume_constant_result
+def _encode(options: Options) -> str:
+    return json.dumps(options)
+
+
+def _run_encoded(options: str, tensors: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
+    assert lengths is not None
+    return _run_direction(tensors, lengths, json.loads(options))
+
+
+def _shapes(options: str, tensors: list[Tensor]) -> list[tuple[int, ...]]:
+    x, h = tensors[:2]
+    return [(x.size(0), *h.shape), h.shape, h.shape]
+
+
+_run_opaquely = opaque.define("quantised_lstm", _run_encoded, _shapes)
+
+
+def _run(tensors: list[Tensor], lengths: Tensor, options: Options) -> list[Tensor]:
+    tensors = [tensor.detach() for tensor in tensors]
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if opaque.is_needed():
+            return _run_opaquely(_encode(options), tensors, lengths)
+    return _run_direction(tensors, lengths, options)
+
+
+def _of_direction(given: Tensor | None, index: int, x: Tensor, shape: list[int]) -> Tensor:
+    return x.new_zeros(shape) if given is None else given[index].to(x.dtype).reshape(shape)
+
+
+@op("DynamicQuantizeLSTM", MICROSOFT)
+@choices(direction=("forward", "reverse", "bidirectional"))
+@prepared_by(partial(read_activations, "LSTM"))
+@ignores("hidden_size")
+@fixed("b", "p", "w_scale", "r_scale")
+def dynamic_quantize_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None,
+    sequence_lens: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    p: Tensor | None,
+    w_scale: Tensor,
+    w_zero_point: Tensor,
+    r_scale: Tensor,
+    r_zero_point: Tensor,
+    direction: str = "forward",
+    activations: list[str] | None = None,
+    alphas: list[float] | None = None,
+    betas: list[float] | None = None,
+    clip: float | None = None,
+    input_forget: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Unlike LSTM's, `w` and `r` have the gates on their last axis."""
+    batch, hidden = x.size(1), r.size(1)
+    if sequence_lens is None:
+        sequence_lens = x.new_full([batch], x.size(0), dtype=torch.int64)
+    in_range = ((sequence_lens >= 0) & (sequence_lens <= x.size(0))).all()
+    torch._assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
+    results: list[list[Tensor]] = []
+    for i in range(2 if direction == "bidirectional" else 1):
+        functions = [(name, 0.0, 0.0) for name in default_activations("LSTM")]
+        if activations is not None and alphas is not None and betas is not None:
+            functions = [(activations[j], alphas[j], betas[j]) for j in range(3 * i, 3 * i + 3)]
+        tensors = [
+            x,
+            _of_direction(initial_h, i, x, [batch, hidden]),
+            _of_direction(initial_c, i, x, [batch, hidden]),
+            _of_direction(b, i, x, [2, 4 * hidden]).sum(0),
+            _of_direction(p, i, x, [3, hidden]),
+        ]
+        tensors += [w[i], w_scale[i], w_zero_point[i], r[i], r_scale[i], r_zero_point[i]]
+        options = (direction == "reverse" or i == 1, functions, clip, input_forget)
+        results.append(_run(tensors, sequence_lens.long(), options))
+    return (
+        torch.stack([result[0] for result in results], 1),
+        torch.stack([result[1] for result in results]),
+        torch.stack([result[2] for result in results]),
+    )
