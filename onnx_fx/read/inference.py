@@ -19,6 +19,7 @@ from onnx_fx import graphs
 from onnx_fx.errors import ModelError
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.read import maps
+from onnx_fx.read.foreign import infer_foreign
 from onnx_fx.read.limits import MAX_RANK
 from onnx_fx.read.schemas import Schema, find_schema, formal_at
 
@@ -168,7 +169,9 @@ class _Inference:
             return getattr(self, f"_{node.op_type.lower()}")(node, inputs, *bodies[:2])
         for body in bodies:
             self.graph(body, [_UNKNOWN] * len(body.inputs))
-        return [] if schema is None or bodies else self._operator(node, schema, inputs)
+        if bodies:
+            return []
+        return self._operator(node, schema, inputs) if schema else infer_foreign(node, inputs)
 
     def _operator(self, node: ir.Node, schema: Schema, inputs: list[Known]) -> list[Known]:
         bound = _bind_types(node, schema, inputs)

@@ -7,14 +7,12 @@ from onnx_fx.rewrite import (
     carried,
     counted,
     fake_quantisation,
-    foreign_types,
     rescaling,
     scan8,
     sequences,
 )
 
 _PASSES = (
-    foreign_types.infer_types,
     scan8.unbatch_scans,
     carried.capture_unchanged,
     counted.recognise_counted,

@@ -140,7 +140,8 @@ def test_other_devices_get_no_integer_product():
 def test_rescaled_sums_survive_half_and_their_scales_do_not_train():
     model = parse("""
         dynamic (float[N, 4] x) => (float[N, 2] y)
-        <uint8[4, 2] w = {255, 250, 255, 240, 255, 200, 255, 255}, float[2] w_scale = {1e-3, 2e-3}> {
+        <uint8[4, 2] w = {255, 250, 255, 240, 255, 200, 255, 255},
+         float[2] w_scale = {1e-3, 2e-3}> {
             levels, scale, zero = DynamicQuantizeLinear(x)
             sums = MatMulInteger(levels, w, zero)
             floats = Cast<to = 1>(sums)

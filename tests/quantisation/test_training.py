@@ -19,7 +19,8 @@ INSIDE = np.float32([[0, 0, 1, 1], [1, 1, 0, 0]])
 def pair(between, outputs="float[] y", domain=""):
     return parse(
         f"""pair (float[2, 4] x) => ({outputs})
-        <float s = {{0.5}}, uint8 z = {{3}}, int64[1] flat = {{-1}}, uint8[1, 4] row = {{1, 2, 3, 4}}> {{
+        <float s = {{0.5}}, uint8 z = {{3}}, int64[1] flat = {{-1}},
+         uint8[1, 4] row = {{1, 2, 3, 4}}> {{
             q = {domain}QuantizeLinear(x, s, z)
             {between}
             y = {domain}DequantizeLinear(r, s, z)
@@ -110,7 +111,7 @@ def test_a_dynamic_range_clamps_nothing():
     model = parse("""dynamic (float[N] x) => (float[N] y) {
         q, s, z = DynamicQuantizeLinear(x)
         y = DequantizeLinear(q, s, z)
-    }""")
+    }""", 21)
     x = Draw().floats(9)
     outputs, gradient = forward_and_gradient(onnx_fx.load(model), x)
     assert_same(outputs, run_reference(model, {"x": x}), rtol=0, atol=0)
@@ -143,7 +144,7 @@ def test_float_weights_train_and_their_scales_do_not():
 
 
 def test_a_layer_trains_through_a_quantised_convolution():
-    case = "corners/conv_between_quantize_pairs"
+    case = "reported/conv_between_quantize_pairs"
     (x,), (target,) = to_torch(data_sets(case)[0])
     module = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 1), onnx_fx.load(model_path(case)))
     before, after = loss_before_and_after(module, module.parameters(), x, target)

@@ -74,7 +74,7 @@ def _divide(x: Tensor, scale: Tensor, precision: int) -> Tensor:
     if precision == dtypes.FLOAT16:
         return (x.half() / scale.half()).float()
     if precision == dtypes.BFLOAT16:
-        return (x.bfloat16() / scale.bfloat16()).float()
+        return (x.to(torch.bfloat16) / scale.to(torch.bfloat16)).float()
     if precision == dtypes.DOUBLE or not x.is_floating_point():
         return x.double() / scale.double()
     return x.float() / scale.float()

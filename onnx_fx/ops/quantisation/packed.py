@@ -67,12 +67,19 @@ def _integers(digits: Tensor, count: int, bits: int) -> Tensor:
     return (digits.unflatten(-1, [-1, count]) << shifts).sum(-1)
 
 
-def _as_half(word: Tensor) -> Tensor:
-    return word.to(torch.int16).view(dtype=torch.float16).float()
+def _float(word: Tensor, exponent_bits: int = 5, fraction_bits: int = 10) -> Tensor:
+    """The IEEE number with these bits. TorchScript cannot view a tensor as another type."""
+    top = (1 << exponent_bits) - 1
+    exponent, fraction = (word >> fraction_bits) & top, word & ((1 << fraction_bits) - 1)
+    significand = fraction.float() / (1 << fraction_bits) + (exponent > 0)
+    size = significand * torch.exp2((exponent.clamp(min=1) - top // 2).float())
+    size = size.masked_fill((exponent == top) & (fraction != 0), float("nan"))
+    size = size.masked_fill((exponent == top) & (fraction == 0), float("inf"))
+    return torch.where(word >> (exponent_bits + fraction_bits) != 0, -size, size)
 
 
 def _half(blocks: Tensor, start: int) -> Tensor:
-    return _as_half(_integers(blocks[:, start : start + 2], 2, 8))
+    return _float(_integers(blocks[:, start : start + 2], 2, 8))
 
 
 def _signed(data: Tensor) -> Tensor:
@@ -87,7 +94,7 @@ def _scaled(scales: Tensor, levels: Tensor, minima: Tensor | None = None) -> Ten
 
 def _linear(blocks: Tensor, format: str) -> Tensor:
     if format == "q8_k":
-        return _integers(blocks[:, :4], 4, 8).int().view(dtype=torch.float32) * _signed(
+        return _float(_integers(blocks[:, :4], 4, 8), 8, 23) * _signed(
             blocks[:, 4:260]
         )
     scale = _half(blocks, 0)
@@ -168,7 +175,7 @@ def _shifted_grid(blocks: Tensor, format: str, codebook: Tensor) -> Tensor:
         words = unpack_bits(blocks[:, 48:], 1).unflatten(1, [4, 16])
         nibbles = unpack_bits(blocks[:, 32:48], 4)
         rows, down = blocks[:, :32] + 256 * (nibbles & 7), nibbles >> 3
-        scale = _as_half(_integers(words[:, :, 12:].flatten(1), 16, 1))
+        scale = _float(_integers(words[:, :, 12:].flatten(1), 16, 1))
         factors = words[:, :, :12]
     levels = codebook[rows] + (0.125 - 0.25 * down.float()).unsqueeze(2)
     return _scaled(scale * (2 * _integers(factors.flatten(1), 3, 1) + 1), levels.flatten(1))
