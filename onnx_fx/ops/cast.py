@@ -50,7 +50,7 @@ def small_float(dtype: torch.dtype, onnx_type: int) -> tuple[int, int, float]:
     return 0, 0, 0.0
 
 
-def _to_small_float(x: Tensor, dtype: torch.dtype, onnx_type: int, saturate: bool) -> Tensor:
+def to_small_float(x: Tensor, dtype: torch.dtype, onnx_type: int, saturate: bool) -> Tensor:
     mantissa_bits, lowest_exponent, largest = small_float(dtype, onnx_type)
     x = precise(x).clamp(-2 * largest, 2 * largest)
     exponent = x.detach().abs().log2().floor().clamp(min=lowest_exponent)
@@ -82,7 +82,7 @@ def convert(
 ) -> Tensor:
     """Cast's conversion: floats round to even, and integers truncate and wrap."""
     if small_float(dtype, onnx_type)[0] > 0:
-        return _to_small_float(x, dtype, onnx_type, saturate)
+        return to_small_float(x, dtype, onnx_type, saturate)
     if dtype == torch.float8_e8m0fnu:
         return _to_power_of_two(x, saturate, round_mode)
     if onnx_type in (dtypes.INT4, dtypes.UINT4, dtypes.INT2, dtypes.UINT2):

@@ -7,6 +7,7 @@ import onnx_fx
 from tests.support.arrays import Draw
 from tests.support.microsoft import check_operator, microsoft_model
 from tests.support.models import check_model, run_onnxruntime
+from tests.support.modes import check_in_every_mode
 
 BATCH, LENGTH, HEADS, WIDTH = 2, 3, 2, 4
 HIDDEN = HEADS * WIDTH
@@ -86,7 +87,11 @@ def test_decoding_with_a_cache(length, outputs):
     inputs = [*separate(draw, length, length), mask("keys", length + 2), None]
     inputs += [draw.floats(BATCH, HEADS, 2, WIDTH) for _ in range(2)]
     causal = int(outputs == 3)
-    check_operator("MultiHeadAttention", inputs, outputs=outputs, num_heads=HEADS, unidirectional=causal)
+    model, feeds = microsoft_model(
+        "MultiHeadAttention", inputs, outputs=outputs, num_heads=HEADS, unidirectional=causal
+    )
+    model.graph.output[-1].type.tensor_type.elem_type = 1  # onnxruntime infers none for the scores
+    check_in_every_mode(model, feeds)
 
 
 def test_keys_and_values_that_are_already_split():

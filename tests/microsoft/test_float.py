@@ -116,10 +116,10 @@ def test_quantised_embed_layer_normalization():
 
 def test_types_are_inferred_through_these_operators():
     model = parse(
-        """typed (float[N, 4] x) => (float[N, 4] y) <float s = {0.1}> {
+        """typed (float[N, 4] x) => (float[N, 4] y) <float s = {0.1}, uint8 z = {0}> {
             g = com.microsoft.Gelu(x)
             q = com.microsoft.QuantizeLinear(g, s)
-            sum = com.microsoft.QLinearAdd(q, s, "", q, s, "", s)
+            sum = com.microsoft.QLinearAdd(q, s, z, q, s, z, s)
             half = Cast<to = 10>(s)
             d = com.microsoft.DequantizeLinear(sum, half)
             y = Relu(d)

@@ -33,7 +33,7 @@ def test_binary(op_type, dtype):
     draw = Draw()
     inputs = [*quantised(draw, dtype, 9, 1, 8), *quantised(draw, dtype, 7, 8), *target(draw, dtype)]
     if dtype == np.int8:
-        inputs[2] = inputs[7] = None
+        del inputs[7]
     check_levels(op_type, inputs)
 
 

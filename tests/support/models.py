@@ -19,7 +19,7 @@ def parse(text, opset=18):
     return onnx.parser.parse_model(f"<ir_version: {IR_VERSION}, opset_import: [{imports}]> {text}")
 
 
-def node_model(op_type, inputs, opset, *, outputs=1, domain="", constant=(), **attributes):
+def node_model(op_type, inputs, opset, /, *, outputs=1, domain="", constant=(), **attributes):
     """A model of one node, and its feeds.
 
     `inputs` are arrays, or None where omitted. Those at the positions in `constant` become

@@ -58,7 +58,7 @@ def _extend_cache(past: Tensor | None, new: Tensor, starts: Tensor, total: int) 
     """
     if past is None:
         past = new[:, :, :0]
-    room = max(total - past.size(2), 0)
+    room = max(max(total, new.size(2)), past.size(2)) - past.size(2)
     cache = torch.cat([past, new.new_zeros([new.size(0), new.size(1), room, new.size(3)])], 2)
     starts = starts[:, None, None, None]
     # Unused rows may hold NaN, which a weight of zero would not hide.

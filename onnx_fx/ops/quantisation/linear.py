@@ -9,7 +9,7 @@ from torch import Tensor
 from onnx_fx import dtypes
 from onnx_fx.graphs import INTERNAL
 from onnx_fx.ops.carriers import precise
-from onnx_fx.ops.cast import convert, integer_limits, small_float
+from onnx_fx.ops.cast import integer_limits, small_float, to_small_float
 from onnx_fx.ops.guards import known
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, fixed, op, prepared_by
@@ -54,7 +54,7 @@ def _nearest_levels(
     if small_float(dtype, onnx_type)[0] > 0:
         if offset is not None:
             steps = steps - (0.0 - offset)  # unlike a sum, this keeps the sign of a zero
-        return convert(steps, dtype, onnx_type, saturate).to(steps.dtype), steps
+        return to_small_float(steps, dtype, onnx_type, saturate).to(steps.dtype), steps
     unlimited = steps.round() if offset is None else steps.round() + offset
     low, high = integer_limits(dtype, onnx_type)
     if high > 1 << 24:
