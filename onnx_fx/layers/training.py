@@ -10,7 +10,7 @@ from onnx_fx import dtypes, graphs
 from onnx_fx.errors import InputError
 from onnx_fx.layers import flow, naming
 from onnx_fx.layers.stored import Stored
-from onnx_fx.ops.registry import is_standard
+from onnx_fx.ops.registry import is_fixed, is_standard
 from onnx_fx.rewrite.editing import made_by
 
 # The inputs that configure an operator. By name alone, so that they hold in every domain.
@@ -19,7 +19,6 @@ _SETTINGS: dict[str, Collection[int]] = {
     "BatchNormalization": (3, 4),
     "Clip": (1, 2),
     "Dropout": (1,),
-    "GroupQueryAttention": (7, 8),
     "MelWeightMatrix": (3, 4),
     "Mod": (1,),
     "NegativeLogLikelihoodLoss": (2,),
@@ -34,15 +33,6 @@ _SETTINGS: dict[str, Collection[int]] = {
     "Sqrt": (0,),  # a variance
     "STFT": (2,),
     "Upsample": (1,),
-}
-# Beside its first input and these biases, the floats of a quantised operator are scales.
-_QUANTISED = re.compile(r"[Qq]uant|^Q[A-Z]|Integer|NBits|Bnb4|^Rescale$")
-_QUANTISED_BIAS = {
-    "DynamicQuantizeLSTM": 3,
-    "DynamicQuantizeMatMul": 4,
-    "MatMulIntegerToFloat": 6,
-    "MatMulNBits": 5,
-    "QAttention": 2,
 }
 _SETTING_NAME = re.compile(
     r"(^|[._/])(mask|eps|epsilon|buffer|inv_freq|(cos|sin)_cached?"
@@ -71,12 +61,10 @@ def _statistics(node: ir.Node, static: set[ir.Value]) -> list[ir.Value | None]:
 def _setting_inputs(node: ir.Node, static: set[ir.Value]) -> list[ir.Value | None]:
     if node.domain not in ("", graphs.MICROSOFT, graphs.INTERNAL):
         return []
-    if _QUANTISED.search(node.op_type):
-        data = (0, _QUANTISED_BIAS.get(node.op_type))
-        return [value for index, value in enumerate(node.inputs) if index not in data]
     if is_standard(node, "Cast") and node.outputs[0].dtype not in (None, *dtypes.FLOATS):
         return list(node.inputs)  # a size or a count
     listed = [graphs.input_at(node, index) for index in _SETTINGS.get(node.op_type, ())]
+    listed += [value for index, value in enumerate(node.inputs) if is_fixed(node, index)]
     return listed + _statistics(node, static)
 
 
