@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx_fx.conversion.audit import audit
 from onnx_fx.conversion.graph import to_module
+from onnx_fx.deploy import origin
 from onnx_fx.layers import build_tree
 from onnx_fx.read import read
 from onnx_fx.read.source import Source, describe
@@ -30,4 +31,7 @@ def load(
     audit(model.graph, describe(source))
     rewrite(model)
     tree = build_tree(model, original, trainable)
-    return to_module(model.graph, tree.root)
+    module = to_module(model.graph, tree.root)
+    cut_like = None if outputs is None else model.graph
+    module._origin = origin.record(module, original, tree.held, cut_like)  # type: ignore[assignment]
+    return module

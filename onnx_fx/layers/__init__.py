@@ -95,13 +95,14 @@ def _alone_reads_gates(context: Context, calls: list[Match]) -> bool:
 
 def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) -> Tree:
     graph = model.graph
-    context = Context(graph, trainable)
+    in_file = list(stored_tensors(original))
+    context = Context(graph, in_file, trainable)
     layers = _choose(context, graph)
     wanted = [
         naming.layer_path(match.kind, match.node, [view.name for view in match.views])
         for match, *_ in layers
     ]
-    paths = naming.Paths(wanted, [tensor.name or "" for tensor in stored_tensors(original)])
+    paths = naming.Paths(wanted, [tensor.name or "" for tensor in in_file])
     members: dict[str, nn.Module | Tensor] = {}
     layouts: dict[Stored, Layout] = {}
     shapes: dict[Stored, tuple[int, ...]] = {}
@@ -137,4 +138,4 @@ def _member(context: Context, stored: Stored) -> Tensor | None:
     """The parameter or buffer for a tensor that no layer holds. None for a constant."""
     if context.rule.is_parameter(stored):
         return nn.Parameter(stored.read())
-    return stored.read() if stored.tensor.size > _LARGEST_CONSTANT else None
+    return stored.read() if stored.has_place and stored.tensor.size > _LARGEST_CONSTANT else None

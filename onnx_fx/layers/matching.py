@@ -114,8 +114,10 @@ def trimmed(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class Context:
-    def __init__(self, graph: ir.Graph, trainable: Collection[str]) -> None:
-        self.stored = collect(graph)
+    def __init__(
+        self, graph: ir.Graph, in_file: Sequence[ir.TensorProtocol], trainable: Collection[str]
+    ) -> None:
+        self.stored = collect(graph, in_file)
         self.rule = Rule(graph, self.stored, trainable)
         self._views = views(graph, self.stored)
 

@@ -1,7 +1,7 @@
 """The tensors that a file stores, and how a layer sees one through the nodes in between."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -21,6 +21,8 @@ class Stored:
     """One tensor of the file. A function that is called twice gives it two values."""
 
     tensor: ir.TensorProtocol
+    # False for numbers that the file lists in an attribute, where `save` cannot write a tensor.
+    has_place: bool
     values: list[ir.Value] = field(default_factory=list)
 
     @property
@@ -62,15 +64,15 @@ def _copy(array: np.ndarray) -> Tensor:
     return tensor
 
 
-def collect(graph: ir.Graph) -> dict[ir.Value, Stored]:
+def collect(graph: ir.Graph, in_file: Iterable[ir.TensorProtocol]) -> dict[ir.Value, Stored]:
     """The numeric tensors of a graph and its bodies, for each value that holds one."""
-    by_tensor: dict[int, Stored] = {}
+    by_tensor = {id(tensor): Stored(tensor, True) for tensor in in_file}
     found = {}
     for current in graphs.all_graphs(graph):
         for value in current.initializers.values():
             tensor = value.const_value
             if tensor is not None and tensor.dtype != ir.DataType.STRING:
-                found[value] = by_tensor.setdefault(id(tensor), Stored(tensor))
+                found[value] = by_tensor.setdefault(id(tensor), Stored(tensor, False))
                 found[value].values.append(value)
     return found
 

@@ -102,6 +102,10 @@ def _is_additive_mask(stored: Stored, values: set[float] | None) -> bool:
     return any(not block.isfinite().all() or block.min() <= -1e9 for block in stored.blocks())
 
 
+def _can_train(stored: Stored) -> bool:
+    return stored.has_place and stored.tensor.dtype in dtypes.FLOATS and stored.tensor.size > 0
+
+
 class Rule:
     def __init__(
         self, graph: ir.Graph, stored: dict[ir.Value, Stored], trainable: Collection[str]
@@ -110,14 +114,14 @@ class Rule:
         self._reached = flow.reached_by_gradients(graph)
         self._states = {v for node in graphs.all_nodes(graph) for v in flow.initial_states(node)}
         self._kinds: dict[Stored, Kind] = {}
-        floats = {v: item for v, item in stored.items() if item.tensor.dtype in dtypes.FLOATS}
+        floats = {value: item for value, item in stored.items() if _can_train(item)}
         if isinstance(trainable, str):
             raise InputError(f"trainable takes a list of names: trainable=[{trainable!r}]")
         wanted = set(trainable)
         if missing := wanted - {value.name for value in floats}:
             raise InputError(
-                f"trainable names {min(missing)!r}, but the model reads no float initializer or "
-                "Constant of that name"
+                f"trainable names {min(missing)!r}, but the model reads no stored float tensor "
+                "of that name"
             )
         self._chosen = {item for value, item in floats.items() if value.name in wanted}
 
@@ -136,7 +140,7 @@ class Rule:
         name = stored.name
         if stored in self._chosen:
             return Kind.WEIGHT
-        if stored.tensor.dtype not in dtypes.FLOATS or not stored.tensor.size:
+        if not _can_train(stored):
             return Kind.SETTING
         if not self._settings.isdisjoint(stored.values) or _SETTING_NAME.search(name):
             return Kind.SETTING

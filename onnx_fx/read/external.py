@@ -35,6 +35,19 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
         yield from (a.as_tensor() for table in tables for a in table.values() if _holds_tensor(a))
 
 
+def replace_tensors(
+    model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]
+) -> None:
+    for graph, tables in _holders(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = change(value.const_value)
+        for table in tables:
+            for name, old in list(table.items()):
+                if _holds_tensor(old) and (new := change(old.as_tensor())) is not old.value:
+                    table[name] = ir.AttrTensor(name, new, old.doc_string)
+
+
 def _resolved(path: Path) -> Path:
     return Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
 
@@ -93,11 +106,4 @@ def _checked(tensor: ir.ExternalTensor, home: Callable[[str], Path | None]) -> i
 
 def attach_external_data(model: ir.Model, home: Callable[[str], Path | None]) -> None:
     """Replace each reference to external data with a tensor that can read it."""
-    for graph, tables in _holders(model):
-        for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.ExternalTensor):
-                value.const_value = _checked(value.const_value, home)
-        for table in tables:
-            for name, attribute in list(table.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    table[name] = ir.AttrTensor(name, _checked(attribute.value, home))
+    replace_tensors(model, lambda t: _checked(t, home) if isinstance(t, ir.ExternalTensor) else t)

@@ -38,7 +38,7 @@ def _fields(message_type: Any, kind: str) -> list[tuple[str, bool]]:
     return [(f.name, hasattr(getattr(message_type(), f.name), "extend")) for f in fields]
 
 
-def _messages(root: Any) -> Iterator[Any]:
+def messages(root: Any) -> Iterator[Any]:
     """Every message, each before its parts are looked up, so that the caller may change them."""
     pending = [(root, 0)]
     while pending:
@@ -174,7 +174,7 @@ def to_ir(proto: onnx.ModelProto) -> ir.Model:
         onnx.TypeProto: preparer.type,
         onnx.TensorProto: tensors.check_tensor,
     }
-    for message in _messages(proto):
+    for message in messages(proto):
         _decode_text(message)
         if step := steps.get(type(message)):
             step(message)
@@ -187,7 +187,7 @@ def to_ir(proto: onnx.ModelProto) -> ir.Model:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The way back. Unlike onnx_ir's own function, it restores map types."""
     proto = ir.serde.serialize_model(model)
-    for message in _messages(proto):
+    for message in messages(proto):
         if isinstance(message, onnx.TypeProto):
             restore_map(message)
     return proto

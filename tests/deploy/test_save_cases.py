@@ -1,0 +1,83 @@
+"""Saved files pass the checker and compute in onnxruntime what the module does."""
+
+import contextlib
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import onnx_fx
+from onnx_fx.read.protos import messages
+from tests.support import real_models
+from tests.support.cases import CASES, assert_same, data_sets, model_path
+from tests.support.models import run_module, run_onnxruntime
+from tests.support.weights import change_weights
+
+
+def outline(path):
+    """All that a file says of its nodes, names and versions."""
+    model = onnx.load(path)
+    nodes = [
+        (node.name, node.domain, node.op_type, list(node.input), [*filter(None, node.output)])
+        for node in messages(model)
+        if isinstance(node, onnx.NodeProto)
+    ]
+    graph = model.graph
+    names = [
+        [item.name for item in part] for part in (graph.input, graph.output, graph.initializer)
+    ]
+    opsets = {opset.domain: opset.version for opset in model.opset_import}
+    return nodes, names, opsets, model.ir_version, model.producer_name, list(model.metadata_props)
+
+
+def tensors(path):
+    found = [m for m in messages(onnx.load(path)) if isinstance(m, onnx.TensorProto)]
+    return [onnx.numpy_helper.to_array(tensor) for tensor in found]
+
+
+def save_checked(module, original, saved):
+    onnx_fx.save(module, saved)
+    assert outline(saved) == outline(original)
+    was_valid = False
+    with contextlib.suppress(onnx.checker.ValidationError):
+        onnx.checker.check_model(original)
+        was_valid = True
+    if was_valid:
+        onnx.checker.check_model(saved)
+
+
+def check_round_trip(original, saved):
+    """Returns the module, with every weight changed and saved."""
+    module = onnx_fx.load(original)
+    save_checked(module, original, saved)
+    for before, after in zip(tensors(original), tensors(saved), strict=True):
+        np.testing.assert_array_equal(after, before, strict=True)
+    change_weights(module)
+    save_checked(module, original, saved)
+    again = onnx_fx.load(saved).state_dict()
+    torch.testing.assert_close(again, module.state_dict(), rtol=0, atol=0)
+    return module
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_case(case, tmp_path):
+    saved = tmp_path / "saved.onnx"
+    module = check_round_trip(model_path(case), saved)
+    for inputs, _ in data_sets(case):
+        assert_same(run_module(module, inputs), run_onnxruntime(saved, inputs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", real_models.MODELS)
+def test_real_model(name, tmp_path):
+    saved = tmp_path / "saved.onnx"
+    module = check_round_trip(real_models.path(name), saved)
+    feeds = real_models.feeds(name, 0)
+    ours, theirs = run_module(module, feeds), run_onnxruntime(saved, feeds)
+    if name == "kokoro":  # onnxruntime does not agree with itself on the samples
+        assert ours[0].shape == theirs[0].shape
+    elif name == "minilm_int8":  # a rounding that tips over moves single values far
+        assert np.corrcoef(ours[0].ravel(), theirs[0].ravel())[0, 1] > 0.99
+    else:
+        assert_same(ours, theirs, rtol=1e-3, atol=1e-3)
