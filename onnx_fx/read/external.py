@@ -32,7 +32,7 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     for graph, tables in _holders(model):
         values = graph.initializers.values()
         yield from (value.const_value for value in values if value.const_value is not None)
-        yield from (a.as_tensor() for table in tables for a in table.values() if _holds_tensor(a))
+        yield from (a.value for table in tables for a in table.values() if _holds_tensor(a))
 
 
 def replace_tensors(

@@ -105,6 +105,14 @@ def _ask_onnx(node: ir.Node, schema: Schema, inputs: list[Known], data: list[Any
         return []
 
 
+def _reshaped(shapes: list[Known]) -> Dims:
+    """Before opset 14, ONNX does not take the rank from the length of a computed shape."""
+    match shapes:
+        case [(_, (int(rank),))] if rank <= MAX_RANK:
+            return (None,) * rank
+    return None
+
+
 def _trusted(node: ir.Node, dims: Dims) -> Dims:
     """Some of ONNX's rules read an unknown size as 0, and Attention's goes on to add it up."""
     return dims and tuple(None if n == 0 or "Attention" in node.op_type else n for n in dims)
@@ -190,6 +198,8 @@ class _Inference:
                 shapeless: list[Known] = [(onnx_type, None) for onnx_type, _ in inputs]
                 found = _ask_onnx(node, schema, inputs, data)
                 found = found or _ask_onnx(node, schema, shapeless, [])
+            if node.op_type == "Reshape" and found and found[0][1] is None:
+                found = [(found[0][0], _reshaped(inputs[1:]))]
             if any(dims is None or None in dims for onnx_type, dims in inputs if onnx_type):
                 found = [(onnx_type, _trusted(node, dims)) for onnx_type, dims in found]
             self._answers[question] = [

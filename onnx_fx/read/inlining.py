@@ -79,7 +79,7 @@ def _constant(attributes: list[ir.Attr], place: str) -> ir.TensorProtocol:
     if len(attributes) == 1:
         (attribute,) = attributes
         if (attribute.name, attribute.type) == ("value", ir.AttributeType.TENSOR):
-            return attribute.as_tensor()
+            return attribute.value
         dtype = _CONSTANT_FORMS.get((attribute.name, attribute.type))
         if dtype is not None and not isinstance(attribute.value, bytes):
             return ir.serde.TensorProtoTensor(
