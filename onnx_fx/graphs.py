@@ -13,9 +13,9 @@ CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 
 def bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
     """The graphs that a node holds, by attribute name."""
-    for name, attribute in node.attributes.items():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield name, attribute.as_graph()
+    for name, attribute in node.attributes.data.items():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            yield name, attribute.value
 
 
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
@@ -55,14 +55,6 @@ def expected_shape(value: ir.Value) -> ir.Shape | None:
 def label(node: ir.Node) -> str:
     name = node.name or next((output.name for output in node.outputs if output.name), "")
     return f"{node.op_type} {name!r}"
-
-
-def mark_places(graph: ir.Graph, path: str = "") -> None:
-    """Record each node's path through the bodies, before rewrites move anything."""
-    for node in graph:
-        node.meta["place"] = path + label(node)
-        for name, body in bodies(node):
-            mark_places(body, f"{node.meta['place']} > {name} > ")
 
 
 def place(node: ir.Node) -> str:

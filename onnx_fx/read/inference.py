@@ -21,7 +21,7 @@ from onnx_fx.ops.registry import is_standard
 from onnx_fx.read import maps
 from onnx_fx.read.foreign import infer_foreign
 from onnx_fx.read.limits import MAX_RANK
-from onnx_fx.read.schemas import Schema, find_schema, formal_at
+from onnx_fx.read.schemas import Schema, find_schema, formal_at, kind_of
 
 Dims = tuple[int | None, ...] | None
 Known = tuple[Any, Dims]  # an onnx_ir type or None, and the sizes
@@ -118,6 +118,17 @@ def _trusted(node: ir.Node, dims: Dims) -> Dims:
     return dims and tuple(None if n == 0 or "Attention" in node.op_type else n for n in dims)
 
 
+def _check_kinds(node: ir.Node, schema: Schema, inputs: list[Known]) -> None:
+    for index, (onnx_type, _) in enumerate(inputs):
+        if (kind := kind_of(onnx_type)) is None:
+            continue
+        if kind not in (formal := formal_at(schema.inputs, index)).kinds:
+            allowed = " or ".join(sorted(formal.kinds))
+            raise ModelError(
+                f"{graphs.place(node)}: the input {formal.name!r} takes {allowed}, not {kind}"
+            )
+
+
 def _bind_types(node: ir.Node, schema: Schema, inputs: list[Known]) -> dict[str | None, Any]:
     """The type for each of the schema's type names. torch would quietly promote a mixture."""
     bound: dict[str | None, Any] = {}
@@ -173,6 +184,8 @@ class _Inference:
             return inputs
         schema = find_schema(node)
         bodies = [body for _, body in graphs.bodies(node)]
+        if schema:
+            _check_kinds(node, schema, inputs)
         if schema and node.op_type in graphs.CONTROL_FLOW:
             return getattr(self, f"_{node.op_type.lower()}")(node, inputs, *bodies[:2])
         for body in bodies:

@@ -28,6 +28,8 @@ _CONSTANT_FORMS = {
     ("value_string", ir.AttributeType.STRING): object,
     ("value_strings", ir.AttributeType.STRINGS): object,
 }
+# Each with its scope, since a graph that is passed to a function reads the values around the call.
+_Attributes = Mapping[str, tuple[ir.Attr, "_Scope"]]
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,7 @@ class _Scope:
 
     values: ChainMap[str, ir.Value | None]
     opsets: Mapping[str, int]
-    # A graph that is passed to a function reads the values around the call.
-    attributes: Mapping[str, tuple[ir.Attr, "_Scope"]] = field(default_factory=dict)
+    attributes: _Attributes = field(default_factory=dict)
     prefix: str = ""
 
 
@@ -49,6 +50,7 @@ class _Site:
     path: str = ""
     nesting: int = 0
     calls: int = 0
+    siblings: tuple[ir.Graph, ...] = ()  # the original bodies of the node that holds `graph`
 
 
 def _opsets(imports: Mapping[str, int]) -> dict[str, int]:
@@ -89,8 +91,21 @@ def _constant(attributes: list[ir.Attr], place: str) -> ir.TensorProtocol:
     raise ModelError(f"{place} needs one attribute that holds its value, but has {names}")
 
 
-def _is_defined(value: ir.Value | None) -> bool:
-    return value is not None and value.graph is not None
+def _yields(name: str, outer: _Scope, site: _Site) -> bool:
+    """Whether a body's initializer gives way to an outer value of the same name.
+
+    ONNX forbids the clash. In onnxruntime the initializer wins, unless the outer value is not
+    stored and another body of the same node reads it.
+    """
+    value = outer.values.get(name)
+    if value is None or value.const_value is not None:
+        return False
+    for body in site.siblings:
+        inside = graphs.all_graphs(body)
+        read = (v for graph in inside for node in graph for v in node.inputs if v is not None)
+        if any(v.name == name and v.graph not in inside for v in read):
+            return True
+    return False
 
 
 class _Inliner:
@@ -159,8 +174,7 @@ class _Inliner:
                 graph.inputs.append(copy := self._value(value, scope))
                 scope.values[value.name or ""] = copy
         for name, value in source.initializers.items():
-            # onnxruntime and onnx.reference both prefer a value that is already there.
-            if value.const_value is not None and not _is_defined(outer.values.get(name)):
+            if value.const_value is not None and not _yields(name, outer, site):
                 self._store(graph, copy := self._value(value, scope), value.const_value)
                 scope.values[name] = copy
         self._nodes(source, scope, site)
@@ -212,7 +226,7 @@ class _Inliner:
             return
         version = _version(source, scope.opsets)
         self.versions.setdefault(source.domain, version)
-        attributes = [self._attribute(name, *found, site, place) for name, found in given.items()]
+        attributes = [self._attribute(name, given, site, place) for name in given]
         if (source.domain, source.op_type) == ("", "Constant"):
             if inputs or len(outputs) != 1:
                 raise ModelError(f"{place} must have no inputs and one output")
@@ -231,12 +245,12 @@ class _Inliner:
         node.meta["place"] = place
         site.graph.append(node)
 
-    def _attribute(
-        self, name: str, attribute: ir.Attr, scope: _Scope, site: _Site, place: str
-    ) -> ir.Attr:
+    def _attribute(self, name: str, given: _Attributes, site: _Site, place: str) -> ir.Attr:
+        attribute, scope = given[name]
         if attribute.type == ir.AttributeType.GRAPH:
-            source = attribute.as_graph()
-            body = _Site(_empty(source), f"{place} > {name} > ", site.nesting + 1, site.calls)
+            source, path = attribute.as_graph(), f"{place} > {name} > "
+            siblings = tuple(a.value for a, _ in given.values() if a.type == attribute.type)
+            body = _Site(_empty(source), path, site.nesting + 1, site.calls, siblings)
             return ir.AttrGraph(name, self.graph(source, scope, body))
         if attribute.name == name:
             return attribute

@@ -1,7 +1,9 @@
 """Check nodes against ONNX's schemas, so that later stages may rely on their form."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -9,8 +11,12 @@ import onnx_ir as ir
 from onnx_fx import graphs
 from onnx_fx.errors import ModelError
 from onnx_fx.ops.registry import is_supplied
+from onnx_fx.read.maps import as_map
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
+_CONTAINERS = {"seq": "a sequence", "map": "a map"}
+_TYPE_ATTRIBUTES = frozenset({"to", "dtype", "output_dtype", "output_datatype"})
+_TYPE_NUMBERS = frozenset(ir.DataType)
 _ONLY_TYPES = {frozenset([f"tensor({t.name.lower()})"]): ir.TensorType(t) for t in ir.DataType}
 
 
@@ -20,6 +26,7 @@ class Formal:
     required: bool
     type_name: str | None  # values with the same one have the same type
     only_type: ir.TensorType | None
+    kinds: frozenset[str]  # of the types that it allows
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,34 @@ class Schema:
     required_attributes: list[str]
 
 
+def _kinds(types: Collection[str]) -> frozenset[str]:
+    """Coarser than the types, since most operators work on more types than their schemas list."""
+    kinds = set()
+    for spelled in types:
+        outer, _, inner = spelled.removeprefix("optional(").partition("(")
+        if outer != "tensor":
+            kinds.add(_CONTAINERS.get(outer, outer))
+        elif inner.startswith("string"):
+            kinds.add("strings")
+        else:
+            kinds.update(["integers"] if "int" in inner else ["integers", "floats"])
+    return frozenset(kinds)
+
+
+def kind_of(onnx_type: Any) -> str | None:
+    if isinstance(onnx_type, ir.OptionalType):
+        return kind_of(onnx_type.elem_type)
+    if isinstance(onnx_type, ir.SequenceType):
+        return _CONTAINERS["seq"]
+    if as_map(onnx_type) is not None:
+        return _CONTAINERS["map"]
+    if onnx_type is None or not onnx_type.dtype:
+        return None
+    if onnx_type.dtype.is_string():
+        return "strings"
+    return "floats" if onnx_type.dtype.is_floating_point() else "integers"
+
+
 def _formals(parameters: list[onnx.defs.OpSchema.FormalParameter]) -> list[Formal]:
     return [
         Formal(
@@ -40,6 +75,7 @@ def _formals(parameters: list[onnx.defs.OpSchema.FormalParameter]) -> list[Forma
             p.option == _Option.Single or (p.option == _Option.Variadic and p.is_homogeneous),
             p.type_str if p.is_homogeneous and "(" not in p.type_str else None,
             _ONLY_TYPES.get(frozenset(p.types)),
+            _kinds(p.types),
         )
         for p in parameters
     ]
@@ -47,8 +83,11 @@ def _formals(parameters: list[onnx.defs.OpSchema.FormalParameter]) -> list[Forma
 
 @functools.lru_cache(maxsize=4096)
 def _schema(domain: str, name: str, version: int) -> Schema | None:
-    if not onnx.defs.has(name, version, domain):
+    if not onnx.defs.has(name, domain):
         return None
+    # Exporters use some operators, such as LayerNormalization, before the opset that added them.
+    while not onnx.defs.has(name, version, domain):
+        version += 1
     schema = onnx.defs.get_schema(name, version, domain)
     types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
     required = [name for name, attribute in schema.attributes.items() if attribute.required]
@@ -86,6 +125,11 @@ def _body_problem(node: ir.Node) -> str | None:
     return None
 
 
+def _names_a_type(value: Any) -> bool:
+    # The first version of Cast spells the type out.
+    return value in (ir.DataType.__members__ if isinstance(value, str) else _TYPE_NUMBERS)
+
+
 def _problem(node: ir.Node, schema: Schema) -> str | None:
     limits = schema.original
     # Exporters leave out a Loop's count and condition altogether, and pad with omitted inputs.
@@ -107,6 +151,8 @@ def _problem(node: ir.Node, schema: Schema) -> str | None:
             return f"the attribute {name!r} must be {expected.name}, not {attribute.type.name}"
         if isinstance(attribute.value, bytes):
             return f"the attribute {name!r} is not UTF-8 text"
+        if name in _TYPE_ATTRIBUTES and not _names_a_type(attribute.value):
+            return f"{name}={attribute.value!r} is not an element type"
     return _body_problem(node) if node.op_type in graphs.CONTROL_FLOW else None
 
 

@@ -106,13 +106,18 @@ SHADOWING = "then_branch = t() => (float[2] r) <float[2] w = {5, 6}> { r = Add(x
     [
         f"{{ w = Neg(x)  t = If(c) <{SHADOWING}, {OTHERWISE}>  y = Mul(t, w) }}",
         f"<float[2] w = {{3, 4}}> {{ t = If(c) <{SHADOWING}, {OTHERWISE}>  y = Mul(t, w) }}",
-        f"{{ t = If(c) <{SHADOWING}, {OTHERWISE}>  w = Neg(t)  y = Mul(t, w) }}",
         f"<float[2] w = {{3, 4}}> {{ y = If(c) <{SHADOWING}, {OTHERWISE}> }}",
     ],
-    ids=["result", "initializer", "later_result", "unused_initializer"],
+    ids=["result", "initializer", "unused_initializer"],
 )
-def test_a_bodys_initializer_with_an_outer_name(text):
-    check_model(parse(BRANCHING + text), YES)
+@pytest.mark.parametrize("otherwise", ["Abs(x)", "Abs(w)"])
+def test_a_bodys_initializer_with_an_outer_name(text, otherwise):
+    check_model(parse(BRANCHING + text.replace("Abs(x)", otherwise)), YES)
+
+
+def test_the_outer_graph_may_reuse_a_bodys_name_later():
+    nodes = f"t = If(c) <{SHADOWING}, {OTHERWISE}>  w = Neg(t)  r = Neg(w)  y = Mul(r, w)"
+    check_model(parse(f"{BRANCHING} {{ {nodes} }}"), YES)
 
 
 def test_a_bodys_input_hides_an_outer_value():
@@ -145,6 +150,9 @@ def test_the_default_domain_by_its_long_name():
         ("y = Elu <alpha = 1.0, alpha = 2.0> (x)", "'alpha' is defined 2 times"),
         ("y = Elu <alpha: float = @a> (x)", "outside any function"),
         ("n = Shape(x)  y = Add(x, n)", "one type, not FLOAT and INT64"),
+        ("y = Reshape(x, x)", "'shape' takes integers, not floats"),
+        ("s = SequenceConstruct(x)  y = Neg(s)", "not a sequence"),
+        ("y = Cast <to = 99> (x)", "to=99 is not an element type"),
         ("y = Constant()", "needs one attribute"),
         ("x = Neg(x)  y = Neg(x)", "'x' is defined 2 times"),
         (f"y = If(x) <then_branch = t() => (x, x) {{}}, {OTHERWISE}>", "then_branch has"),
