@@ -63,6 +63,7 @@ def place(node: ir.Node) -> str:
 
 
 def drop_dead_nodes(graph: ir.Graph) -> None:
+    dead = []
     for node in reversed(graph):
         if any(map(is_used, node.outputs)):
             for _, body in bodies(node):
@@ -71,7 +72,9 @@ def drop_dead_nodes(graph: ir.Graph) -> None:
         for _, body in bodies(node):
             body.outputs.clear()
             drop_dead_nodes(body)
-        graph.remove(node, safe=True)
+        node.resize_inputs(0)
+        dead.append(node)
+    graph.remove(dead)  # at once, since each call goes through all the graph's outputs
     for name, value in list(graph.initializers.items()):
         if not is_used(value):
             del graph.initializers[name]

@@ -178,7 +178,7 @@ def _count_trips(recogniser: _Recogniser) -> None:
     go_on = undecided.pop() if undecided else end.constant(True, DataType.BOOL)
     for condition in undecided:
         go_on = end.value("And", [condition, go_on], DataType.BOOL)
-    loop.body.outputs[0] = go_on
+    loop.body.outputs[0] = loop.returnable(go_on)
 
 
 def _derive_counters(recogniser: _Recogniser) -> None:

@@ -178,9 +178,17 @@ class LoopEditor:
     def is_inside(self, value: ir.Value) -> bool:
         return value.graph is self.body
 
+    def returnable(self, value: ir.Value) -> ir.Value:
+        """The value as one of the body's own, which its outputs must be."""
+        if self.is_inside(value):
+            return value
+        alias = Writer(self.body, None, self.node).value("Identity", [value], value.type)
+        alias.shape = value.shape
+        return alias
+
     def collect(self, row: ir.Value, holds: Any) -> ir.Value:
         """Add an output that collects `row`: a sequence, if `holds` is a sequence type."""
-        self.body.outputs.append(row)
+        self.body.outputs.append(self.returnable(row))
         self.node.resize_outputs(len(self.node.outputs) + 1)
         self.node.outputs[-1].type = holds
         return self.node.outputs[-1]
