@@ -31,7 +31,7 @@ def check(results):
 
 def test_by_position_and_by_name(module):
     check(module(X, N))
-    check(module(X, **{"self": N}))
+    check(module(X, self=N))
     check(module(**{"self": N, "x:0": X}))
     check(module.forward(X, N))
 
@@ -140,7 +140,7 @@ class Wrapper(nn.Module):
         self.inner = inner
 
     def forward(self, x, n):
-        return self.inner(x, **{"self": n})
+        return self.inner(x, self=n)
 
 
 def compiled_in_place(module, **options):
