@@ -32,7 +32,8 @@ def _to_numpy(value: Any, dtype: str | None) -> Any:
     if isinstance(value, list):
         return [_to_numpy(item, dtype) for item in value]
     if isinstance(value, torch.Tensor):
-        return dtypes.to_numpy(value, DataType[dtype] if dtype else None)
+        # A copy, since the result may be a view of a weight.
+        return dtypes.to_numpy(value, DataType[dtype] if dtype else None).copy()
     return value
 
 

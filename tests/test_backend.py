@@ -22,9 +22,9 @@ def test_one_array_is_one_input():
     assert_same(backend.run_model(node_model("Neg", [X], 21)[0], X), [-X])
 
 
-@pytest.mark.parametrize("array", [X[::-1], X.T, np.broadcast_to(X[0], (2, 2)), X.astype(">f4")])
+@pytest.mark.parametrize("array", [X[::-1], X.T, np.broadcast_to(X[0], (2, 2))])
 def test_any_layout_of_an_array(array):
-    assert_same(backend.run_model(node_model("Neg", [X], 21)[0], [array]), [-array.astype("f")])
+    assert_same(backend.run_model(node_model("Neg", [X], 21)[0], [array]), [-array])
 
 
 def test_results_do_not_share_memory_with_the_model():

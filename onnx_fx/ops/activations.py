@@ -57,13 +57,17 @@ def selu_with_short_defaults(x: Tensor, alpha: float = 1.6732, gamma: float = 1.
     return selu(x, alpha, gamma)
 
 
+def _accurate_gelu(x: Tensor) -> Tensor:
+    return x * torch.erfc(x * -0.7071067811865476) * 0.5
+
+
 @op("Gelu", since=20)
 @choices(approximate=("none", "tanh"))
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     is_cpu_kernel = x.is_cpu and not torch.compiler.is_compiling()
     if approximate == "none" and x.dtype == torch.float32 and is_cpu_kernel:
         # That kernel is off by 0.2% at -4, and more below.
-        return x * torch.erfc(x * -0.7071067811865476) * 0.5
+        return _accurate_gelu(x)
     return functional.gelu(x, approximate=approximate)
 
 
@@ -86,7 +90,8 @@ def swiglu(a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
 @op("GeGLU", since=29)
 @choices(approximate=("none", "tanh"))
 def geglu(a: Tensor, b: Tensor, approximate: str = "none") -> Tensor:
-    return restored(_gate(gelu(precise(a), approximate), precise(b)), a)
+    gate = _accurate_gelu(precise(a)) if approximate == "none" else gelu(precise(a), approximate)
+    return restored(_gate(gate, precise(b)), a)
 
 
 @op("HardSigmoid")

@@ -26,6 +26,13 @@ def restored(result: Tensor, like: Tensor) -> Tensor:
     return result if result.dtype == like.dtype else result.to(like.dtype)
 
 
+def reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bits as another type."""
+    if not torch.jit.is_scripting():
+        return x.view(dtype)
+    return torch.view_copy(x, dtype=dtype)  # TorchScript refuses `view` with a dtype
+
+
 def _flip_sign_bit(x: Tensor) -> Tensor:
     return x ^ (-9223372036854775807 - 1)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx import dtypes
-from onnx_fx.ops.carriers import precise
+from onnx_fx.ops.carriers import precise, reinterpreted
 from onnx_fx.ops.registry import choices, op
 
 _ROUND_MODES = ("up", "down", "nearest")
@@ -74,7 +74,7 @@ def _to_power_of_two(x: Tensor, saturate: bool, round_mode: str) -> Tensor:
         exponent = exponent + (mantissa >= 0.75)
     invalid = size.isnan() if saturate else ~((size >= smallest) & (size <= largest))
     bits = torch.where(invalid, 255, exponent + 126).to(torch.uint8)
-    return bits.view(dtype=torch.float8_e8m0fnu)
+    return reinterpreted(bits, torch.float8_e8m0fnu)
 
 
 def convert(
@@ -161,7 +161,7 @@ def bit_cast(input: Tensor, to: int, output_dtype: torch.dtype, input_type: int 
     if to in (dtypes.INT4, dtypes.UINT4, dtypes.INT2, dtypes.UINT2):
         return convert(input, output_dtype, to)
     source = input.to(_as_declared(input.dtype, input_type))
-    result = source.unsqueeze(-1).view(dtype=_as_declared(output_dtype, to))
+    result = reinterpreted(source.unsqueeze(-1), _as_declared(output_dtype, to))
     if result.element_size() != source.element_size():
         raise ValueError("BitCast needs two types of the same width")
     return result.squeeze(-1).to(output_dtype)

@@ -71,15 +71,16 @@ def _check(case, result):
 
 
 def pytest_generate_tests(metafunc):
-    """One node test of each operator by default, and all of them with `-m slow`."""
+    """By default one node test of each operator, or of every fourth where it is compiled."""
     if "case" not in metafunc.fixturenames:
         return
-    cases = []
-    for name, tests in sorted(one_node_tests(metafunc.config).items()):
+    cases, stride = [], 4 if metafunc.function is test_compiles_as_one_graph else 1
+    for number, (name, tests) in enumerate(sorted(one_node_tests(metafunc.config).items())):
         if name not in VALUE_DEPENDENT | RANDOM | CONTROL_FLOW:
             plain = [case for case in tests if _is_plain(case)]
             for index, case in enumerate(plain):
-                marks = [] if index == len(plain) // 2 else [pytest.mark.slow]
+                is_sample = index == len(plain) // 2 and number % stride == 0
+                marks = [] if is_sample else [pytest.mark.slow]
                 cases.append(pytest.param(case, id=case.name, marks=marks))
     metafunc.parametrize("case", cases)
 
