@@ -12,8 +12,8 @@ An attribute goes to the parameter of its name. The annotation says in which for
 | `torch.dtype` | the type that an attribute names, following `.half()` and `.double()` |
 
 Parameters with these names are filled from the node: `device`, `opset`, `output_count`,
-`output_dtype` (a `torch.dtype`), and `<input>_type` or `output_type` (ONNX's number for the element
-type, 0 if unknown, for the types that torch holds widened).
+`output_dtype` (a `torch.dtype`, or None for strings), and `<input>_type` or `output_type` (ONNX's
+number for the element type, 0 if unknown, for the types that torch holds widened).
 """
 
 import inspect
@@ -157,7 +157,8 @@ def _from_node(scope: Scope, node: ir.Node, name: str) -> Any:
         return len(node.outputs)
     if name == "output_type":
         return _type_number(node.outputs[0])
-    return scope.dtype(node.outputs[0].dtype or ir.DataType.FLOAT)
+    dtype = node.outputs[0].dtype or ir.DataType.FLOAT
+    return None if dtype == ir.DataType.STRING else scope.dtype(dtype)
 
 
 def _missing(node: ir.Node, parameter: Parameter) -> None:

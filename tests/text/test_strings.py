@@ -7,6 +7,7 @@ from onnx import TensorProto
 
 import onnx_fx
 from tests.support.cases import as_outputs, assert_same, to_torch
+from tests.support.ml import strings
 from tests.support.models import (
     check_model,
     check_node,
@@ -14,10 +15,6 @@ from tests.support.models import (
     parse,
     run_onnxruntime,
 )
-
-
-def strings(items):
-    return np.array(items, dtype=object)
 
 
 def ints(*items):
