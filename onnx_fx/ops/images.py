@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.onnx.ops import symbolic
 
 from onnx_fx.errors import UnsupportedError
+from onnx_fx.ops import opaque
 from onnx_fx.ops.registry import choices, op, prepared_by
 
 # Pillow knows more formats, and starts other programs for some of them.
@@ -46,5 +48,12 @@ def _decoded_shape(stream: Tensor, channels: int) -> Tensor:
 @choices(pixel_format=("RGB", "BGR", "Grayscale"))
 @prepared_by(_needs_pillow)
 def decode_image(encoded_stream: Tensor, pixel_format: str = "RGB") -> Tensor:
-    image = torch.ops.onnx_fx.decode_image(encoded_stream, 1 if pixel_format == "Grayscale" else 3)
+    channels = 1 if pixel_format == "Grayscale" else 3
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if opaque.is_writing_onnx():
+            height, width = opaque.unknown_size(encoded_stream), opaque.unknown_size(encoded_stream)
+            inputs, attributes = [encoded_stream], {"pixel_format": pixel_format}
+            shape = [height, width, channels]
+            return symbolic("ImageDecoder", inputs, attributes, dtype=torch.uint8, shape=shape)
+    image = torch.ops.onnx_fx.decode_image(encoded_stream, channels)
     return image.flip(2) if pixel_format == "BGR" else image

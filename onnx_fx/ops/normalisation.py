@@ -207,7 +207,9 @@ def lp_norm(input: Tensor, axis: int = -1, p: int = 2) -> Tensor:
 @op("MeanVarianceNormalization", since=9)
 def mean_variance_norm(x: Tensor, axes: list[int] | None = None, epsilon: float = 1e-9) -> Tensor:
     wide = at_least_float32(x)
-    std, mean = torch.std_mean(wide, [0, 2, 3] if axes is None else axes, correction=0, keepdim=True)
+    std, mean = torch.std_mean(
+        wide, [0, 2, 3] if axes is None else axes, correction=0, keepdim=True
+    )
     return ((wide - mean) / (std + epsilon)).to(x.dtype)
 
 

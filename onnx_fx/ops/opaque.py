@@ -1,5 +1,6 @@
-"""Hide a Python loop over time from tracers, which would unroll it and fix its length."""
+"""Hide a Python loop from tracers, which would unroll it and fix its length."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch._higher_order_ops import scan as scan_operator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 # Both take options as text, the tensors that have gradients, and one that has none.
-Run = Callable[[str, list[Tensor], Tensor | None], list[Tensor]]
+Run = Callable[[str, list[Tensor], Any], list[Tensor]]
 Shapes = Callable[[str, list[Tensor]], Sequence[Sequence[int]]]
 # From the state and one row of each sequence to the next state and the rows to collect.
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
@@ -21,6 +22,22 @@ def is_needed() -> bool:
     if torch.compiler.is_exporting():
         return False
     return torch.compiler.is_compiling() or get_proxy_mode() is not None
+
+
+@torch.jit.unused
+def is_writing_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing, which can take an ONNX node as it is."""
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+
+
+def unknown_size(x: Tensor) -> int:
+    """A size that an exporter takes to depend on values."""
+    return x.new_empty([2**31]).nonzero().size(0)
+
+
+@torch.compiler.assume_constant_result
+def encode(*options: Any) -> str:
+    return json.dumps(options)
 
 
 def _fresh(tensors: list[Tensor]) -> list[Tensor]:

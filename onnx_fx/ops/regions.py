@@ -1,14 +1,30 @@
-"""Boxes in images: pooling over them, and choosing among those that overlap."""
+"""Pooling over boxes in images. How much work a box takes depends on its size."""
 
+import json
 import math
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.onnx.ops import symbolic
 
+from onnx_fx.ops import opaque
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, op
 from onnx_fx.ops.sizes import read_int
+
+_ALIGN_ATTRIBUTES = (
+    "coordinate_transformation_mode",
+    "mode",
+    "output_height",
+    "output_width",
+    "sampling_ratio",
+    "spatial_scale",
+)
+
+
+def _pooled_shape(x: Tensor, rois: Tensor, bins: list[int]) -> list[int]:
+    return [rois.size(0), x.size(1)] + bins
 
 
 def _bin_taps(
@@ -47,20 +63,11 @@ def _outer(rows: Tensor, columns: Tensor) -> Tensor:
     return (rows.unsqueeze(2) * columns.unsqueeze(1)).unsqueeze(3)
 
 
-@op("RoiAlign", since=16)
-@choices(coordinate_transformation_mode=("half_pixel", "output_half_pixel"), mode=("avg", "max"))
-def roi_align(
-    x: Tensor,
-    rois: Tensor,
-    batch_indices: Tensor,
-    coordinate_transformation_mode: str = "half_pixel",
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
+def _align(
+    x: Tensor, rois: Tensor, batch_indices: Tensor, options: tuple[str, str, int, int, int, float]
 ) -> Tensor:
-    centred = coordinate_transformation_mode == "half_pixel"
+    transformation, mode, output_height, output_width, sampling_ratio, spatial_scale = options
+    centred = transformation == "half_pixel"
     corners = at_least_float32(rois) * spatial_scale - (0.5 if centred else 0.0)
     lengths = corners[:, 2:] - corners[:, :2]
     lengths = lengths if centred else lengths.clamp(min=1)
@@ -87,6 +94,39 @@ def roi_align(
     else:
         y = y.masked_fill(~_outer(row_taken[0], column_taken[0]), 0)
     return y.permute([0, 3, 1, 2]).to(x.dtype)
+
+
+_align_opaquely = opaque.define(
+    "roi_align",
+    lambda options, tensors, images: [_align(tensors[0], tensors[1], images, json.loads(options))],
+    lambda options, tensors: [_pooled_shape(tensors[0], tensors[1], json.loads(options)[2:4])],
+)
+
+
+@op("RoiAlign", since=16)
+@choices(coordinate_transformation_mode=("half_pixel", "output_half_pixel"), mode=("avg", "max"))
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    transformation = coordinate_transformation_mode
+    options = (transformation, mode, output_height, output_width, sampling_ratio, spatial_scale)
+    if not torch.jit.is_scripting():
+        if opaque.is_writing_onnx():
+            attributes = dict(zip(_ALIGN_ATTRIBUTES, options))
+            shape = _pooled_shape(x, rois, [output_height, output_width])
+            inputs = [x, rois.to(x.dtype), batch_indices]
+            return symbolic("RoiAlign", inputs, attributes, dtype=x.dtype, shape=shape)
+        if opaque.is_needed():
+            return _align_opaquely(opaque.encode(*options), [x, rois], batch_indices)[0]
+    return _align(x, rois, batch_indices, options)
 
 
 @op("RoiAlign", since=10)
@@ -128,10 +168,7 @@ def _bin_pixels(first: Tensor, last: Tensor, bins: int, size: int) -> tuple[Tens
     return torch.minimum(pixels, ends - 1).clamp(min=0), ends > starts
 
 
-@op("MaxRoiPool")
-def max_roi_pool(
-    x: Tensor, rois: Tensor, pooled_shape: list[int], spatial_scale: float = 1.0
-) -> Tensor:
+def _pool(x: Tensor, rois: Tensor, pooled_shape: list[int], spatial_scale: float) -> Tensor:
     scaled = at_least_float32(rois[:, 1:]) * spatial_scale
     corners = (scaled.abs() + 0.5).floor() * scaled.sign()  # halves round away from zero
     rows, has_rows = _bin_pixels(corners[:, 1], corners[:, 3], pooled_shape[0], x.size(2))
@@ -145,70 +182,25 @@ def max_roi_pool(
     return y.masked_fill(~_outer(has_rows, has_columns), 0).permute([0, 3, 1, 2])
 
 
-def _choose_boxes(
-    corners: np.ndarray, candidates: np.ndarray, limit: int, threshold: np.floating
-) -> list[int]:
-    """Keep the best candidate and drop those that overlap it, until none is left."""
-    chosen: list[int] = []
-    while len(candidates) and len(chosen) < limit:
-        chosen.append(candidates[0])
-        low, high = np.split(corners[candidates], 2, axis=1)
-        areas = (high - low).prod(1)
-        shared = (np.minimum(high[0], high[1:]) - np.maximum(low[0], low[1:])).clip(0).prod(1)
-        with np.errstate(invalid="ignore", divide="ignore"):
-            overlaps = shared / (areas[0] + areas[1:] - shared) > threshold
-        candidates = candidates[1:][~overlaps]
-    return chosen
+_pool_opaquely = opaque.define(
+    "max_roi_pool",
+    lambda options, tensors, _: [_pool(tensors[0], tensors[1], *json.loads(options))],
+    lambda options, tensors: [_pooled_shape(tensors[0], tensors[1], json.loads(options)[0])],
+)
 
 
-# Each choice depends on the one before, so this runs on the host, where tracers do not follow.
-@torch.library.custom_op("onnx_fx::suppress_boxes", mutates_args=())
-def _suppress(
-    corners: Tensor, scores: Tensor, eligible: Tensor, limit: Tensor, iou_threshold: Tensor
+@op("MaxRoiPool")
+def max_roi_pool(
+    x: Tensor, rois: Tensor, pooled_shape: list[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    boxes, values, allowed = (x.numpy(force=True) for x in (corners, scores, eligible))
-    most, threshold = int(limit), iou_threshold.numpy(force=True).reshape(())
-    rows = []
-    for image, label in np.argwhere(allowed.any(2)):
-        (candidates,) = allowed[image, label].nonzero()
-        candidates = candidates[np.argsort(-values[image, label, candidates], kind="stable")]
-        chosen = _choose_boxes(boxes[image], candidates, most, threshold)
-        rows += [(image, label, box) for box in chosen]
-    return torch.from_numpy(np.array(rows, np.int64).reshape(-1, 3)).to(scores.device)
-
-
-@_suppress.register_fake
-def _suppressed_shape(
-    corners: Tensor, scores: Tensor, eligible: Tensor, limit: Tensor, iou_threshold: Tensor
-) -> Tensor:
-    return scores.new_empty([torch.library.get_ctx().new_dynamic_size(), 3], dtype=torch.long)
-
-
-@op("NonMaxSuppression", since=10)
-@choices(center_point_box=(0, 1))
-def non_max_suppression(
-    boxes: Tensor,
-    scores: Tensor,
-    max_output_boxes_per_class: Tensor | None = None,
-    iou_threshold: Tensor | None = None,
-    score_threshold: Tensor | None = None,
-    center_point_box: int = 0,
-) -> Tensor:
-    if boxes.size(0) != scores.size(0) or boxes.size(1) != scores.size(2) or boxes.size(2) != 4:
-        raise ValueError(f"boxes of shape {boxes.shape} do not fit scores of shape {scores.shape}")
-    if max_output_boxes_per_class is None or max_output_boxes_per_class.numel() == 0:
-        return scores.new_empty([0, 3], dtype=torch.long)
-    a, b = at_least_float32(boxes.detach()).chunk(2, 2)
-    if center_point_box == 1:
-        corners = torch.cat([a - b / 2, a + b / 2], 2)
-    else:
-        corners = torch.cat([torch.minimum(a, b), torch.maximum(a, b)], 2)
-    scores = at_least_float32(scores.detach())
-    eligible = torch.ones_like(scores, dtype=torch.bool)
-    if score_threshold is not None and score_threshold.numel() > 0:
-        eligible = scores > score_threshold.reshape([])
-    if iou_threshold is None or iou_threshold.numel() == 0:
-        iou_threshold = corners.new_zeros([])
-    return torch.ops.onnx_fx.suppress_boxes(
-        corners, scores, eligible, max_output_boxes_per_class, iou_threshold.detach().to(a.dtype)
-    )
+    if not torch.jit.is_scripting():
+        if opaque.is_writing_onnx():
+            attributes: dict[str, Any] = {
+                "pooled_shape": pooled_shape,
+                "spatial_scale": spatial_scale,
+            }
+            shape = _pooled_shape(x, rois, pooled_shape)
+            return symbolic("MaxRoiPool", [x, rois], attributes, dtype=x.dtype, shape=shape)
+        if opaque.is_needed():
+            return _pool_opaquely(opaque.encode(pooled_shape, spatial_scale), [x, rois], None)[0]
+    return _pool(x, rois, pooled_shape, spatial_scale)

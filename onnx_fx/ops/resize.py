@@ -219,7 +219,9 @@ def resize(
         else:
             stretch = 1.0
             if antialias:
-                stretch = max(size / max(new_size, 1) if factors is None else 1 / factors[axis], 1.0)
+                stretch = max(
+                    size / max(new_size, 1) if factors is None else 1 / factors[axis], 1.0
+                )
             cubic = mode == "cubic"
             y = _interpolate(y, axis, positions, stretch, cubic, cubic_coeff_a, exclude_outside)
     if crops:

@@ -97,18 +97,7 @@ def grid_sample(
 
 @op("AffineGrid", since=20)
 def affine_grid(theta: Tensor, size: list[int], align_corners: bool = False) -> Tensor:
-    # torch's own puts an axis of size 1 at 0 rather than at -1 when corners are aligned.
-    wide, rank = at_least_float32(theta), len(size) - 2
-    if theta.size(1) != rank or theta.size(2) != rank + 1:
-        raise ValueError(f"theta of shape {theta.shape} does not fit {rank} spatial axes")
-    wide = wide.reshape([theta.size(0)] + per_axis(None, rank, 1) + [rank, rank + 1])
-    grid = wide[..., rank]
-    for axis, count in enumerate(size[2:]):
-        steps = torch.arange(count, dtype=wide.dtype, device=wide.device)
-        unit = steps / max(count - 1, 1) if align_corners else (steps + 0.5) / count
-        along = (2 * unit - 1).reshape([-1] + per_axis(None, rank - axis, 1))
-        grid = grid + along * wide[..., rank - 1 - axis]
-    return grid.to(theta.dtype)
+    return torch.affine_grid_generator(at_least_float32(theta), size, align_corners).to(theta.dtype)
 
 
 @op("DeformConv", since=19)

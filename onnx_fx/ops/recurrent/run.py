@@ -60,12 +60,12 @@ def recurrent(
     ]
     options = (direction, functions, clip, input_forget, linear_before_reset)
     if not torch.jit.is_scripting():
-        if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        if opaque.is_writing_onnx():
             return onnx_layout.write_node(kind, x, weights, h, c, lengths, peepholes, options)
         if opaque.is_needed():
             extras = [] if peepholes is None else [peepholes]
             tensors = [x, h, c] + weights + extras
-            y, h, c = _run_opaquely(_encode(kind, options), tensors, lengths)
+            y, h, c = _run_opaquely(opaque.encode(kind, options), tensors, lengths)
             return y, h, c
     return _run(kind, x, weights, h, c, lengths, peepholes, options)
 
@@ -154,11 +154,6 @@ def _run_fused(
     else:
         y, h = torch.rnn_tanh(x, h, weights, biased, 1, 0.0, train, both, False)
     return y.flip(0) if direction == "reverse" else y, h, c
-
-
-@torch.compiler.assume_constant_result
-def _encode(kind: str, options: Options) -> str:
-    return json.dumps([kind, options])
 
 
 def _run_packed(encoded: str, tensors: list[Tensor], lengths: Tensor | None) -> list[Tensor]:

@@ -1,0 +1,71 @@
+"""Published models, at two sizes each, against onnxruntime. The first run downloads them."""
+
+import functools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import onnx_fx
+from tests.support import real_models
+from tests.support.cases import assert_same
+from tests.support.models import run_module, run_onnxruntime
+
+pytestmark = pytest.mark.slow
+
+# The sizes of their results depend on values, which ends a compiled graph.
+IN_SEVERAL_GRAPHS = ("piper", "kokoro")
+# Kokoro's pitch, its noise level, and what its decoder hands to the waveform generator.
+KOKORO_FEATURES = [
+    "/encoder/F0_proj/Conv_output_0",
+    "/encoder/N_proj/Conv_output_0",
+    "/decoder/decoder/generator/ups.0/ConvTranspose_output_0",
+]
+
+
+@functools.cache
+def _expected(name, size):
+    return run_onnxruntime(real_models.path(name), real_models.feeds(name, size))
+
+
+def _correlation(actual, expected):
+    return np.corrcoef(actual.numpy().ravel(), expected.ravel())[0, 1]
+
+
+def _check(run, name):
+    for size in (0, 1):
+        actual, expected = run_module(run, real_models.feeds(name, size)), _expected(name, size)
+        assert [tuple(y.shape) for y in actual] == [y.shape for y in expected]
+        if name == "minilm_int8":
+            # A change of 1e-6 upstream flips roundings, in onnxruntime too.
+            assert _correlation(*actual, *expected) > 0.99
+        elif name == "kokoro":
+            # Its phase is so unstable that onnxruntime's optimiser changes the samples.
+            assert actual[0].isfinite().all()
+            assert _correlation(*actual, *expected) > 0.7
+        else:
+            assert_same(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", real_models.MODELS)
+def test_eager(name):
+    _check(onnx_fx.load(real_models.path(name)), name)
+
+
+def test_kokoro_before_its_phase_is_taken():
+    model = onnx.load(real_models.path("kokoro"))
+    module = onnx_fx.load(model, outputs=KOKORO_FEATURES)
+    del model.graph.output[:]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, KOKORO_FEATURES))
+    for size in (0, 1):
+        feeds = real_models.feeds("kokoro", size)
+        assert_same(run_module(module, feeds), run_onnxruntime(model, feeds), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("name", real_models.MODELS)
+def test_compiled(name, backend):
+    torch.compiler.reset()
+    module = onnx_fx.load(real_models.path(name))
+    _check(torch.compile(module, backend=backend, fullgraph=name not in IN_SEVERAL_GRAPHS), name)
