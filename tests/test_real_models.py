@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 
 # The sizes of their results depend on values, which ends a compiled graph.
 IN_SEVERAL_GRAPHS = ("piper", "kokoro")
-# Kokoro's pitch, its noise level, and what its decoder hands to the waveform generator.
+KOKORO_SPECTRUM = "/decoder/decoder/generator/STFT_output_0"
+# Its pitch, its noise level, and what its decoder hands to the waveform generator.
 KOKORO_FEATURES = [
     "/encoder/F0_proj/Conv_output_0",
     "/encoder/N_proj/Conv_output_0",
@@ -41,9 +42,9 @@ def _check(run, name):
             # A change of 1e-6 upstream flips roundings, in onnxruntime too.
             assert _correlation(*actual, *expected) > 0.99
         elif name == "kokoro":
-            # Its phase is so unstable that onnxruntime's optimiser changes the samples.
+            # It takes the phase of rounding noise, so onnxruntime's own optimiser changes the
+            # samples. The values are compared on both sides of that step, in a test of their own.
             assert actual[0].isfinite().all()
-            assert _correlation(*actual, *expected) > 0.7
         else:
             assert_same(actual, expected, rtol=1e-3, atol=1e-3)
 
@@ -53,14 +54,22 @@ def test_eager(name):
     _check(onnx_fx.load(real_models.path(name)), name)
 
 
-def test_kokoro_before_its_phase_is_taken():
+def test_kokoro_given_the_spectrum_whose_phase_it_takes():
     model = onnx.load(real_models.path("kokoro"))
-    module = onnx_fx.load(model, outputs=KOKORO_FEATURES)
-    del model.graph.output[:]
-    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, KOKORO_FEATURES))
-    for size in (0, 1):
-        feeds = real_models.feeds("kokoro", size)
-        assert_same(run_module(module, feeds), run_onnxruntime(model, feeds), rtol=1e-3, atol=1e-3)
+    graph = model.graph
+    names = [*KOKORO_FEATURES, KOKORO_SPECTRUM]
+    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    feeds = [real_models.feeds("kokoro", size) for size in (0, 1)]
+    results = [run_onnxruntime(model, given) for given in feeds]
+
+    graph.node.remove(next(node for node in graph.node if node.op_type == "STFT"))
+    graph.output.pop()
+    graph.input.append(onnx.helper.make_tensor_value_info(KOKORO_SPECTRUM, 1, [None] * 4))
+    module = onnx_fx.load(model)
+    for given, (*expected, spectrum) in zip(feeds, results):
+        actual = run_module(module, [*given.values(), spectrum])
+        assert_same(actual[1:], expected[1:], rtol=1e-3, atol=1e-3)
+        assert _correlation(actual[0], expected[0]) > 0.999
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops import scan as scan_operator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 # Both take options as text, the tensors that have gradients, and one that has none.
 Run = Callable[[str, list[Tensor], Any], list[Tensor]]
@@ -36,8 +37,19 @@ def unknown_size(x: Tensor) -> int:
 
 
 @torch.compiler.assume_constant_result
-def encode(*options: Any) -> str:
+def _as_text(options: Any) -> str:
     return json.dumps(options)
+
+
+def _fixed(option: Any) -> Any:
+    if isinstance(option, list | tuple):
+        return [_fixed(item) for item in option]
+    return option if option is None or isinstance(option, str) else guard_scalar(option)
+
+
+def encode(*options: Any) -> str:
+    """JSON. Dynamo may have made numbers symbolic that are defaults or a module's attributes."""
+    return _as_text(_fixed(options))
 
 
 def _fresh(tensors: list[Tensor]) -> list[Tensor]:
