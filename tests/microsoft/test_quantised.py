@@ -155,11 +155,20 @@ def n_bits(bits, zero_points=None, order=None, bias=None):
     [
         *[n_bits(bits, zero_points) for bits in (2, 4, 8) for zero_points in (None, "packed")],
         n_bits(4, "float", bias=Draw().floats(5)),
-        n_bits(4, "packed", order=np.int32(Draw().rng.integers(0, 3, 40))),
+        n_bits(4, "float", order=np.int32(Draw().rng.integers(0, 3, 40))),
     ],
 )
 def test_matmul_n_bits(case):
     check_operator("MatMulNBits", case[0], **case[1])
+
+
+def test_a_block_order_keeps_packed_zero_points():
+    """onnxruntime's CPU kernel drops them, so it is asked without the order, which is the usual."""
+    plain, options = n_bits(4, "packed")
+    ordered, _ = n_bits(4, "packed", order=np.arange(40, dtype=np.int32) // 16)
+    expected = run_onnxruntime(*microsoft_model("MatMulNBits", plain, **options))
+    model, feeds = microsoft_model("MatMulNBits", ordered, **options)
+    assert_same(run_module(onnx_fx.load(model), feeds), expected)
 
 
 def test_gradients_pass_four_bit_weights():
