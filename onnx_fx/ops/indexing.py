@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from onnx_fx.ops.carriers import carried, restored
-from onnx_fx.ops.guards import from_first
+from onnx_fx.ops.guards import from_first, known
 from onnx_fx.ops.registry import op
+from onnx_fx.ops.sizes import read_int, vector_tensor
 
 
 @op("Gather")
@@ -26,6 +27,20 @@ def _slice_backwards(data: Tensor, axis: int, start: int, end: int, step: int) -
     return restored(torch.ops.aten.slice(flipped, axis, -1 - start, -1 - end, -step), data)
 
 
+def _slice_either_way(data: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    """For a step whose sign a trace does not know."""
+    if known(step == 0):
+        raise ValueError("the step of a slice cannot be 0")
+    size = data.size(axis)
+    operands = vector_tensor([start, end, step], torch.int64, data.device)
+    bounds, stride = from_front(operands[:2], size), operands[2]
+    backwards = (stride < 0).long()
+    first = torch.minimum(bounds[0].clamp(min=0), size - backwards)
+    stop = bounds[1].clamp(-backwards, size - backwards)
+    count = read_int((-((first - stop) // stride)).clamp(min=0))
+    return gather(data, first + torch.arange(count, device=data.device) * stride, axis)
+
+
 @op("Slice")
 def slice_(
     data: Tensor,
@@ -41,10 +56,12 @@ def slice_(
         axis = i if axes is None else axes[i]
         # torch's length arithmetic overflows on steps near the int64 limits.
         step = 1 if steps is None else max(-(1 << 62), min(steps[i], 1 << 62))
-        if step < 0:
+        if known(step > 0):
+            data = torch.ops.aten.slice(data, axis, starts[i], ends[i], step)
+        elif known(step < 0):
             data = _slice_backwards(data, axis, starts[i], ends[i], step)
         else:
-            data = torch.ops.aten.slice(data, axis, starts[i], ends[i], step)
+            data = _slice_either_way(data, axis, starts[i], ends[i], step)
     return data
 
 

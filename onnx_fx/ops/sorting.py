@@ -7,6 +7,17 @@ from onnx_fx.ops.carriers import ordered, unordered
 from onnx_fx.ops.guards import known
 from onnx_fx.ops.indexing import gather
 from onnx_fx.ops.registry import ignores, op
+from onnx_fx.ops.tracing import certainly
+
+
+def _choose(keys: Tensor, k: int, largest: bool) -> Tensor:
+    """The positions of the best on the last axis, without sorting it. Equals keep their order."""
+    last = keys.topk(k, -1, largest)[0][..., -1:]
+    tied = (keys == last) | (keys.isnan() & last.isnan())
+    better = (keys > last) | keys.isnan() if largest else (keys < last) | last.isnan()
+    size = keys.size(-1)
+    earliness = torch.arange(size, 0, -1, device=keys.device)
+    return torch.where(tied, earliness, better * (earliness + size)).topk(k, -1)[1]
 
 
 @op("TopK")
@@ -17,6 +28,10 @@ def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tens
         values, indices = keys.max(axis, True) if largest else keys.min(axis, True)
         return unordered(values, x), indices
     # Ties go to the lower index, which `torch.topk` does not promise.
+    if certainly(k > 1) and certainly(64 * k <= x.size(axis)):
+        chosen = _choose(keys.detach().movedim(axis, -1), k, largest).movedim(-1, axis)
+        values, order = keys.gather(axis, chosen).sort(dim=axis, descending=largest, stable=True)
+        return unordered(values, x), chosen.gather(axis, order)
     values, indices = torch.sort(keys, dim=axis, descending=largest, stable=True)
     return unordered(values.narrow(axis, 0, k), x), indices.narrow(axis, 0, k)
 

@@ -5,8 +5,11 @@ Each operand is at random an input or an initializer.
 
 import numpy as np
 import pytest
+import torch
 
-from tests.support.models import check_node
+import onnx_fx
+from tests.support.cases import assert_same
+from tests.support.models import check_node, node_model, run_module
 
 TRIALS = 40
 LIMITS = [-(2**63), -(2**31), 2**31 - 1, 2**63 - 1]
@@ -40,6 +43,28 @@ def test_slice(seed):
         ends[(steps < 0) & (ends >= 2**31 - 1)] = 7
         count = rng.choice([3, 4, 5, 5, 5])
         check_node("Slice", [data, starts, ends, axes, steps][:count], 13, constant=_some(rng))
+
+
+def test_slice_by_computed_operands_compiles_as_one_graph():
+    data, rng = np.arange(10, dtype=np.float32).reshape(2, 5), np.random.default_rng(0)
+    model, _ = node_model("Slice", [data, *np.ones((4, 1), np.int64)], 13, constant=[3])
+    module = onnx_fx.load(model)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    for _ in range(3 * TRIALS):
+        start, end = rng.choice([*range(-7, 8), *LIMITS], (2, 1))
+        feeds = [data, start, end, rng.choice([1, 2, -1, -3, *LIMITS], 1)]
+        assert_same(run_module(compiled, feeds), run_module(module, feeds))
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("missing", [0, 0.01, 0.995])
+def test_few_of_many_are_those_that_a_stable_sort_puts_first(largest, missing):
+    rng = np.random.default_rng(0)
+    data = rng.integers(0, 150, (400, 20)).astype(np.float32)
+    data[rng.random(data.shape) < missing] = np.nan
+    model, feeds = node_model("TopK", [data, [5]], 21, outputs=2, axis=0, largest=largest)
+    expected = torch.from_numpy(data).sort(dim=0, descending=bool(largest), stable=True)
+    assert_same(run_module(onnx_fx.load(model), feeds), [part[:5] for part in expected])
 
 
 @seeds
