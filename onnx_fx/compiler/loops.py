@@ -1,6 +1,8 @@
 """Choose the fastest way that is right for one call of a loop."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
@@ -10,8 +12,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from onnx_fx.compiler.hoisting.chunks import run_schedule
+from onnx_fx.compiler.hoisting.recurrences import Rounds
 from onnx_fx.compiler.hoisting.schedule import Schedule, Signature
-from onnx_fx.compiler.purity import graphs_in, is_stock, is_watched, why_impure
+from onnx_fx.compiler.identity import digests
+from onnx_fx.compiler.purity import is_stock, is_watched, why_impure
 from onnx_fx.compiler.steps import (
     NO_LIMIT,
     Blocks,
@@ -28,7 +32,16 @@ from onnx_fx.compiler.steps import (
 MIN_HOISTED_STEPS = 16
 
 # Whether the loops that now run were reached from `torch.compile` with inductor.
-NATIVE = ContextVar("native", default=False)
+_NATIVE = ContextVar("native", default=False)
+
+
+@contextmanager
+def native_if(wanted: bool) -> Iterator[None]:
+    token = _NATIVE.set(wanted)
+    try:
+        yield
+    finally:
+        _NATIVE.reset(token)
 
 
 class Plan:
@@ -38,6 +51,7 @@ class Plan:
         self.impurity = why_impure(body)
         self._body = body if self.impurity else copy.deepcopy(body)
         self._signature = signature
+        self.rounds = False
 
     @cached_property
     def _fullest(self) -> Schedule:
@@ -66,11 +80,6 @@ _PLANS: WeakValueDictionary[Any, Plan] = WeakValueDictionary()
 _KEPT_ALIVE: WeakKeyDictionary[nn.Module, Plan] = WeakKeyDictionary()
 
 
-def digests(module: nn.Module) -> tuple[str, ...]:
-    """What identifies the code of all bodies in the module."""
-    return tuple(body.digest for body in graphs_in(module))  # type: ignore[misc]
-
-
 def plan_for(body: fx.GraphModule, signature: Signature) -> Plan:
     key = digests(body), signature
     plan = _KEPT_ALIVE[body] = _PLANS.get(key) or _PLANS.setdefault(key, Plan(body, signature))
@@ -93,14 +102,18 @@ def stack_if_uniform(value: Any) -> Any:
 
 
 def _run(body: Any, count: int | None, state: Values, scanned: Values, captured: Values) -> Outcome:
-    limit, native = NO_LIMIT if count is None else count, NATIVE.get()
+    limit, native = NO_LIMIT if count is None else count, _NATIVE.get()
     if (native or limit >= MIN_HOISTED_STEPS) and not why_as_written(body, state, captured):
         plan = plan_for(body, Signature(len(state), len(scanned), count is not None))
         ways = [] if plan.impurity else plan.native_ways if native else plan.eager_ways
         given = tuple(map(stack_if_uniform, captured)) if native else captured
         for schedule, run_core in ways:
+            if schedule.solved and plan.rounds:
+                continue
             try:
                 return run_schedule(schedule, run_core, limit, state, scanned, given)
+            except Rounds:
+                plan.rounds = True
             except Exception:
                 # The body is pure, so it can start again. As written, it either takes what this
                 # way could not, or raises the true error at the right node.
@@ -112,6 +125,10 @@ def _joined(blocks: Blocks, empty: Any, stack_sequences: bool) -> Any:
     if empty is None and not (stack_sequences and is_uniform(blocks)):
         return listed(blocks)
     return stacked(blocks)
+
+
+def without_trips(state: Values, empties: Values) -> Values:
+    return (*state, *[[] if empty is None else empty for empty in empties])
 
 
 def run_loop(
@@ -126,6 +143,6 @@ def run_loop(
 ) -> Values:
     count = None if count is None else int(count)
     if not start or (count is not None and count <= 0):
-        return (*state, *([] if empty is None else empty for empty in empties))
+        return without_trips(state, empties)
     state, rows, _ = _run(body, count, state, scanned, captured)
     return (*state, *(_joined(*pair, stack_sequences) for pair in zip(rows, empties)))

@@ -36,11 +36,10 @@ def is_stock(layer: nn.Module) -> bool:
     kind = type(layer)
     if is_watched(layer):
         return False
-    if kind in _PURE_IN_EVAL or kind.__module__.startswith("onnx_fx.layers"):
-        changes = hasattr(layer, "running_mean") or hasattr(layer, "p")
-        return not (layer.training and changes) and not layer._modules
+    if kind in _PURE_IN_EVAL:
+        return not layer.training
     return (
-        kind in _STATELESS
+        (kind in _STATELESS or kind.__module__ == "onnx_fx.runtime.recurrent")
         and getattr(layer, "max_norm", None) is None
         and getattr(layer, "padding_mode", "zeros") == "zeros"
         and not getattr(layer, "track_running_stats", False)

@@ -27,7 +27,9 @@ class Outcome(NamedTuple):
 Runner = Callable[[range, Values, Values, Values], Outcome]
 
 
-def run_steps(body: Step, steps: range, state: Values, scanned: Values, captured: Values) -> Outcome:
+def run_steps(
+    body: Step, steps: range, state: Values, scanned: Values, captured: Values
+) -> Outcome:
     sources = [item.unbind(0) if isinstance(item, Tensor) else item for item in scanned]
     inputs: Iterable[Values] = zip(*sources) if sources else repeat(())
     split = len(state) + 1

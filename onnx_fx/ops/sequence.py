@@ -44,6 +44,8 @@ def length_tensor(input_sequence: list[Tensor], device: torch.device) -> Tensor:
 
 @op("SequenceAt", since=11)
 def at(input_sequence: list[Tensor], position: int) -> Tensor:
+    if not torch.jit.is_scripting() and isinstance(input_sequence, Tensor):
+        return input_sequence.select(0, position)
     return input_sequence[position]
 
 

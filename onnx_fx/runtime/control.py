@@ -2,14 +2,16 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
-from onnx_fx.runtime.frames import eager_frame
+from onnx_fx.compiler.loops import native_if, run_loop
+from onnx_fx.compiler.steps import Values
+from onnx_fx.runtime.frames import eager_frame, not_a_frame
 from onnx_fx.runtime.generated import Body
 
-Values = tuple[Any, ...]
+# `onnx_fx.compiler.traced` is imported late, since it needs dynamo, which takes seconds to import.
 
 
 class If(nn.Module):
@@ -20,8 +22,12 @@ class If(nn.Module):
         self.then_branch = then_branch
         self.else_branch = else_branch
 
-    @eager_frame
+    @not_a_frame
     def forward(self, condition: Tensor | bool, captured: Values) -> Values:
+        if torch.compiler.is_dynamo_compiling() and isinstance(condition, Tensor):
+            from onnx_fx.compiler.traced.calls import trace_branch
+
+            return trace_branch([self.then_branch, self.else_branch], condition, captured)
         return self.then_branch(*captured) if condition else self.else_branch(*captured)
 
 
@@ -35,7 +41,7 @@ class Loop(nn.Module):
         super().__init__()
         self.body = body
 
-    @eager_frame
+    @not_a_frame
     def forward(
         self,
         count: Tensor | int | None,
@@ -51,23 +57,20 @@ class Loop(nn.Module):
         tensors or lists have `count` rows. `empties` has, for each collected output, its value after
         zero trips, or None where the rows form a sequence and are not stacked.
         """
-        limit = 2**63 if count is None else int(count)
-        sources = [item.unbind(0) if isinstance(item, Tensor) else item for item in scanned]
-        split = len(state) + 1
-        collected = []
-        step, go_on = 0, start
-        while step < limit and go_on:
-            results = self.body(step, *state, *[rows[step] for rows in sources], *captured)
-            go_on, state = results[0], results[1:split]
-            collected.append(results[split:])
-            step += 1
-        rows = [_join([row[i] for row in collected], empty) for i, empty in enumerate(empties)]
-        return (*state, *rows)
+        args = count, start, state, scanned, captured, empties
+        if torch.compiler.is_dynamo_compiling():
+            from onnx_fx.compiler.traced.calls import trace_loop
+
+            return trace_loop(self.body, *args)
+        return _run_untraced(get_eval_frame_callback(), self.body, args)
 
 
-def _join(rows: list[Any], empty: Any) -> Any:
-    if empty is None:
-        return rows
-    if not rows:
-        return empty
-    return torch.stack(rows) if isinstance(empty, Tensor) else np.stack(rows)
+@eager_frame
+def _run_untraced(compiler: Any, body: Body, args: Values) -> Values:
+    """With a compiler, this is between two of its graphs, and the loop still gets kernels."""
+    if not compiler:
+        return run_loop(body, *args)
+    from onnx_fx.compiler.traced.calls import is_inductor
+
+    with native_if(is_inductor(compiler)):
+        return run_loop(body, *args, stack_sequences=True)

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from onnx_fx.compiler import identity
+
 
 class Generated(fx.GraphModule):
     def __init__(self, graph: fx.Graph, owned: nn.Module, class_name: str) -> None:
@@ -24,3 +26,8 @@ class Generated(fx.GraphModule):
 
 class Body(Generated):
     """A branch or a loop body. It has no weights: its caller passes them, and layers too."""
+
+    def recompile(self) -> Any:
+        code = super().recompile()
+        self.digest = identity.enrol(self)
+        return code

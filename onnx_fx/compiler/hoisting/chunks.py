@@ -44,7 +44,10 @@ def _chunk_steps(schedule: Schedule, known: Known, rows: Known, count: int) -> i
         return count
     first = [rows[node][0] if node in rows else known[node] for node in schedule.probe.inputs]
     with torch.no_grad():
-        samples = [*schedule.probe.module.forward(*first), *(known[s.state] for s in schedule.solved)]
+        samples = [
+            *schedule.probe.module.forward(*first),
+            *(known[s.state] for s in schedule.solved),
+        ]
     return max(MIN_CHUNK_STEPS, CHUNK_ELEMENTS // max(1, *(x.numel() for x in samples)))
 
 
@@ -61,7 +64,12 @@ def _hoist(schedule: Schedule, known: Known, state: Known, count: int) -> None:
 
 
 def run_schedule(
-    schedule: Schedule, run_core: Runner, count: int, initial: Values, scanned: Values, captured: Values
+    schedule: Schedule,
+    run_core: Runner,
+    count: int,
+    initial: Values,
+    scanned: Values,
+    captured: Values,
 ) -> Outcome:
     known: Known = dict(zip(schedule.captured, captured))
     known.update(zip(schedule.prelude.outputs, schedule.prelude.module.forward(0, *captured)))

@@ -28,6 +28,10 @@ class NoClosedForm(Exception):
     pass
 
 
+class Rounds(NoClosedForm):
+    """A sum of fractions. Other inputs will hardly differ in that."""
+
+
 class Recurrence(NamedTuple):
     form: Callable[..., Tensor]
     operands: list[fx.Node]
@@ -57,7 +61,7 @@ def _running_sum(initial: Tensor, rows: Tensor) -> Tensor:
         # Only small whole numbers add up without the rounding that the loop would do.
         small = terms.abs().sum(0, dtype=torch.float64) < 1 / torch.finfo(terms.dtype).eps
         if not (small.all() and terms.equal(terms.trunc())):
-            raise NoClosedForm
+            raise Rounds
     return terms.cumsum(0, dtype=terms.dtype)
 
 

@@ -86,7 +86,9 @@ class Schedule:
         wanted = [*wanted, *(solved.update for solved in self.solved)]
         ends = [node for node in dict.fromkeys(wanted) if node not in self._batched]
         self.batch = self._cut([], self._batched, ends)
-        sized = ancestors([*ends, *(n for s in self.solved for n in s.operands.outputs)], self._invariants)
+        sized = ancestors(
+            [*ends, *(n for s in self.solved for n in s.operands.outputs)], self._invariants
+        )
         sized = {node for node in sized if kinds[node] is Kind.ROW and holds_tensor(node)}
         self.probe = self._cut([], self._batched, self._in_order(sized - self._batched))
 

@@ -30,7 +30,9 @@ class Arguments:
         shapes += [x.shape for x in packed.tensors]
         self.sizes = (*(size for shape in shapes for size in shape), *packed.numbers)
         tensors = tuple((x.dtype, x.device, len(shape)) for x, shape in zip(self.table, shapes))
-        self.types = Types(len(state), len(scanned), packed.layout, tensors, torch.get_num_threads())
+        self.types = Types(
+            len(state), len(scanned), packed.layout, tensors, torch.get_num_threads()
+        )
 
 
 def split_numbers(types: Types, numbers: Sequence[Any]) -> tuple[list[list[Any]], list[Any]]:

@@ -57,7 +57,9 @@ class _Reverse:
 
 class _Steps(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, owner: Any, steps: range, counts: Any, packed: Packed, *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, owner: Any, steps: range, counts: Any, packed: Packed, *tensors: Tensor
+    ) -> Any:
         states, inner = counts[0], sum(counts)
         captured = unpack(packed.layout, [x.detach() for x in tensors[inner:]], packed.numbers)
         given = tuple(x.detach() for x in tensors[:inner])

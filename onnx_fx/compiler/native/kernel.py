@@ -49,7 +49,9 @@ class Kernel:
         inputs = trace.inputs + [trace.table_size + i for i in range(len(self.constants))]
         wrapper = compiled.current_callable
         while "inductor_entry" not in wrapper.__globals__:
-            wrapper = next(c.cell_contents for c in wrapper.__closure__ if callable(c.cell_contents))
+            wrapper = next(
+                c.cell_contents for c in wrapper.__closure__ if callable(c.cell_contents)
+            )
         library = wrapper.__globals__["inductor_entry"].__self__.__file__
         self.entry = Entry(library, inputs, trace.outputs)
         self._fixed = list(trace.fixed.items())

@@ -81,7 +81,9 @@ class NativeRunner:
             else:
                 done, misses = 1 if usable else len(steps), misses + 1
                 rows = tuple(rows[:done] for rows in scanned)
-                state, new_rows, stopped = run_steps(self._step, steps[:done], state, rows, captured)
+                state, new_rows, stopped = run_steps(
+                    self._step, steps[:done], state, rows, captured
+                )
             collected = add_rows(collected, new_rows)
             steps = steps[done:]
             scanned = tuple(rows[done:] for rows in scanned) if steps else ()

@@ -95,7 +95,11 @@ class Trace:
     def _check_growth(self, state: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         growth = iter(self._growth[HEAD:])
         for before, after in zip(state, results):
-            if (before.dim(), before.dtype, before.device) != (after.dim(), after.dtype, after.device):
+            if (before.dim(), before.dtype, before.device) != (
+                after.dim(),
+                after.dtype,
+                after.device,
+            ):
                 raise NotStaged("a carried value changes its rank or type")
             for old, new in zip(before.shape, after.shape):
                 self._check_known(new, "the size of a carried value depends on the data")

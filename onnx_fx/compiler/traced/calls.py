@@ -1,0 +1,78 @@
+"""What dynamo sees of a loop, or of a branch on data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from onnx_fx.compiler.identity import digests
+from onnx_fx.compiler.loops import without_trips
+from onnx_fx.compiler.packing import Layout, Packed
+from onnx_fx.compiler.purity import is_watched
+from onnx_fx.compiler.steps import Values
+from onnx_fx.compiler.traced import operators, sites
+
+
+def is_inductor(backend: Any) -> bool:
+    """Other backends are chosen to compile quickly or to debug, and get no kernels."""
+    return getattr(innermost_backend(backend), "compiler_name", None) == "inductor"
+
+
+@torch.compiler.assume_constant_result
+def _key(bodies: tuple[tuple[str, ...], ...], layout: Layout) -> str | None:
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    return sites.register(bodies, layout, is_inductor(backend))
+
+
+def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
+    packed, key = Packed(args), None
+    watched = any([is_watched(module) for body in bodies for module in body.modules()])  # noqa: C419
+    if (
+        packed.is_whole
+        and packed.tensors
+        and not watched
+        and not torch._C._is_any_autocast_enabled()
+    ):
+        key = _key(tuple([digests(body) for body in bodies]), packed.layout)  # noqa: C409
+    if key is None:
+        torch._dynamo.graph_break(
+            "This loop or branch must run in Python. See `onnx-fx inspect` for the reason."
+        )
+    return tuple(operators.control(key, packed.tensors, packed.numbers))
+
+
+def _stacked(rows: Any) -> Any:
+    """A sequence whose elements are alike as one tensor, so that a step can index it."""
+    if not isinstance(rows, list) or not rows or not isinstance(rows[0], Tensor):
+        return rows
+    for row in rows:
+        if row.dim() != rows[0].dim():
+            return rows
+        if not all([guard_or_false(m == n) for m, n in zip(row.shape, rows[0].shape)]):  # noqa: C419
+            return rows
+    return torch.stack(rows)
+
+
+def trace_loop(
+    body: fx.GraphModule,
+    count: Any,
+    start: Any,
+    state: Values,
+    scanned: Values,
+    captured: Values,
+    empties: Values,
+) -> Values:
+    if not isinstance(start, Tensor):
+        start = True if start else False  # noqa: SIM210 (dynamo keeps `bool` symbolic)
+    is_number = count is not None and not isinstance(count, Tensor)
+    if start is False or (is_number and guard_or_false(count <= 0)):
+        return without_trips(state, empties)
+    scanned, captured = tuple(map(_stacked, scanned)), tuple(map(_stacked, captured))
+    return _call([body], (count, start, state, scanned, captured, empties))
+
+
+def trace_branch(bodies: list[fx.GraphModule], condition: Tensor, captured: Values) -> Values:
+    return _call(bodies, (condition, captured))
