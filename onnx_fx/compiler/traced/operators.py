@@ -1,5 +1,7 @@
 """The operator `onnx_fx::control`, its shapes and its gradients."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,6 +10,18 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from onnx_fx.compiler.traced.sites import SITES
+
+
+@cache
+def _keys_of_a_new_thread() -> list[Any]:
+    queries = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+    with ThreadPoolExecutor(1) as thread:
+        return [thread.submit(query).result() for query in queries]
+
+
+def _ordinary_dispatch() -> Any:
+    """An operator runs with autograd switched off, and at times `vmap` too."""
+    return torch._C._ForceDispatchKeyGuard(*_keys_of_a_new_thread())
 
 
 def _fresh(results: list[Tensor], given: list[Tensor]) -> list[Tensor]:
@@ -24,7 +38,7 @@ def _fresh(results: list[Tensor], given: list[Tensor]) -> list[Tensor]:
 
 @torch.library.custom_op("onnx_fx::control", mutates_args=())
 def control(key: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    with torch.no_grad():
+    with _ordinary_dispatch(), torch.no_grad():
         return _fresh(SITES[key].run(tensors, numbers), tensors)
 
 
@@ -58,12 +72,7 @@ def _gradients(
     key: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool], grads: list[Tensor]
 ) -> list[Tensor]:
     """Runs the call again, so that a forward pass costs no more with gradients than without."""
-    keys, include = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with (
-        include(keys.AutogradFunctionality, False),
-        include(keys.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
+    with _ordinary_dispatch(), torch.enable_grad():
         given = [tensor.detach().requires_grad_(want) for tensor, want in zip(tensors, wanted)]
         leaves = [tensor for tensor in given if tensor.requires_grad]
         floats = [result for result in SITES[key].run(given, numbers) if result.is_floating_point()]
