@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 # Both take options as text, the tensors that have gradients, and one that has none.
 Run = Callable[[str, list[Tensor], Any], list[Tensor]]
 Shapes = Callable[[str, list[Tensor]], Sequence[Sequence[int]]]
+Shortcut = Callable[[str, list[Tensor], Any], list[Tensor] | None]
 # From the state and one row of each sequence to the next state and the rows to collect.
 Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
@@ -57,10 +58,11 @@ def _fresh(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
-def define(name: str, run: Run, shapes: Shapes) -> Run:
+def define(name: str, run: Run, shapes: Shapes, faster: Shortcut | None = None) -> Run:
     """`run` as one operator, whose results have the first tensor's type.
 
-    Its backward pass runs it again.
+    Its backward pass runs it again. The forward pass tries `faster` first, which need have no
+    gradients, and returns either new contiguous tensors or None.
     """
 
     def plain(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
@@ -69,7 +71,8 @@ def define(name: str, run: Run, shapes: Shapes) -> Run:
 
     @torch.library.custom_op(f"onnx_fx::{name}", mutates_args=())
     def forward(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
-        return _fresh(plain(options, tensors, indices))
+        results = faster(options, tensors, indices) if faster else None
+        return results or _fresh(plain(options, tensors, indices))
 
     @torch.library.custom_op(f"onnx_fx::{name}_backward", mutates_args=())
     def gradients(

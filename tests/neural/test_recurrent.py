@@ -27,16 +27,17 @@ LAYERS = {
     "default_gru": ("GRU", {"direction": "bidirectional"}),
     "rnn": ("RNN", {}),
 }
+FUSED = ("lstm", "bidirectional_lstm", "torch_gru", "rnn")
 
 
-def _operands(kind, steps, batch, direction):
+def _operands(kind, steps, batch, direction, hidden=HIDDEN):
     """Every input but the lengths and the peepholes."""
-    directions, rows = 1 + (direction == "bidirectional"), GATES[kind] * HIDDEN
+    directions, rows = 1 + (direction == "bidirectional"), GATES[kind] * hidden
     weights = [
         normal(directions, *shape, scale=0.5)
-        for shape in [(rows, FEATURES), (rows, HIDDEN), (2 * rows,)]
+        for shape in [(rows, FEATURES), (rows, hidden), (2 * rows,)]
     ]
-    states = [normal(directions, batch, HIDDEN, seed=seed) for seed in range(1 + (kind == "LSTM"))]
+    states = [normal(directions, batch, hidden, seed=seed) for seed in range(1 + (kind == "LSTM"))]
     return [normal(steps, batch, FEATURES), *weights, None, *states]
 
 
@@ -137,6 +138,31 @@ def test_one_compiled_graph_serves_every_length(name):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_compiled_kernel(seed):
+    """Sizes on both sides of the kernel's tiles, run without dynamo's cost."""
+    rng = np.random.default_rng(seed)
+    kind, direction = [*GATES][seed % 3], pick(rng, "forward", "reverse", "bidirectional")
+    steps, batch = pick(rng, 1, 2, 6), pick(rng, 1, 4, 7)
+    hidden = pick(rng, 1, 5, 16, 35)
+    inputs = _operands(kind, steps, batch, direction, hidden)
+    inputs[3] = pick(rng, None, inputs[3])
+    inputs[4] = pick(rng, None, np.array(draw(rng, 0, steps, batch), np.int32))
+    attributes = {"linear_before_reset": seed % 2} if kind == "GRU" else {}
+    attributes |= {"direction": direction, "hidden_size": hidden, "outputs": _output_count(kind)}
+    model, feeds = node_model(kind, inputs, 14, **attributes)
+    traced = make_fx(onnx_fx.load(model))(*to_torch([*feeds.values()]))
+    assert_same(run_module(traced, feeds), run_onnxruntime(model, feeds))
+
+
+def test_compiled_kernel_is_not_given_a_state_of_another_size():
+    model, feeds = _layer("torch_gru")
+    x, h = to_torch([*feeds.values()])
+    traced = make_fx(onnx_fx.load(model))(x, h)
+    with pytest.raises(RuntimeError, match="size"):
+        traced(x.repeat(1, 2, 1), h)
+
+
 @pytest.mark.parametrize("name", ["lstm", "default_gru"])
 def test_size_of_the_traced_graph_does_not_depend_on_the_length(name):
     module = onnx_fx.load(_layer(name)[0])
@@ -158,7 +184,9 @@ def test_compiled_gradients_match_eager_ones(name, lengths):
     assert_same(*results)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", ["default_gru", *(pytest.param(name, marks=pytest.mark.slow) for name in FUSED)]
+)
 def test_export_keeps_the_length_dynamic(name):
     model, feeds = _layer(name, 7)
     module, args = onnx_fx.load(model), tuple(to_torch([*feeds.values()]))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from onnx_fx.ops import opaque
-from onnx_fx.ops.recurrent import onnx_layout
+from onnx_fx.ops.recurrent import native, onnx_layout
 from onnx_fx.ops.recurrent.cells import Options, run_direction
 from onnx_fx.ops.tracing import certainly
 
@@ -62,7 +62,7 @@ def recurrent(
     if not torch.jit.is_scripting():
         if opaque.is_writing_onnx():
             return onnx_layout.write_node(kind, x, weights, h, c, lengths, peepholes, options)
-        if opaque.is_needed():
+        if opaque.is_needed() and not certainly(x.size(0) == 1):
             extras = [] if peepholes is None else [peepholes]
             tensors = [x, h, c] + weights + extras
             y, h, c = _run_opaquely(opaque.encode(kind, options), tensors, lengths)
@@ -87,11 +87,11 @@ def _run(
     fused = fused and clip is None and peepholes is None and not input_forget
     fused = fused and (linear_before_reset or kind != "GRU") and not certainly(x.numel() == 0)
     if not torch.jit.is_scripting():
-        # torch's kernels would fix a symbolic length.
+        # A compiler fuses the cell of a single step. In an export the kernels would fix the length.
+        fused = fused and not opaque.is_needed()
         fused = fused and not (torch.compiler.is_exporting() and not has_static_value(x.size(0)))
     if lengths is not None:
-        in_range = ((lengths >= 0) & (lengths <= x.size(0))).all()
-        torch._assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
+        _check_lengths(lengths, x.size(0))
         fused = fused and _all_full(lengths, x.size(0))
     if fused:
         return _run_fused(kind, x, weights, h, c, direction, names[0])
@@ -123,6 +123,11 @@ def _run(
     )
 
 
+def _check_lengths(lengths: Tensor, steps: int) -> None:
+    in_range = ((lengths >= 0) & (lengths <= steps)).all()
+    torch._assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
+
+
 def _all_full(lengths: Tensor, steps: int) -> bool:
     """Whether no sequence is padded. False where a trace would record the answer for good."""
     if not torch.jit.is_scripting():  # noqa: SIM102
@@ -143,6 +148,11 @@ def _run_fused(
     both = direction == "bidirectional"
     biased = len(weights) == (8 if both else 4)
     train = torch.is_grad_enabled()
+    if kind == "LSTM" and not both and certainly(x.size(0) == 1):
+        # The kernel for sequences takes longer to start than a step takes.
+        bias_ih, bias_hh = weights[2] if biased else None, weights[3] if biased else None
+        h, c = torch.lstm_cell(x[0], [h[0], c[0]], weights[0], weights[1], bias_ih, bias_hh)
+        return h.unsqueeze(0), h.unsqueeze(0).clone(), c.unsqueeze(0)
     if direction == "reverse":
         x = x.flip(0)
     if kind == "LSTM":
@@ -163,10 +173,27 @@ def _run_packed(encoded: str, tensors: list[Tensor], lengths: Tensor | None) -> 
     return list(_run(kind, x, weights, h, c, lengths, peepholes, options))
 
 
+def _run_natively(
+    encoded: str, tensors: list[Tensor], lengths: Tensor | None
+) -> list[Tensor] | None:
+    kind, (direction, activations, clip, input_forget, linear_before_reset) = json.loads(encoded)
+    x, h, c, *weights = tensors
+    both = direction == "bidirectional"
+    is_plain = [name for name, _, _ in activations] == default_activations(kind) * (1 + both)
+    is_plain = is_plain and clip is None and not input_forget and len(weights) % 2 == 0
+    if not is_plain or not native.suits(kind, x, weights, h, c, both):
+        return None
+    if lengths is not None:
+        _check_lengths(lengths, x.size(0))
+    elif kind == "LSTM" and x.size(1) >= 8 and x.size(0) >= 8:
+        return None  # torch has oneDNN's kernel for this one, which then repays its slow start
+    return native.run(kind, x, weights, h, c, lengths, direction, linear_before_reset)
+
+
 def _packed_shapes(encoded: str, tensors: list[Tensor]) -> list[tuple[int, ...]]:
     x, h, c = tensors[:3]
     return [(x.size(0), x.size(1), h.size(0) * h.size(2)), h.shape, c.shape]
 
 
 # Tracers unroll torch's kernels over time, as they do our cells.
-_run_opaquely = opaque.define("recurrent", _run_packed, _packed_shapes)
+_run_opaquely = opaque.define("recurrent", _run_packed, _packed_shapes, _run_natively)
