@@ -1,7 +1,7 @@
 """One step of an optimiser, from the domain `ai.onnx.preview.training`.
 
-`r` is the learning rate and `t` the number of steps so far. `inputs` holds all the weights, then all
-their gradients, then each kind of state. The results are the new weights and then the new state.
+`r` is the learning rate and `t` the number of steps so far. `inputs` holds the weights, then their
+gradients, then each kind of state. The results are the new weights and then the new state.
 """
 
 import torch

@@ -86,7 +86,7 @@ def _interpolate(
     cubic_coeff_a: float,
     exclude_outside: bool,
 ) -> Tensor:
-    """Weigh the neighbours of each position, by a filter that is `stretch` times its usual width."""
+    """Weigh the neighbours of each position, by a filter of `stretch` times the usual width."""
     size = x.size(axis)
     radius = math.ceil((2 if cubic else 1) * stretch)
     offsets = torch.arange(1 - radius, radius + 1, device=x.device).unsqueeze(1)
