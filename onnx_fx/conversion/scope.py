@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from onnx_fx import dtypes, graphs
 from onnx_fx.conversion.symbols import Constant, IntList, Quotients, Scalars, Symbol
 from onnx_fx.conversion.types import python_type_of
+from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.ops import sizes
 from onnx_fx.runtime.constants import Constants, ExactConstants
@@ -127,7 +128,8 @@ class Scope:
     def tensor(self, symbol: Symbol) -> fx.Node:
         if isinstance(symbol, fx.Node):
             return symbol
-        assert symbol is not None
+        if symbol is None:
+            raise ModelError("an input that must be a tensor is an empty optional")
         if isinstance(symbol, Constant):
             exact = (self.exact or symbol.exact) and symbol.dtype in dtypes.FLOATS
             return self.root._once(

@@ -11,6 +11,7 @@ from onnx_fx.errors import ModelError, UnsupportedError
 from onnx_fx.read.limits import MAX_RANK
 
 _KNOWN_TYPES = frozenset(ir.DataType) - {ir.DataType.UNDEFINED}
+_NUMBER_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 # Strides are counted in 64 bits, even where a size of 0 leaves nothing to store.
 _MAX_EXTENT = 2**58
 
@@ -30,7 +31,10 @@ def _stored_and_needed(tensor: TensorProto, count: int) -> tuple[int, int, str]:
     byte_count = -(-count * dtype.bitwidth // 8)
     if tensor.HasField("raw_data"):
         return len(tensor.raw_data), byte_count, "bytes"
-    stored = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
+    field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
+    if wrong := [name for name in _NUMBER_FIELDS if name != field and getattr(tensor, name)]:
+        raise ModelError(f"the tensor {tensor.name!r} is of type {dtype.name} but has {wrong[0]}")
+    stored = len(getattr(tensor, field))
     if dtype.bitwidth in (2, 4):
         return stored, byte_count, "bytes"
     return stored, count * (2 if "COMPLEX" in dtype.name else 1), "numbers"

@@ -153,6 +153,11 @@ def test_the_default_domain_by_its_long_name():
         ("y = Reshape(x, x)", "'shape' takes integers, not floats"),
         ("s = SequenceConstruct(x)  y = Neg(s)", "not a sequence"),
         ("y = Cast <to = 99> (x)", "to=99 is not an element type"),
+        (
+            "o = Optional <type: type_proto = bool> ()"
+            f"y = If(o) <then_branch = t() => (x) {{}}, {OTHERWISE}>",
+            "empty optional",
+        ),
         ("y = Constant()", "needs one attribute"),
         ("x = Neg(x)  y = Neg(x)", "'x' is defined 2 times"),
         (f"y = If(x) <then_branch = t() => (x, x) {{}}, {OTHERWISE}>", "then_branch has"),

@@ -160,6 +160,13 @@ def test_a_tensor_without_data_is_not_zeros():
         onnx_fx.load(model)
 
 
+def test_data_in_the_field_of_another_type():
+    model = parse(SCALED)
+    model.graph.initializer[0].int32_data.extend([1, 2])
+    with pytest.raises(onnx_fx.ModelError, match="'w' is of type FLOAT but has int32_data"):
+        onnx_fx.load(model)
+
+
 def test_names_need_not_be_utf8():
     data = parse("g(float[2] abcd) => (float[2] y) { y = Neg(abcd) }").SerializeToString()
     module = onnx_fx.load(data.replace(b"abcd", "重み".encode("shift_jis")))
