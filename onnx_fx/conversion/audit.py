@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.conversion.attributes import definition, read_attributes, schema_of
+from onnx_fx.conversion.borrowed import is_borrowed
 from onnx_fx.errors import ModelError, UnsupportedError
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.ops.versions import is_reviewed
@@ -41,6 +42,8 @@ def problems(graph: ir.Graph) -> list[str]:
     """One line for each kind of node that cannot be converted."""
     found: defaultdict[tuple[str, str], list[ir.Node]] = defaultdict(list)
     for node in graphs.all_nodes(graph):
+        if is_borrowed(node):
+            continue
         name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
         operator = f"{name} (opset {node.version})"
         if not is_standard(node, *STRUCTURAL) and definition(node) is None:

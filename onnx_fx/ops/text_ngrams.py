@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.ops.ml.scores import checked_width
-from onnx_fx.ops.registry import choices, op, prepared_by
+from onnx_fx.ops.registry import Exact, choices, op, prepared_by
 from onnx_fx.ops.text_codes import coded_by, codes_of, find
 from onnx_fx.ops.tracing import certainly
 
@@ -40,22 +40,25 @@ def _trie(
     width = checked_width(max(ngram_indexes) + 1)
     indexes = np.split(np.array(ngram_indexes), np.cumsum(counts))
     nodes = np.zeros(sum(counts), np.int64)  # of the n-grams that go on, shortest first
-    edges, columns, known = [], [], 0
+    factors = weights if weights and mode != "TF" else [1.0] * sum(counts)
+    by_length = np.split(np.array(factors, np.float32).reshape(sum(counts)), np.cumsum(counts))
+    edges, columns, gains, known = [], [], [], 0
     for level in range(min(max_gram_length, len(grams))):
         steps = nodes * (len(tokens) + 1) + np.concatenate([g[:, level] for g in grams[level:]])
         new, places = np.unique(steps, return_inverse=True)
         columns.append(np.full(len(new), width))
+        gains.append(np.zeros(len(new), np.float32))
         if level + 1 >= min_gram_length:
+            gains[-1][places[: counts[level]]] = by_length[level]
             columns[-1][places[: counts[level]]] = indexes[level]
         edges.append(new)
         nodes, known = 1 + known + places[counts[level] :], known + len(new)
-    # Like both of ONNX's runtimes and scikit-learn's exporter, take the weights to be by column.
-    factors = weights[:width] if weights and mode != "TF" else [1.0] * width
     return {
         "tokens": tokens,
         "edges": np.concatenate(edges),
         "columns": np.concatenate([*columns, [width]]),
-        "weights": np.array(factors, np.float32).reshape(width),
+        "weights": np.concatenate([*gains, np.zeros(1, np.float32)]).view(Exact),
+        "width": width,
         "longest": len(edges),
         "max_skip_count": max_skip_count if len(edges) > 1 else 0,
         "counts_once": mode == "IDF",
@@ -72,13 +75,14 @@ def tf_idf_vectorizer(
     edges: Tensor,
     columns: Tensor,
     weights: Tensor,
+    width: int,
     longest: int,
     max_skip_count: int,
     counts_once: bool,
+    output_dtype: torch.dtype,
 ) -> Tensor:
     rows = find(tokens, x if x.dim() == 2 else x.reshape(1, x.numel()))
-    counts = rows.new_zeros([rows.size(0), weights.size(0) + 1], dtype=torch.int32)
-    ones = torch.ones_like(rows, dtype=torch.int32)
+    totals = weights.new_zeros([rows.size(0), width + 1])  # the last takes what is no n-gram
     for distance in range(1, max_skip_count + 2):
         if distance > 1 and certainly(distance >= rows.size(1)):
             break
@@ -90,7 +94,11 @@ def tf_idf_vectorizer(
             places = find(edges, nodes * (tokens.size(0) + 1) + ahead)
             nodes = torch.where(places < 0, -1, places + 1)
             if level > 0 or distance == 1:
-                counts = counts.scatter_add(1, columns[places], ones)
-    counts = counts[:, :-1].clamp(max=1) if counts_once else counts[:, :-1]
-    result = counts * weights
+                found, gains = columns[places], weights[places]
+                totals = (
+                    totals.scatter(1, found, gains)
+                    if counts_once
+                    else totals.scatter_add(1, found, gains)
+                )
+    result = totals[:, :width].to(output_dtype)
     return result if x.dim() == 2 else result.squeeze(0)

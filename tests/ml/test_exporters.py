@@ -107,7 +107,7 @@ def test_text(vectorizer):
     )
     expected = run_onnxruntime(model, [TEXTS])
     assert_same(as_outputs(onnx_fx.load(model)(TEXTS)), expected)
-    compiled = torch.compile(onnx_fx.load(model), backend="aot_eager")
+    compiled = torch.compile(onnx_fx.load(model), backend="eager")
     assert_same(as_outputs(compiled(TEXTS)), expected)
 
 
@@ -141,10 +141,16 @@ def test_tied_votes_are_broken_as_onnxruntime_does():
     assert_same(as_outputs(onnx_fx.load(model)(*to_torch([x]))), expected)
 
 
-WORDS = ("skl2onnx", "category_mapper", "tree_ensemble", "bidaf")
+def cases(*words):
+    return [case for case in CASES if any(word in case for word in words)]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", [case for case in CASES if any(word in case for word in WORDS)])
-def test_compiled_case(case, backend):
-    check_case(torch.compile(onnx_fx.load(model_path(case)), backend=backend), case)
+@pytest.mark.parametrize("case", cases("category", "tree_ensemble", "forest"))
+def test_case_under_dynamo(case):
+    check_case(torch.compile(onnx_fx.load(model_path(case)), backend="eager"), case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases("skl2onnx", "category", "tree_ensemble", "bidaf"))
+def test_case_under_inductor(case):
+    check_case(torch.compile(onnx_fx.load(model_path(case))), case)

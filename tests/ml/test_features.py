@@ -116,29 +116,33 @@ def map_model(op_type, feed, value_type, **attributes):
 NAMES = {"string_vocabulary": ["c", "a", "b"]}
 NUMBERS = {"int64_vocabulary": [3, 0, 1]}
 CASTS = [
-    ("CastMap", feed, value_type, {"cast_to": to, "map_form": form, "max_map": 4})
-    for feed, value_type in [
-        ({2: 1.5, 0: -3.25}, TensorProto.FLOAT),
-        ({2: "1", 0: "-3"}, TensorProto.STRING),
-    ]
+    ("CastMap", {2: 1.5, 0: -3.25}, {"cast_to": to, "map_form": form, "max_map": 4})
     for to in ("TO_FLOAT", "TO_INT64", "TO_STRING")
     for form in ("DENSE", "SPARSE")
 ]
 
 
 @pytest.mark.parametrize(
-    ("op_type", "feed", "value_type", "attributes"),
+    ("op_type", "feed", "attributes"),
+    [("DictVectorizer", {"a": 4.5, "c": 8.0, "other": 1.0}, NAMES), *CASTS],
+)
+def test_map_of_floats(op_type, feed, attributes):
+    model = map_model(op_type, feed, TensorProto.FLOAT, **attributes)
+    assert_same([onnx_fx.load(model)(feed)], run_onnxruntime(model, [feed]))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "feed", "value_type", "attributes", "expected"),
     [
-        ("DictVectorizer", {"a": 4.5, "c": 8.0, "other": 1.0}, TensorProto.FLOAT, NAMES),
-        ("DictVectorizer", {"a": 4, "b": 2**53 + 1}, TensorProto.INT64, NAMES),
-        ("DictVectorizer", {1: 0.1}, TensorProto.DOUBLE, NUMBERS),
-        ("DictVectorizer", {1: "one", 3: "three"}, TensorProto.STRING, NUMBERS),
-        *CASTS,
+        ("DictVectorizer", {"b": 2**53 + 1}, TensorProto.INT64, NAMES, np.array([0, 0, 2**53 + 1])),
+        ("DictVectorizer", {1: 0.1}, TensorProto.DOUBLE, NUMBERS, np.array([0, 0, 0.1])),
+        ("DictVectorizer", {1: "one"}, TensorProto.STRING, NUMBERS, strings(["", "", "one"])),
+        ("CastMap", {2: "1.5", 0: "-3"}, TensorProto.STRING, {}, floats([-3, 1.5])),
     ],
 )
-def test_map_input(op_type, feed, value_type, attributes):
+def test_maps_that_onnxruntime_cannot_be_fed(op_type, feed, value_type, attributes, expected):
     model = map_model(op_type, feed, value_type, **attributes)
-    assert_same([onnx_fx.load(model)(feed)], run_onnxruntime(model, [feed]))
+    assert_same(onnx_fx.load(model)(feed), expected[None])
 
 
 def test_maps_compile_nothing_new_for_other_keys_or_rows():

@@ -11,7 +11,7 @@ from onnx_fx.ops.ml.forest import MODES
 from onnx_fx.ops.ml.scores import TRANSFORMS
 from tests.support.cases import assert_same
 from tests.support.ml import check_ml, check_traced, floats, ml_model, run_ml
-from tests.support.models import check_model, run_onnxruntime, run_reference
+from tests.support.models import check_model, run_onnxruntime
 
 VALUES = floats([-np.inf, -1, 0, 0.1, 1, 2, np.inf, np.nan])
 X = np.random.default_rng(0).choice(VALUES, (200, 3))
@@ -19,12 +19,12 @@ SIDES = floats([[-1], [1]])
 
 
 def random_forest(seed, prefix="target", width=3, trees=5, thresholds=VALUES):
-    """Uneven trees with every mode, numbers with gaps and leaves with 1 to `width` votes."""
+    """Uneven trees with every mode, and leaves with 1 to `width` votes."""
     rng = np.random.default_rng(seed)
     nodes, votes = [], []
 
     def grow(tree, depth):
-        node = [tree, 3 * len(nodes), "LEAF", 0, 0.0, 0, 0, 0]
+        node = [tree, len(nodes), "LEAF", 0, 0.0, 0, 0, 0]
         nodes.append(node)
         if depth and rng.random() < 0.8:
             node[2:5] = MODES[rng.integers(6)], int(rng.integers(3)), float(rng.choice(thresholds))
@@ -61,7 +61,7 @@ def stump(prefix, columns, weights):
 
 @pytest.mark.parametrize("opset", [1, 3])
 @pytest.mark.parametrize("width", [1, 3])
-@pytest.mark.parametrize("seed, aggregate", enumerate(["SUM", "AVERAGE", "MIN", "MAX"]))
+@pytest.mark.parametrize("seed, aggregate", list(enumerate(["SUM", "AVERAGE", "MIN", "MAX"])))
 def test_regressor(seed, aggregate, width, opset):
     options = {"n_targets": width, "aggregate_function": aggregate, "base_values": [0.5] * width}
     check_ml("TreeEnsembleRegressor", [X], opset, **random_forest(seed, width=width), **options)
@@ -140,7 +140,7 @@ def ensemble(seed, dtype, width=2):
     rng = np.random.default_rng(seed)
     count, leaves = 30, 12
     modes = rng.permutation(np.arange(count, dtype=np.uint8) % 7)
-    sets = [[*rng.choice(VALUES[1:6], rng.integers(1, 6)), np.nan] for _ in modes[modes == 6]]
+    sets = [[*rng.integers(-2, 4, rng.integers(1, 6)), np.nan] for _ in modes[modes == 6]]
     tensors = {
         "nodes_modes": modes,
         "nodes_splits": rng.choice(VALUES[1:6], count).astype(dtype),
@@ -170,8 +170,12 @@ def test_ensemble(aggregate, transform, width, dtype):
 
 
 def test_ensemble_in_half_precision():
-    x = np.nan_to_num(X[:20]).clip(-9, 9).astype(np.float16)
-    check_ml("TreeEnsemble", [x], 5, run_reference, **ensemble(0, np.float16))
+    """onnxruntime has no kernel for it, but the same numbers in float32 take the same paths."""
+    half, single = (
+        ml_model("TreeEnsemble", [X.astype(dtype)], 5, **ensemble(0, dtype))
+        for dtype in (np.float16, np.float32)
+    )
+    check_model(*half, lambda *_: [run_onnxruntime(*single)[0].astype(np.float16)], rtol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,81 @@
+"""Operators that onnx_fx lacks, from the converters that were registered with onnx2torch.
+
+Whoever registered one has imported onnx2torch, so it is never imported here.
+"""
+
+import sys
+from typing import Any
+
+import onnx_ir as ir
+from torch import nn
+
+from onnx_fx import graphs
+from onnx_fx.conversion.attributes import definition
+from onnx_fx.errors import ModelError
+from onnx_fx.identifiers import Identifiers
+from onnx_fx.runtime.module import OnnxModule
+
+_MODULE = "borrowed_module"
+
+
+def is_borrowed(node: ir.Node) -> bool:
+    return _MODULE in node.meta
+
+
+def _converter(node: ir.Node) -> Any:
+    registry = sys.modules.get("onnx2torch.node_converters.registry")
+    if registry is None or definition(node) is not None or any(graphs.bodies(node)):
+        return None
+    try:
+        converter = registry.get_converter(node.op_type, node.version, node.domain)
+    except NotImplementedError:
+        return None
+    # Its own are for operators that are here too, if not as functions.
+    return None if converter.__module__.startswith("onnx2torch.") else converter
+
+
+def _as_onnx2torch(graph: ir.Graph, values: dict[str | None, ir.Value]) -> Any:
+    """The graph as converters expect it. What a body reads from outside is declared in it."""
+    proto = ir.serde.serialize_graph(graph)
+    for name, value in values.items():
+        if value.graph is not graph:
+            proto.value_info.append(ir.serde.serialize_value(value))
+            if value.const_value is not None:
+                proto.initializer.append(ir.serde.serialize_tensor(value.const_value))
+                proto.initializer[-1].name = name or ""
+    return sys.modules["onnx2torch.onnx_graph"].OnnxGraph(proto)
+
+
+def borrow(main: ir.Graph) -> None:
+    """Have the converters make their modules, and leave each node the inputs that its own takes."""
+    for graph in graphs.all_graphs(main):
+        converters = [_converter(node) for node in graph]
+        if not any(converters):
+            continue
+        values = {value.name: value for node in graph for value in node.inputs if value}
+        theirs = _as_onnx2torch(graph, values)
+        for node, converter, their_node in zip(graph, converters, theirs.nodes.values()):
+            if converter is None:
+                continue
+            node.meta[_MODULE], mapping = converter(their_node, theirs)
+            if unknown := [name for name in mapping.inputs if name and name not in values]:
+                raise ModelError(f"{graphs.place(node)}: its converter asks for {unknown[0]!r}")
+            inputs = [values[name] if name else None for name in mapping.inputs]
+            while inputs and inputs[-1] is None:
+                inputs.pop()
+            node.resize_inputs(len(inputs))
+            for index, value in enumerate(inputs):
+                node.replace_input_with(index, value)
+
+
+def install(graph: ir.Graph, root: nn.Module) -> None:
+    """Make the modules children of the root, and their nodes calls of layers."""
+    names = Identifiers([*dir(root), *dir(OnnxModule), *root._modules, "meta", "shape_env"])
+    paths: dict[nn.Module, str] = {}
+    for node in filter(is_borrowed, graphs.all_nodes(graph)):
+        if (module := node.meta[_MODULE]) not in paths:
+            paths[module] = names.new(node.name or node.op_type)
+            root.add_module(paths[module], module)
+        node.domain, node.op_type = graphs.INTERNAL, "Layer"
+        node.attributes.clear()
+        node.attributes.add(ir.AttrString("path", paths[module]))
