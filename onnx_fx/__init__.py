@@ -1,9 +1,20 @@
 """Turn any ONNX model into a PyTorch module that compiles, trains and exports."""
 
 from onnx_fx import backend
+from onnx_fx.compatibility import convert
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error, InputError, ModelError, UnsupportedError
 from onnx_fx.loading import load
 from onnx_fx.ops.registry import op
 
-__all__ = ["Error", "InputError", "ModelError", "UnsupportedError", "backend", "load", "op", "save"]
+__all__ = [
+    "Error",
+    "InputError",
+    "ModelError",
+    "UnsupportedError",
+    "backend",
+    "convert",
+    "load",
+    "op",
+    "save",
+]

@@ -1,7 +1,10 @@
 """The way through the stages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import onnx_ir as ir
+
+from onnx_fx.conversion import borrowed
 from onnx_fx.conversion.audit import audit
 from onnx_fx.conversion.graph import to_module
 from onnx_fx.deploy import origin
@@ -27,11 +30,25 @@ def load(
         ModelError: The source is not a valid model.
         UnsupportedError: The model needs something that onnx_fx lacks. All of it is listed.
     """
+    return build(source, outputs, trainable)
+
+
+def build(
+    source: Source,
+    outputs: Sequence[str] | None,
+    trainable: Sequence[str],
+    adapt: Callable[[OnnxModule, ir.Graph], None] | None = None,
+) -> OnnxModule:
+    """`adapt` may change the module, given the graph it came from, before its state is recorded."""
     original, model = read(source, outputs)
+    borrowed.borrow(model.graph)
     audit(model.graph, describe(source))
     rewrite(model)
     tree = build_tree(model, original, trainable)
+    unsavable = borrowed.install(model.graph, tree.root)
     module = to_module(model.graph, tree.root)
+    if adapt is not None:
+        adapt(module, model.graph)
     cut_like = None if outputs is None else model.graph
-    module._origin = origin.record(module, original, tree.held, cut_like)  # type: ignore[assignment]
+    module._origin = origin.record(module, original, tree.held, cut_like, unsavable)  # type: ignore[assignment]
     return module

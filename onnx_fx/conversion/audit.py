@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.conversion.attributes import definition, read_attributes, schema_of
-from onnx_fx.conversion.borrowed import is_borrowed
 from onnx_fx.errors import ModelError, UnsupportedError
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.ops.versions import is_reviewed
@@ -19,11 +18,17 @@ STRUCTURAL = graphs.CONTROL_FLOW | {
     "OptionalGetElement",
     "OptionalHasElement",
 }
+# The key in `meta` of the module that a converter from onnx2torch made for a node.
+BORROWED = "borrowed_module"
 _PROCESSOR_SPECIFIC = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 _SAVED_FOR_ONE_PROCESSOR = (
     "onnxruntime laid this model out for one processor; load the original file, "
     "or optimise it no further than ORT_ENABLE_EXTENDED"
 )
+
+
+def is_missing(node: ir.Node) -> bool:
+    return not is_standard(node, *STRUCTURAL) and definition(node) is None
 
 
 def _check_attributes(node: ir.Node) -> None:
@@ -42,11 +47,11 @@ def problems(graph: ir.Graph) -> list[str]:
     """One line for each kind of node that cannot be converted."""
     found: defaultdict[tuple[str, str], list[ir.Node]] = defaultdict(list)
     for node in graphs.all_nodes(graph):
-        if is_borrowed(node):
+        if BORROWED in node.meta:
             continue
         name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
         operator = f"{name} (opset {node.version})"
-        if not is_standard(node, *STRUCTURAL) and definition(node) is None:
+        if is_missing(node):
             domain = f", domain={node.domain!r}" if node.domain else ""
             is_known = is_reviewed(node.domain, node.op_type, node.version or 1)
             reason = "not defined" if is_known else "changed since this release of onnx_fx"

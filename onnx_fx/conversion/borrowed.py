@@ -10,28 +10,20 @@ import onnx_ir as ir
 from torch import nn
 
 from onnx_fx import graphs
-from onnx_fx.conversion.attributes import definition
+from onnx_fx.conversion.audit import BORROWED, is_missing
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.runtime.module import OnnxModule
 
-_MODULE = "borrowed_module"
-
-
-def is_borrowed(node: ir.Node) -> bool:
-    return _MODULE in node.meta
-
 
 def _converter(node: ir.Node) -> Any:
     registry = sys.modules.get("onnx2torch.node_converters.registry")
-    if registry is None or definition(node) is not None or any(graphs.bodies(node)):
+    if registry is None or not is_missing(node) or any(graphs.bodies(node)):
         return None
     try:
-        converter = registry.get_converter(node.op_type, node.version, node.domain)
+        return registry.get_converter(node.op_type, node.version, node.domain)
     except NotImplementedError:
         return None
-    # Its own are for operators that are here too, if not as functions.
-    return None if converter.__module__.startswith("onnx2torch.") else converter
 
 
 def _as_onnx2torch(graph: ir.Graph, values: dict[str | None, ir.Value]) -> Any:
@@ -57,7 +49,7 @@ def borrow(main: ir.Graph) -> None:
         for node, converter, their_node in zip(graph, converters, theirs.nodes.values()):
             if converter is None:
                 continue
-            node.meta[_MODULE], mapping = converter(their_node, theirs)
+            node.meta[BORROWED], mapping = converter(their_node, theirs)
             if unknown := [name for name in mapping.inputs if name and name not in values]:
                 raise ModelError(f"{graphs.place(node)}: its converter asks for {unknown[0]!r}")
             inputs = [values[name] if name else None for name in mapping.inputs]
@@ -68,14 +60,20 @@ def borrow(main: ir.Graph) -> None:
                 node.replace_input_with(index, value)
 
 
-def install(graph: ir.Graph, root: nn.Module) -> None:
-    """Make the modules children of the root, and their nodes calls of layers."""
+def install(graph: ir.Graph, root: nn.Module) -> list[str]:
+    """Make the modules children of the root, and their nodes calls of layers.
+
+    Returns the names of those with weights, of which nobody knows the place in the file.
+    """
     names = Identifiers([*dir(root), *dir(OnnxModule), *root._modules, "meta", "shape_env"])
     paths: dict[nn.Module, str] = {}
-    for node in filter(is_borrowed, graphs.all_nodes(graph)):
-        if (module := node.meta[_MODULE]) not in paths:
+    for node in graphs.all_nodes(graph):
+        if (module := node.meta.get(BORROWED)) is None:
+            continue
+        if module not in paths:
             paths[module] = names.new(node.name or node.op_type)
             root.add_module(paths[module], module)
         node.domain, node.op_type = graphs.INTERNAL, "Layer"
         node.attributes.clear()
         node.attributes.add(ir.AttrString("path", paths[module]))
+    return [path for module, path in paths.items() if module.state_dict()]

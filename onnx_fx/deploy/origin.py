@@ -9,6 +9,7 @@ It is plain data, because pickles keep it and every later release must read them
 - `tensors`: the fields of a `Layout` for a tensor that the module holds, or `{"data": bytes}` for a
   large one that it does not.
 - `external`: whether the file had external data.
+- `borrowed`: the children, made by onnx2torch converters, whose weights have no known place.
 - `structure`: what `structure.describe` said of the module.
 """
 
@@ -71,6 +72,7 @@ def record(
     original: ir.Model,
     held: Iterable[tuple[ir.TensorProtocol, Layout]],
     cut_like: ir.Graph | None,
+    borrowed: list[str],
 ) -> dict[str, Any]:
     """The record for a module that was just loaded. This empties the tensors of `original`."""
     layouts = {id(tensor): layout for tensor, layout in held}
@@ -94,5 +96,6 @@ def record(
         "model": to_proto(original).SerializeToString() if can_save else None,
         "tensors": tensors,
         "external": external,
+        "borrowed": borrowed,
         "structure": structure.describe(module),
     }

@@ -51,6 +51,10 @@ def _record_of(module: Any) -> dict[str, Any]:
         raise UnsupportedError("a later release of onnx_fx made this module; upgrade to save it")
     if record["model"] is None:
         raise UnsupportedError(f"the module was cut at a value inside a function; {_USE_EXPORT}")
+    for path in record.get("borrowed", ()):
+        raise UnsupportedError(
+            f"an onnx2torch converter made the weights of {path!r}; {_USE_EXPORT}"
+        )
     if change := structure.difference(record["structure"], structure.describe(module)):
         merge = "merge adapters first with merge_and_unload(), or " if "peft" in change else ""
         raise InputError(f"save writes the original graph, but {change}; {merge}{_USE_EXPORT}")

@@ -8,12 +8,12 @@ import skl2onnx
 import torch
 import xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
+from skl2onnx.common import data_types
 from sklearn import ensemble, linear_model, naive_bayes, neural_network, preprocessing, svm, tree
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from skl2onnx.common import data_types
 
 import onnx_fx
 from tests.support.cases import CASES, as_outputs, assert_same, check_case, model_path, to_torch
@@ -66,7 +66,9 @@ def name(estimator):
 
 def exported(estimator, x, y=None):
     opsets = {"": 18, "ai.onnx.ml": 3}
-    return skl2onnx.to_onnx(estimator.fit(x[:80], y if y is None else y[:80]), x[:1], target_opset=opsets)
+    return skl2onnx.to_onnx(
+        estimator.fit(x[:80], y if y is None else y[:80]), x[:1], target_opset=opsets
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -113,7 +115,9 @@ def test_text(vectorizer):
 
 def test_dicts():
     rows = [{"a": 1.0, "b": 2.0}, {"c": 3.0}]
-    held = data_types.DictionaryType(data_types.StringTensorType([]), data_types.FloatTensorType([]))
+    held = data_types.DictionaryType(
+        data_types.StringTensorType([]), data_types.FloatTensorType([])
+    )
     model = skl2onnx.to_onnx(DictVectorizer().fit(rows), initial_types=[("row", held)])
     check_model(model, rows[:1])
 

@@ -78,7 +78,9 @@ def test_label_encoder(keys, values, opset):
 @pytest.mark.parametrize(("keys", "values"), [(WORDS, IDS.astype(np.int16)), (IDS / 3, WORDS)])
 def test_label_encoder_with_tensors(keys, values):
     tensors = {"keys_tensor": keys[0], "values_tensor": values[0], "default_tensor": values[1, 1:]}
-    check_ml("LabelEncoder", [keys], 4, **{k: numpy_helper.from_array(v) for k, v in tensors.items()})
+    check_ml(
+        "LabelEncoder", [keys], 4, **{k: numpy_helper.from_array(v) for k, v in tensors.items()}
+    )
 
 
 def test_the_last_of_repeated_keys_wins_from_version_4():

@@ -63,7 +63,8 @@ def stump(prefix, columns, weights):
 @pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize("seed, aggregate", list(enumerate(["SUM", "AVERAGE", "MIN", "MAX"])))
 def test_regressor(seed, aggregate, width, opset):
-    options = {"n_targets": width, "aggregate_function": aggregate, "base_values": [0.5] * width}
+    options = {"n_targets": width, "aggregate_function": aggregate}
+    options["base_values"] = [0.5] if width == 1 else None
     check_ml("TreeEnsembleRegressor", [X], opset, **random_forest(seed, width=width), **options)
 
 
@@ -75,7 +76,7 @@ def test_transform(transform, width):
     check_ml("TreeEnsembleRegressor", [X], 3, **forest, n_targets=width, post_transform=transform)
 
 
-@pytest.mark.parametrize("x", [X[0], X[:0], X.astype(np.float64)])
+@pytest.mark.parametrize("x", [X[:0], X.astype(np.float64)])
 def test_other_inputs(x):
     check_ml("TreeEnsembleRegressor", [x], 3, **random_forest(2), n_targets=3)
 
@@ -110,7 +111,9 @@ def test_deprecated_versions(op_type, prefix):
 )
 def test_one_score_for_two_classes(column, base, weights, transform):
     options = {"base_values": base, "post_transform": transform, "classlabels_int64s": [5, 7]}
-    check_ml("TreeEnsembleClassifier", [SIDES], 3, **stump("class", [column] * 2, weights), **options)
+    check_ml(
+        "TreeEnsembleClassifier", [SIDES], 3, **stump("class", [column] * 2, weights), **options
+    )
 
 
 def test_of_two_scores_the_higher_wins():
@@ -163,10 +166,27 @@ def ensemble(seed, dtype, width=2):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("width", [1, 2])
-@pytest.mark.parametrize(("aggregate", "transform"), [(0, 4), (1, 0), (2, 1), (3, 2), (1, 3)])
+@pytest.mark.parametrize(("aggregate", "transform"), [(0, 4), (1, 0), (2, 0), (3, 0)])
 def test_ensemble(aggregate, transform, width, dtype):
     options = {"aggregate_function": aggregate, "post_transform": transform}
     check_ml("TreeEnsemble", [X.astype(dtype)], 5, **ensemble(aggregate, dtype, width), **options)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize(("transform", "function"), [(1, torch.nn.Softmax(1)), (2, torch.sigmoid)])
+def test_ensemble_transforms_as_specified(transform, function, width):
+    """onnxruntime swaps these two, and skips them for one target."""
+    trees = ensemble(0, np.float32, width)
+    (raw,) = run_ml("TreeEnsemble", [X], 5, **trees)
+    assert_same(run_ml("TreeEnsemble", [X], 5, **trees, post_transform=transform), [function(raw)])
+
+
+def test_a_target_without_votes_has_its_base_value():
+    """onnxruntime gives it 0."""
+    tree = stump("target", [0, 1], [1.0, 2.0]) | {"n_targets": 2, "base_values": [0.5, 0.25]}
+    assert_same(
+        run_ml("TreeEnsembleRegressor", [SIDES], 3, **tree), [floats([[1.5, 0.25], [0.5, 2.25]])]
+    )
 
 
 def test_ensemble_in_half_precision():

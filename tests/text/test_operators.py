@@ -30,7 +30,9 @@ def test_split(x, delimiter, maxsplit):
 @pytest.mark.parametrize("x", [["The", "Straße", "ΟΔΟΣ", "the", "É"], [["the"]]])
 def test_normalizer(x, action, is_case_sensitive):
     options = {"stopwords": ["the", "é"], "is_case_sensitive": is_case_sensitive}
-    check_node("StringNormalizer", [strings(x)], 10, case_change_action=action, locale="C.UTF-8", **options)
+    check_node(
+        "StringNormalizer", [strings(x)], 10, case_change_action=action, locale="C.UTF-8", **options
+    )
 
 
 def test_a_locale_with_its_own_cases_is_refused():
@@ -43,7 +45,17 @@ SAMPLES = strings(
     + ["٣", "É", "a{,2}", "a.b*", "\v", "\\"]
 )
 PATTERNS = [
-    *("", "a|ab|", "(a|b)*1?", "a+?b*?", "(a*)*b", "[ab]{2}", "a{1,2}b{0,}", "a{,2}", "(?:ab){1}.?"),
+    *(
+        "",
+        "a|ab|",
+        "(a|b)*1?",
+        "a+?b*?",
+        "(a*)*b",
+        "[ab]{2}",
+        "a{1,2}b{0,}",
+        "a{,2}",
+        "(?:ab){1}.?",
+    ),
     *(".", "(?s).+", r"\w+", r"\W\d?", r"\s\S*", r"[^\s\d]+", r"[\D]", "[]a-]+", "[^]]", "[1-a]+"),
     *("[[:alpha:][:digit:]]+", "[[:^lower:]]", "[[:space:]]", r"\pL+", r"\p{Lu}\PL", r"[\p{^Nd}]"),
     *("(?i)a+É?", "a(?i)a|b", "(?i:a)a", "(?i)[^a]", "(?i)a(?-i)a", "(?P<x>a)(?<y>b)", r"\Qa.b*\E"),

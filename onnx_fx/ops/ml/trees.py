@@ -98,7 +98,7 @@ def tree_ensemble(
 ) -> Tensor:
     tables = [roots, features, thresholds, successors, columns, weights]
     totals = _aggregate(x, tables, depth, width, aggregate_function)
-    return scores.transformed_targets(totals, post_transform).to(x.dtype)
+    return scores.transformed(totals, post_transform).to(x.dtype)
 
 
 @ml_op("TreeEnsembleRegressor")
