@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.fx.experimental import _config as shape_config
 
 from onnx_fx.compiler.native.arguments import CAPACITY, HEAD, SLOT, STEP, Types
 from onnx_fx.compiler.native.driver import Program
@@ -101,7 +102,9 @@ class Family:
             self._varying |= {i for i, (now, then) in pairs if now != then or growth[i]}
             # A new thread is free of the caller's modes, and of those that an operator runs under.
             with ThreadPoolExecutor(1) as thread:
-                thread.submit(self._compile, numbers, growth).result()
+                # A cache that grows starts with 0 or 1 rows, and one kernel should serve them too.
+                options = shape_config.patch(backed_size_oblivious=any(growth[HEAD:]))
+                thread.submit(options(self._compile), numbers, growth).result()
             self._runs = {}
 
     def _compile(self, numbers: tuple[int, ...], growth: tuple[int, ...]) -> None:

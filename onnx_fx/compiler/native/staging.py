@@ -9,7 +9,7 @@ from torch._higher_order_ops.cond import cond_op
 from onnx_fx.compiler.packing import Packed, unpack
 from onnx_fx.compiler.purity import module_of
 from onnx_fx.compiler.steps import Values, stacked
-from onnx_fx.ops import arithmetic, sizes
+from onnx_fx.ops import arithmetic, shape, sizes
 
 # A nested loop is unrolled while it adds no more nodes than this.
 MAX_UNROLLED_NODES = 200
@@ -49,6 +49,12 @@ class Stager(fx.Interpreter):
         super().__init__(body)
         self.extra_traceback = False
         self._differentiable = differentiable
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is shape.squeeze and not any((*args[1:], *kwargs.values())):
+            # Comparing adds a guard, where `squeeze` would assume that a symbol is not 1.
+            return args[0].reshape([size for size in args[0].shape if size != 1])
+        return super().call_function(target, args, kwargs)
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Values:
         module = self.fetch_attr(target)
