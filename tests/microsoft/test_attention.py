@@ -5,9 +5,8 @@ import pytest
 
 import onnx_fx
 from tests.support.arrays import Draw
-from tests.support.microsoft import check_operator, microsoft_model
-from tests.support.models import check_model, run_onnxruntime
-from tests.support.modes import check_in_every_mode
+from tests.support.microsoft import microsoft_model
+from tests.support.models import run_onnxruntime
 
 BATCH, LENGTH, HEADS, WIDTH = 2, 3, 2, 4
 HIDDEN = HEADS * WIDTH
@@ -33,20 +32,20 @@ def projection(draw, width=3 * HIDDEN):
 
 
 @pytest.mark.parametrize("form", MASKS)
-def test_attention_masks(form):
+def test_attention_masks(check_operator, form):
     inputs = [*projection(Draw()), mask(form, LENGTH)]
     check_operator("Attention", inputs, num_heads=HEADS, mask_filter_value=-50.0)
 
 
 @pytest.mark.parametrize("form", ["none", "keys"])
 @pytest.mark.parametrize("unidirectional", [0, 1])
-def test_attention_with_a_past(form, unidirectional):
+def test_attention_with_a_past(check_operator, form, unidirectional):
     draw = Draw()
     inputs = [*projection(draw), mask(form, LENGTH + 2), draw.floats(2, BATCH, HEADS, 2, WIDTH)]
     check_operator("Attention", inputs, outputs=2, num_heads=HEADS, unidirectional=unidirectional)
 
 
-def test_attention_with_wider_values_a_bias_and_a_scale():
+def test_attention_with_wider_values_a_bias_and_a_scale(check_operator):
     draw = Draw()
     inputs = [*projection(draw, 28), None, None, draw.floats(1, HEADS, LENGTH, LENGTH)]
     check_operator("Attention", inputs, num_heads=HEADS, qkv_hidden_sizes=[8, 8, 12], scale=0.3)
@@ -60,7 +59,7 @@ def test_attention_refuses_what_only_gpu_kernels_define(attribute):
 
 
 @pytest.mark.parametrize("columns", [(), (3 * HIDDEN,)])
-def test_quantised_attention(columns):
+def test_quantised_attention(check_operator, columns):
     draw = Draw()
     inputs = [draw.levels(np.uint8, BATCH, LENGTH, 5), draw.levels(np.uint8, 5, 3 * HIDDEN)]
     inputs += [draw.floats(3 * HIDDEN), draw.scales(size=0.01), draw.scales(*columns, size=0.005)]
@@ -74,7 +73,7 @@ def separate(draw, keys, length=LENGTH):
 
 
 @pytest.mark.parametrize("form", ["none", "lengths", "keys", "pairs"])
-def test_cross_attention(form):
+def test_cross_attention(check_operator, form):
     draw = Draw()
     inputs = [*separate(draw, 5), mask(form, 5), draw.floats(BATCH, 1, LENGTH, 5)]
     check_operator("MultiHeadAttention", inputs, num_heads=HEADS, scale=0.4)
@@ -82,7 +81,7 @@ def test_cross_attention(form):
 
 @pytest.mark.parametrize("length", [1, LENGTH])
 @pytest.mark.parametrize("outputs", [3, 4])
-def test_decoding_with_a_cache(length, outputs):
+def test_decoding_with_a_cache(check_model, length, outputs):
     draw = Draw()
     inputs = [*separate(draw, length, length), mask("keys", length + 2), None]
     inputs += [draw.floats(BATCH, HEADS, 2, WIDTH) for _ in range(2)]
@@ -91,10 +90,10 @@ def test_decoding_with_a_cache(length, outputs):
         "MultiHeadAttention", inputs, outputs=outputs, num_heads=HEADS, unidirectional=causal
     )
     model.graph.output[-1].type.tensor_type.elem_type = 1  # onnxruntime infers none for the scores
-    check_in_every_mode(model, feeds)
+    check_model(model, feeds)
 
 
-def test_keys_and_values_that_are_already_split():
+def test_keys_and_values_that_are_already_split(check_operator):
     draw = Draw()
     query, _, _, bias = separate(draw, 5)
     inputs = [query, *(draw.floats(BATCH, HEADS, 5, WIDTH) for _ in range(2)), bias]
@@ -102,7 +101,7 @@ def test_keys_and_values_that_are_already_split():
 
 
 @pytest.mark.parametrize("beams", [None, np.int32([[[1, 0, 1, 0, 0, 0], [0, 0, 1, 0, 0, 0]]])])
-def test_a_cache_with_room_to_spare(beams):
+def test_a_cache_with_room_to_spare(check_operator, beams):
     draw = Draw()
     inputs = [*separate(draw, 1, 1)[:3], None, None, None]
     inputs += [draw.floats(BATCH, HEADS, 6, WIDTH) for _ in range(2)] + [np.int32([3]), beams]
@@ -110,7 +109,7 @@ def test_a_cache_with_room_to_spare(beams):
 
 
 @pytest.mark.parametrize("together", [2, 3])
-def test_packed_operands_equal_separate_ones(together):
+def test_packed_operands_equal_separate_ones(check_model, together):
     parts = separate(Draw(), LENGTH)[:3]
     heads = [part.reshape(BATCH, LENGTH, HEADS, WIDTH) for part in parts]
     packed = [*parts[:-together], np.stack(heads[-together:], 3)]

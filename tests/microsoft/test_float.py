@@ -6,9 +6,8 @@ import pytest
 import onnx_fx
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same
-from tests.support.microsoft import check_operator, microsoft_model
+from tests.support.microsoft import microsoft_model
 from tests.support.models import node_model, parse, run_module, run_onnxruntime
-from tests.support.modes import check_in_every_mode
 
 
 def floats(*shapes):
@@ -27,7 +26,7 @@ def floats(*shapes):
         ("QuickGelu", [], {"alpha": 1.0}),
     ],
 )
-def test_activations(op_type, bias, attributes):
+def test_activations(check_operator, op_type, bias, attributes):
     def tightly(actual, expected):  # the two forms of Gelu differ by less than the usual tolerance
         assert_same(actual, expected, 1e-5, 1e-6)
 
@@ -36,9 +35,15 @@ def test_activations(op_type, bias, attributes):
 
 @pytest.mark.parametrize(
     ("activation", "parameters"),
-    [("Relu", []), ("Tanh", []), ("LeakyRelu", [0.3]), ("Clip", [-1.0, 2.0]), ("HardSigmoid", [0.3, 0.4])],
+    [
+        ("Relu", []),
+        ("Tanh", []),
+        ("LeakyRelu", [0.3]),
+        ("Clip", [-1.0, 2.0]),
+        ("HardSigmoid", [0.3, 0.4]),
+    ],
 )
-def test_fused_conv(activation, parameters):
+def test_fused_conv(check_operator, activation, parameters):
     inputs = floats((2, 4, 5, 5), (6, 2, 3, 3), (6,), (2, 6, 4, 3))
     given = {"activation_params": parameters} if parameters else {}
     check_operator("FusedConv", inputs, activation=activation, group=2, pads=[1, 0, 0, 0], **given)
@@ -59,10 +64,12 @@ def test_an_unknown_activation_is_refused():
         ("Selu", "alpha gamma"),
     ],
 )
-def test_fused_gemm(activation, names):
+def test_fused_gemm(check_operator, activation, names):
     given = {f"activation_{name}": value for name, value in zip(names.split(), (0.3, 0.6))}
     inputs = floats((4, 3), (5, 4), (5,))
-    check_operator("FusedGemm", inputs, activation=activation, transA=1, transB=1, beta=2.0, **given)
+    check_operator(
+        "FusedGemm", inputs, activation=activation, transA=1, transB=1, beta=2.0, **given
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,39 +81,46 @@ def test_fused_gemm(activation, names):
         ([(4, 2, 6, 3), (5, 2, 6, 4)], "transA transB transBatchA transBatchB"),
     ],
 )
-def test_fused_matmul(shapes, flags):
+def test_fused_matmul(check_operator, shapes, flags):
     check_operator("FusedMatMul", floats(*shapes), alpha=0.5, **dict.fromkeys(flags.split(), 1))
 
 
 @pytest.mark.parametrize("skip", [(2, 3, 8), (3, 8)])
 @pytest.mark.parametrize(
     ("op_type", "vectors"),
-    [("SkipLayerNormalization", n) for n in (1, 3)] + [("SkipSimplifiedLayerNormalization", n) for n in (1, 2)],
+    [("SkipLayerNormalization", n) for n in (1, 3)]
+    + [("SkipSimplifiedLayerNormalization", n) for n in (1, 2)],
 )
-def test_skip_normalisations(op_type, vectors, skip):
-    model, feeds = microsoft_model(op_type, floats((2, 3, 8), skip, *[(8,)] * vectors), outputs=4, epsilon=0.1)
+def test_skip_normalisations(check_model, op_type, vectors, skip):
+    model, feeds = microsoft_model(
+        op_type, floats((2, 3, 8), skip, *[(8,)] * vectors), outputs=4, epsilon=0.1
+    )
     model.graph.node[0].output[1:3] = ["", ""]
     del model.graph.output[1:3]
-    check_in_every_mode(model, feeds)
+    check_model(model, feeds)
 
 
 @pytest.mark.parametrize(("axis", "shape"), [(-1, (8,)), (1, (3, 8))])
-def test_simplified_layer_normalization(axis, shape):
+def test_simplified_layer_normalization(check_model, axis, shape):
     inputs = floats((2, 3, 8), shape)
-    check_in_every_mode(*node_model("SimplifiedLayerNormalization", inputs, 14, axis=axis, outputs=2))
+    check_model(*node_model("SimplifiedLayerNormalization", inputs, 14, axis=axis, outputs=2))
 
 
 IDS = np.int32([[1, 4, 2], [0, 3, 3]])
 
 
 @pytest.mark.parametrize("full", [False, True])
-def test_embed_layer_normalization(full):
-    inputs = [IDS, IDS % 2 if full else None, *floats((5, 8), (6, 8), (2, 8) if full else None, (8,), (8,))]
+def test_embed_layer_normalization(check_operator, full):
+    inputs = [
+        IDS,
+        IDS % 2 if full else None,
+        *floats((5, 8), (6, 8), (2, 8) if full else None, (8,), (8,)),
+    ]
     inputs += [np.int32([[1, 1, 1], [1, 1, 0]]), IDS[::-1].copy()] if full else []
     check_operator("EmbedLayerNormalization", inputs, outputs=3, epsilon=0.01)
 
 
-def test_quantised_embed_layer_normalization():
+def test_quantised_embed_layer_normalization(check_operator):
     draw = Draw()
     tables = [draw.levels(np.uint8, *shape) for shape in [(5, 8), (6, 8), (2, 8), (8,), (8,)]]
     inputs = [IDS, IDS % 2, *tables, np.int32([[1, 1, 1], [1, 1, 0]])]

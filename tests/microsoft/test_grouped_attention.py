@@ -7,8 +7,9 @@ import torch
 import onnx_fx
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same, to_torch
-from tests.support.microsoft import check_operator, microsoft_model
-from tests.support.models import run_module, run_onnxruntime
+from tests.support.microsoft import microsoft_model
+from tests.support.models import parse, run_module, run_onnxruntime
+from tests.support.modes import compile_whole
 
 HEADS, SHARED, WIDTH = 4, 2, 16
 NAMES = "query key value past_key past_value seqlens_k total cos sin position_ids attention_bias"
@@ -35,7 +36,7 @@ def operands(length, ends, past=None, **others):
     return inputs
 
 
-def check(inputs, **attributes):
+def check(check_operator, inputs, **attributes):
     """Rows past each entry's end are unspecified, in the result and in the cache."""
     ends = inputs[5] + 1
     counts = inputs[16] if len(inputs) > 16 else ends
@@ -59,8 +60,8 @@ STEPS = {
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_steps_of_generation(step):
-    check(operands(*STEPS[step], **tables()), do_rotary=1)
+def test_steps_of_generation(check_operator, step):
+    check(check_operator, operands(*STEPS[step], **tables()), do_rotary=1)
 
 
 @pytest.mark.parametrize(
@@ -74,30 +75,38 @@ def test_steps_of_generation(step):
     ],
     ids=str,
 )
-def test_attributes(attributes):
-    check(operands(3, [7], 4, **(tables() if "do_rotary" in attributes else {})), **attributes)
+def test_attributes(check_operator, attributes):
+    check(
+        check_operator,
+        operands(3, [7], 4, **(tables() if "do_rotary" in attributes else {})),
+        **attributes,
+    )
 
 
-def test_packed_projections():
+def test_packed_projections(check_operator):
     packed = Draw().floats(2, 1, (HEADS + 2 * SHARED) * WIDTH)
-    check(operands(1, [5, 3], 4, query=packed, key=None, value=None, **tables()), do_rotary=1)
+    check(
+        check_operator,
+        operands(1, [5, 3], 4, query=packed, key=None, value=None, **tables()),
+        do_rotary=1,
+    )
 
 
 @pytest.mark.parametrize("step", [(3, [3, 3], None), (1, [5, 3], 4)])
-def test_given_positions(step):
+def test_given_positions(check_operator, step):
     positions = np.int64([[2, 7, 1], [5, 0, 9]])[:, : step[0]]
-    check(operands(*step, position_ids=positions, **tables()), do_rotary=1)
+    check(check_operator, operands(*step, position_ids=positions, **tables()), do_rotary=1)
 
 
-def test_bias_and_sinks():
+def test_bias_and_sinks(check_operator):
     draw = Draw(2)
     extras = {"attention_bias": draw.floats(1, HEADS, 3, 7), "head_sink": draw.floats(HEADS)}
-    check(operands(3, [7], 4, **extras), softcap=2.0)
+    check(check_operator, operands(3, [7], 4, **extras), softcap=2.0)
 
 
-def test_padded_chunks():
+def test_padded_chunks(check_operator):
     counts = {"query_seqlens": np.int32([3, 1]), "total": np.int32(9)}
-    check(operands(3, [7, 3], 9, **counts, **tables()), do_rotary=1)
+    check(check_operator, operands(3, [7, 3], 9, **counts, **tables()), do_rotary=1)
 
 
 def test_normalised_heads_equal_normalising_first():
@@ -111,6 +120,26 @@ def test_normalised_heads_equal_normalising_first():
         "GroupQueryAttention", operands(3, [3], **weights), outputs=3, qk_norm_epsilon=0.1, **SIZES
     )
     assert_same(run_module(onnx_fx.load(model), feeds), expected)
+
+
+def test_one_compiled_graph_serves_a_growing_cache():
+    """As in exported decoders, the total length is the width of the attention mask."""
+    model = parse(f"""
+        step (float[B, 1, 64] q, float[B, 1, 32] k, float[B, 1, 32] v, float[B, 2, P, 16] past_k,
+              float[B, 2, P, 16] past_v, int32[B] last, int64[B, T] mask)
+        => (float[B, 1, 64] y, float[B, 2, T, 16] keys, float[B, 2, T, 16] values)
+        <int64 one = {{1}}> {{
+            shape = Shape(mask)
+            width = Gather(shape, one)
+            total = Cast<to = 6>(width)
+            y, keys, values = com.microsoft.GroupQueryAttention
+                <num_heads = {HEADS}, kv_num_heads = {SHARED}>(q, k, v, past_k, past_v, last, total)
+        }}""")
+    run = compile_whole(onnx_fx.load(model))
+    for past, stance in (5, "default"), (9, "fail_on_recompile"):
+        feeds = [*operands(1, [past + 1] * 3, past)[:6], np.ones((3, past + 1), np.int64)]
+        with torch.compiler.set_stance(stance):
+            assert_same(run_module(run, feeds), run_onnxruntime(model, feeds))
 
 
 def test_gradients_are_right_and_the_cache_is_left_alone():
@@ -134,7 +163,9 @@ def test_refusals(attributes):
         onnx_fx.load(model)
 
 
-@pytest.mark.parametrize("positions", [np.int64([4]), np.int64([[2, 7, 1], [5, 0, 9]])], ids=["start", "each"])
+@pytest.mark.parametrize(
+    "positions", [np.int64([4]), np.int64([[2, 7, 1], [5, 0, 9]])], ids=["start", "each"]
+)
 @pytest.mark.parametrize(
     ("shape", "attributes"),
     [
@@ -143,6 +174,6 @@ def test_refusals(attributes):
         ((2, 3, 3 * WIDTH), {"num_heads": 2, "rotary_embedding_dim": WIDTH}),
     ],
 )
-def test_rotary_embedding(positions, shape, attributes):
+def test_rotary_embedding(check_operator, positions, shape, attributes):
     inputs = [Draw().floats(*shape), positions, *tables().values()]
     check_operator("RotaryEmbedding", inputs, **attributes)

@@ -8,7 +8,7 @@ import torch
 import onnx_fx
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same, to_torch
-from tests.support.microsoft import assert_same_but_for_ties, check_operator, microsoft_model
+from tests.support.microsoft import assert_same_but_for_ties, microsoft_model
 from tests.support.models import run_module, run_onnxruntime
 from tests.support.modes import compile_whole
 
@@ -23,18 +23,18 @@ def target(draw, dtype, size=0.03):
     return [draw.scales(size=size), dtype(np.iinfo(dtype).max - draw.rng.integers(110, 140))]
 
 
-def check_levels(op_type, inputs, **options):
+def check_levels(check_operator, op_type, inputs, **options):
     check_operator(op_type, inputs, assert_same_but_for_ties, **options)
 
 
 @each_byte_type
 @pytest.mark.parametrize("op_type", ["QLinearAdd", "QLinearMul"])
-def test_binary(op_type, dtype):
+def test_binary(check_operator, op_type, dtype):
     draw = Draw()
     inputs = [*quantised(draw, dtype, 9, 1, 8), *quantised(draw, dtype, 7, 8), *target(draw, dtype)]
     if dtype == np.int8:
         del inputs[7]
-    check_levels(op_type, inputs)
+    check_levels(check_operator, op_type, inputs)
 
 
 @each_byte_type
@@ -47,25 +47,33 @@ def test_binary(op_type, dtype):
         ("QLinearSoftmax", {"opset": 11, "axis": 2}),
         ("QLinearGlobalAveragePool", {}),
         ("QLinearGlobalAveragePool", {"channels_last": 1}),
-        ("QLinearAveragePool", {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1], "count_include_pad": 1}),
-        ("QLinearAveragePool", {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1, "channels_last": 1}),
+        (
+            "QLinearAveragePool",
+            {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1], "count_include_pad": 1},
+        ),
+        (
+            "QLinearAveragePool",
+            {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1, "channels_last": 1},
+        ),
     ],
     ids=str,
 )
-def test_unary(op_type, attributes, dtype):
+def test_unary(check_operator, op_type, attributes, dtype):
     draw = Draw()
     inputs = [*quantised(draw, dtype, 4, 5, 3, 4), *target(draw, dtype, 0.012)]
-    check_levels(op_type, inputs, **attributes)
+    check_levels(check_operator, op_type, inputs, **attributes)
 
 
-def test_concat_and_where():
+def test_concat_and_where(check_operator):
     draw = Draw()
     parts = [*quantised(draw, np.uint8, 9, 8), *quantised(draw, np.uint8, 9, 8)]
-    check_levels("QLinearConcat", [*target(draw, np.uint8), *parts], axis=-1)
-    check_levels("QLinearWhere", [draw.floats(9, 1) > 0, *parts, *target(draw, np.uint8)])
+    check_levels(check_operator, "QLinearConcat", [*target(draw, np.uint8), *parts], axis=-1)
+    check_levels(
+        check_operator, "QLinearWhere", [draw.floats(9, 1) > 0, *parts, *target(draw, np.uint8)]
+    )
 
 
-def test_channels_last():
+def test_channels_last(check_operator):
     draw = Draw()
     x = quantised(draw, np.uint8, 2, 6, 5, 3)
     inputs = [*x, *quantised(draw, np.uint8, 4, 3, 2, 2), *target(draw, np.uint8, 0.1)]
@@ -74,7 +82,7 @@ def test_channels_last():
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16])
-def test_quantize_and_dequantize(dtype):
+def test_quantize_and_dequantize(check_operator, dtype):
     draw = Draw()
     parameters = [draw.scales(3), draw.levels(dtype, 3)]
     check_operator("QuantizeLinear", [draw.floats(3, 4), *parameters], axis=0)
@@ -82,16 +90,22 @@ def test_quantize_and_dequantize(dtype):
 
 
 @pytest.mark.parametrize("columns", [(), (5,)])
-def test_products_with_a_float_result(columns):
+def test_products_with_a_float_result(check_operator, columns):
     draw = Draw()
     a, a_scale, a_zero = quantised(draw, np.uint8, 2, 3, 7)
-    b, b_scale, b_zero = draw.levels(np.uint8, 7, 5), draw.scales(*columns), draw.levels(np.uint8, *columns)
+    b, b_scale, b_zero = (
+        draw.levels(np.uint8, 7, 5),
+        draw.scales(*columns),
+        draw.levels(np.uint8, *columns),
+    )
     check_operator("MatMulIntegerToFloat", [a, b, a_scale, b_scale, a_zero, b_zero, draw.floats(5)])
-    check_operator("DynamicQuantizeMatMul", [draw.floats(2, 3, 7), b, b_scale, b_zero, draw.floats(5)])
+    check_operator(
+        "DynamicQuantizeMatMul", [draw.floats(2, 3, 7), b, b_scale, b_zero, draw.floats(5)]
+    )
 
 
 @pytest.mark.parametrize("to_levels", [False, True])
-def test_qgemm(to_levels):
+def test_qgemm(check_operator, to_levels):
     draw = Draw()
     inputs = quantised(draw, np.uint8, 7, 3)
     inputs += [draw.levels(np.uint8, 5, 7), draw.scales(5), draw.levels(np.uint8, 5)]
@@ -122,7 +136,7 @@ def lstm_inputs(directions, columns=(), full=True, steps=4):
         (lstm_inputs(1), {"activations": ["Sigmoid", "Softsign", "Relu"]}),
     ],
 )
-def test_dynamic_quantize_lstm(inputs, attributes):
+def test_dynamic_quantize_lstm(check_operator, inputs, attributes):
     check_operator("DynamicQuantizeLSTM", inputs, outputs=3, hidden_size=5, **attributes)
 
 
@@ -147,7 +161,13 @@ def n_bits(bits, zero_points=None, order=None, bias=None):
     }[zero_points]
     inputs = [draw.floats(2, 3, depth), draw.levels(np.uint8, columns, blocks, 2 * bits)]
     inputs += [draw.scales(columns * blocks), offsets, order, bias]
-    return inputs, {"K": depth, "N": columns, "bits": bits, "block_size": 16, "constant": range(1, 6)}
+    return inputs, {
+        "K": depth,
+        "N": columns,
+        "bits": bits,
+        "block_size": 16,
+        "constant": range(1, 6),
+    }
 
 
 @pytest.mark.parametrize(
@@ -158,7 +178,7 @@ def n_bits(bits, zero_points=None, order=None, bias=None):
         n_bits(4, "float", order=np.int32(Draw().rng.integers(0, 3, 40))),
     ],
 )
-def test_matmul_n_bits(case):
+def test_matmul_n_bits(check_operator, case):
     check_operator("MatMulNBits", case[0], **case[1])
 
 
@@ -175,11 +195,13 @@ def test_gradients_pass_four_bit_weights():
     inputs, options = n_bits(4, "packed")
     module = onnx_fx.load(microsoft_model("MatMulNBits", inputs, **options)[0]).double()
     assert not list(module.parameters())
-    assert torch.autograd.gradcheck(module, to_torch(inputs[0]).double().requires_grad_(), fast_mode=True)
+    assert torch.autograd.gradcheck(
+        module, to_torch(inputs[0]).double().requires_grad_(), fast_mode=True
+    )
 
 
 @pytest.mark.parametrize("quant_type", [0, 1])
-def test_matmul_bnb4(quant_type):
+def test_matmul_bnb4(check_operator, quant_type):
     draw = Draw()
     inputs = [np.eye(21, dtype=np.float32), draw.levels(np.uint8, 74), draw.scales(10, size=50)]
     check_operator("MatMulBnb4", inputs, K=21, N=7, block_size=16, quant_type=quant_type)
@@ -195,7 +217,7 @@ def test_matmul_bnb4(quant_type):
         (ml_dtypes.int4, {"gather_axis": 1}),
     ],
 )
-def test_gather_block_quantized(dtype, attributes, has_zero_points):
+def test_gather_block_quantized(check_operator, dtype, attributes, has_zero_points):
     draw, per_element = Draw(), 8 // attributes.get("bits", 8)
     data = draw.levels(np.uint8, 5, 48 // per_element).astype(dtype)
     inputs = [data, np.int64([[4, 0], [-1, 2]]), draw.scales(5, 3)]

@@ -18,7 +18,7 @@ from tests.support import real_models, small_networks
 from tests.support.cases import as_outputs, assert_same, to_torch
 from tests.support.microsoft import microsoft_model
 from tests.support.models import run_module
-from tests.support.modes import compile_whole
+from tests.support.modes import MODES, compile_whole
 from tests.support.small_networks import Classifier, Encoder, Tagger
 
 
@@ -83,7 +83,10 @@ STEPS = {
     ),
     "qdq_float_weights": functools.partial(static, extra_options={"AddQDQPairToWeight": True}),
     "operators": functools.partial(
-        static, quant_format=QuantFormat.QOperator, activation_type=QuantType.QUInt8, per_channel=True
+        static,
+        quant_format=QuantFormat.QOperator,
+        activation_type=QuantType.QUInt8,
+        per_channel=True,
     ),
     "four_bits": functools.partial(four_bits, op_types_to_quantize=("MatMul", "Gather")),
 }
@@ -140,14 +143,24 @@ def case(network, steps, operators):
         case(Tagger, "dynamic_by_channel", "DynamicQuantizeLSTM"),
     ],
 )
-def test_small_networks(network, steps, operators, exported, tmp_path):
+def test_small_networks(network, steps, operators, modes, exported, tmp_path):
     path = write(exported(network), steps, network.feeds, tmp_path)
     assert operators <= {node.op_type for node in onnx.load(path).graph.node}
     rounds = any(step.startswith(("dynamic", "qdq", "operators")) for step in steps.split())
     module = onnx_fx.load(path)
-    for seed, run in enumerate([module, torch.jit.script(module), compile_whole(module)]):
-        feeds = network.feeds(seed)
-        (assert_alike if rounds else assert_same)(run_module(run, feeds), expected(path, feeds))
+    compare = assert_alike if rounds else assert_same
+    for run in (MODES[mode](module) for mode in modes):
+        for feeds in map(network.feeds, (0, 1)):
+            compare(run_module(run, feeds), expected(path, feeds))
+
+
+@pytest.mark.parametrize("steps", ["fuse", "fuse dynamic"])
+def test_one_compiled_graph_serves_every_size(steps, exported, tmp_path):
+    path = write(exported(Encoder), steps, Encoder.feeds, tmp_path)
+    run = compile_whole(onnx_fx.load(path))
+    run_module(run, Encoder.feeds(1))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_alike(run_module(run, Encoder.feeds(4)), expected(path, Encoder.feeds(4)))
 
 
 def gradients(path, feeds, dtype=torch.float32):
@@ -166,9 +179,15 @@ def norm(tensors):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
 @pytest.mark.parametrize(
     ("network", "step", "tolerance"),
-    [(Encoder, "fuse", 0.01), (Classifier, "optimise", 0.01), (Classifier, "qdq_float_weights", 0.1)],
+    [
+        (Encoder, "fuse", 0.01),
+        (Classifier, "optimise", 0.01),
+        (Classifier, "qdq_float_weights", 0.1),
+    ],
 )
-def test_gradients_follow_those_of_the_original(network, step, tolerance, dtype, exported, tmp_path):
+def test_gradients_follow_those_of_the_original(
+    network, step, tolerance, dtype, exported, tmp_path
+):
     path, feeds = write(exported(network), step, network.feeds, tmp_path), network.feeds(0)
     original, written = gradients(exported(network), feeds), gradients(path, feeds, dtype)
     if step == "qdq_float_weights":  # the biases are stored as integers

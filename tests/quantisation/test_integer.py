@@ -12,7 +12,7 @@ from onnx_fx.ops.quantisation import products
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same, to_torch
 from tests.support.models import check_node, node_model, parse, run_module, run_reference
-from tests.support.modes import check_in_every_mode
+from tests.support.modes import check_in_modes
 
 BYTES = [np.uint8, np.int8]
 CONVOLUTIONS = [
@@ -122,10 +122,10 @@ def test_qlinear_matmul_of_float8():
 
 
 def test_scripted_and_compiled():
-    check_in_every_mode(*node_model("QLinearMatMul", qlinear_matmul_inputs(np.uint8, (4,)), 21))
+    check_in_modes(*node_model("QLinearMatMul", qlinear_matmul_inputs(np.uint8, (4,)), 21))
     for x_shape, w_shape, attributes in CONVOLUTIONS[:2] + CONVOLUTIONS[4:5]:
         inputs = [Draw().levels(np.uint8, *shape) for shape in (x_shape, w_shape, ())]
-        check_in_every_mode(*node_model("ConvInteger", inputs, 10, constant=[1], **attributes))
+        check_in_modes(*node_model("ConvInteger", inputs, 10, constant=[1], **attributes))
 
 
 def test_other_devices_get_no_integer_product():

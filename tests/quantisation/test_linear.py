@@ -13,7 +13,7 @@ from onnx_fx.ops.quantisation.packed import BLOCKS
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same
 from tests.support.models import check_node, node_model, run_module, run_reference
-from tests.support.modes import check_in_every_mode
+from tests.support.modes import check_in_modes
 
 VERSIONS = [10, 13, 19, 21, 23, 24, 25, 28]
 LEVEL_TYPES = "UINT8 INT8 UINT16 INT16 UINT4 INT4 UINT2 INT2 FLOAT4E2M1 FLOAT6E2M3 FLOAT6E3M2"
@@ -132,8 +132,8 @@ def test_scripted_and_compiled():
         ("QuantizeLinear", draw.floats(2, 5)),
         ("DequantizeLinear", draw.levels(np.int8, 2, 5)),
     ):
-        check_in_every_mode(*node_model(op_type, [x, *parameters], 21, block_size=2))
-    check_in_every_mode(*node_model("DynamicQuantizeLinear", [draw.floats(2, 5)], 11, outputs=3))
+        check_in_modes(*node_model(op_type, [x, *parameters], 21, block_size=2))
+    check_in_modes(*node_model("DynamicQuantizeLinear", [draw.floats(2, 5)], 11, outputs=3))
 
 
 def packed_model(name):
@@ -154,4 +154,4 @@ def test_packed_formats(name):
 
 
 def test_packed_weights_compile():
-    check_in_every_mode(*packed_model("q4_k"), oracle=run_reference)
+    check_in_modes(*packed_model("q4_k"), oracle=run_reference)

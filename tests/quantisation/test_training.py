@@ -108,10 +108,13 @@ def test_the_range_of_small_types(level_type, limit):
 
 
 def test_a_dynamic_range_clamps_nothing():
-    model = parse("""dynamic (float[N] x) => (float[N] y) {
+    model = parse(
+        """dynamic (float[N] x) => (float[N] y) {
         q, s, z = DynamicQuantizeLinear(x)
         y = DequantizeLinear(q, s, z)
-    }""", 21)
+    }""",
+        21,
+    )
     x = Draw().floats(9)
     outputs, gradient = forward_and_gradient(onnx_fx.load(model), x)
     assert_same(outputs, run_reference(model, {"x": x}), rtol=0, atol=0)

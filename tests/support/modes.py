@@ -12,8 +12,10 @@ def compile_whole(module, backend="eager"):
     return torch.compile(module, backend=backend, fullgraph=True, dynamic=True)
 
 
-def check_in_every_mode(model, feeds, oracle=run_onnxruntime, compare=assert_same):
-    """Eagerly, scripted, and compiled as one graph with dynamic sizes."""
+MODES = {"eager": lambda module: module, "scripted": torch.jit.script, "compiled": compile_whole}
+
+
+def check_in_modes(model, feeds, oracle=run_onnxruntime, compare=assert_same, modes=MODES):
     module, expected = onnx_fx.load(model), oracle(model, feeds)
-    for run in (module, torch.jit.script(module), compile_whole(module)):
-        compare(run_module(run, feeds), expected)
+    for mode in modes:
+        compare(run_module(MODES[mode](module), feeds), expected)

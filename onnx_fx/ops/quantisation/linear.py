@@ -55,7 +55,7 @@ def _nearest_levels(
         if offset is not None:
             steps = steps - (0.0 - offset)  # unlike a sum, this keeps the sign of a zero
         return to_small_float(steps, dtype, onnx_type, saturate).to(steps.dtype), steps
-    unlimited = steps.round() if offset is None else steps.round() + offset
+    unlimited = steps.round() if offset is None else steps.round().add_(offset)
     low, high = integer_limits(dtype, onnx_type)
     if high > 1 << 24:
         unlimited = unlimited.double()

@@ -94,9 +94,7 @@ def _scaled(scales: Tensor, levels: Tensor, minima: Tensor | None = None) -> Ten
 
 def _linear(blocks: Tensor, format: str) -> Tensor:
     if format == "q8_k":
-        return _float(_integers(blocks[:, :4], 4, 8), 8, 23) * _signed(
-            blocks[:, 4:260]
-        )
+        return _float(_integers(blocks[:, :4], 4, 8), 8, 23) * _signed(blocks[:, 4:260])
     scale = _half(blocks, 0)
     if format == "q1_0":
         return scale * (2 * unpack_bits(blocks[:, 2:], 1) - 1)

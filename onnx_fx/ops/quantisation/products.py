@@ -99,7 +99,9 @@ def level_conv(
     w_offset = w.new_zeros([]) if w_zero is None else spread(w_zero, w, 0)
     if not torch.jit.is_scripting():  # noqa: SIM102
         fits_float32 = certainly(product(list(w.shape[1:])) * 255 * 255 < 1 << 24)
-        if fits_float32 and _has_fast_kernels(x) and not torch.is_autocast_enabled("cpu"):
+        # Without oneDNN, torch may choose a Winograd kernel, which is not exact.
+        is_direct = torch._C._get_mkldnn_enabled() and not torch.is_autocast_enabled("cpu")
+        if fits_float32 and is_direct and _has_fast_kernels(x):
             x, w = x.float() - x_offset, w.float() - w_offset
             return conv(x, w, None, auto_pad, dilations, group, None, pads, strides).int()
     rank, kernel = x.dim() - 2, list(w.shape[2:])
