@@ -24,6 +24,12 @@ def _has_fast_kernels(x: Tensor) -> bool:
     return HAS_VNNI and x.is_cpu and not is_recorded and not x.is_floating_point()
 
 
+@torch.compiler.assume_constant_result
+def _convolves_exactly() -> bool:
+    """Without oneDNN, torch may choose a Winograd kernel. Autocast rounds the result."""
+    return bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+
+
 def _signed(x: Tensor, zero_point: Tensor | None) -> tuple[Tensor, Tensor]:
     """The same differences, between int8 levels and an int32 zero point."""
     offset = x.new_zeros([], dtype=torch.int32) if zero_point is None else zero_point.int()
@@ -99,9 +105,7 @@ def level_conv(
     w_offset = w.new_zeros([]) if w_zero is None else spread(w_zero, w, 0)
     if not torch.jit.is_scripting():  # noqa: SIM102
         fits_float32 = certainly(product(list(w.shape[1:])) * 255 * 255 < 1 << 24)
-        # Without oneDNN, torch may choose a Winograd kernel, which is not exact.
-        is_direct = torch._C._get_mkldnn_enabled() and not torch.is_autocast_enabled("cpu")
-        if fits_float32 and is_direct and _has_fast_kernels(x):
+        if fits_float32 and _has_fast_kernels(x) and _convolves_exactly():
             x, w = x.float() - x_offset, w.float() - w_offset
             return conv(x, w, None, auto_pad, dilations, group, None, pads, strides).int()
     rank, kernel = x.dim() - 2, list(w.shape[2:])
