@@ -18,6 +18,11 @@ def bodies(node: ir.Node) -> Iterator[tuple[str, ir.Graph]]:
             yield name, attribute.value
 
 
+def is_gradient(node: ir.Node) -> bool:
+    """Whether this is a Gradient node, to which reading has given what it differentiates."""
+    return (node.domain, node.op_type) == (INTERNAL, "Gradient") and "body" in node.attributes
+
+
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     """The graph and every body in it, outer ones first."""
     found = [graph]

@@ -47,6 +47,8 @@ def problems(graph: ir.Graph) -> list[str]:
     """One line for each kind of node that cannot be converted."""
     found: defaultdict[tuple[str, str], list[ir.Node]] = defaultdict(list)
     for node in graphs.all_nodes(graph):
+        if graphs.is_gradient(node):
+            continue
         if BORROWED in node.meta:
             continue
         name = f"{node.domain}::{node.op_type}" if node.domain else node.op_type

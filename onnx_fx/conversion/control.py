@@ -19,6 +19,7 @@ from onnx_fx.errors import ModelError
 from onnx_fx.ops import sequence, sizes
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.generated import Body
+from onnx_fx.runtime.gradient import Gradient
 
 ConvertGraph = Callable[[Scope, ir.Graph, Sequence[Symbol]], list[Symbol]]
 
@@ -201,7 +202,24 @@ def _sequence_map(
     return _scan_body(scope, node, [], scanned, inner, convert(inner, body, arguments))
 
 
-_RULES = {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _sequence_map}
+def _gradient(
+    scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGraph
+) -> list[Symbol]:
+    body, inner = node.attributes["body"].as_graph(), Scope(nn.Module(), scope)
+    results = convert(inner, body, [inner.parameter(value.name, Tensor) for value in body.inputs])
+    module = Gradient(_body(inner, list(map(inner.value, results))))
+    given, count = tuple(map(scope.value, inputs)), len(node.outputs)
+    call = scope.call_child(_name(node), module, given[:count], (*given[count:], *inner.captures))
+    return scope.unpack(call, node.outputs)
+
+
+_RULES = {
+    "Gradient": _gradient,
+    "If": _if,
+    "Loop": _loop,
+    "Scan": _scan,
+    "SequenceMap": _sequence_map,
+}
 
 
 def call_control(

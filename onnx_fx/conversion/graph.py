@@ -65,7 +65,7 @@ class _Converter:
         return self._symbols[value]
 
     def _node(self, scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Symbol]:
-        if is_standard(node, *graphs.CONTROL_FLOW):
+        if is_standard(node, *graphs.CONTROL_FLOW) or graphs.is_gradient(node):
             return control.call_control(scope, node, inputs, self.graph)
         for way in _WAYS:
             if (results := way(scope, node, inputs)) is not None:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnx_fx import dtypes
+from onnx_fx.graphs import INTERNAL
 from onnx_fx.ops.precision import at_least_float32
-from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.registry import choices, ignores, op
 from onnx_fx.ops.tracing import certainly
 
 
@@ -161,6 +162,21 @@ def attention(
         y, steps = _attend_in_steps(query, k, v, bias, scale, softcap, softmax_precision)
         scores = steps[qk_matmul_output_mode].to(q.dtype)
     return join_heads(y) if q.dim() == 3 else y, k, v, scores
+
+
+@op("AttentionScores", INTERNAL)
+@ignores("softmax_precision")
+def attention_scores(
+    q: Tensor, k: Tensor, output_dtype: torch.dtype, scale: float | None = None
+) -> Tensor:
+    """What comes before FlexAttention's own graphs."""
+    return _scores(q, k, scale).to(output_dtype)
+
+
+@op("WeighValues", INTERNAL)
+def weigh_values(weights: Tensor, v: Tensor) -> Tensor:
+    """What comes after them."""
+    return (weights @ share_heads(v, weights.size(1)).to(weights.dtype)).to(v.dtype)
 
 
 @op("RotaryEmbedding", since=23)

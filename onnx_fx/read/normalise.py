@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.errors import InputError, ModelError
+from onnx_fx.read import preview
 from onnx_fx.read.function_bodies import expand_function_bodies
 from onnx_fx.read.inference import infer
 from onnx_fx.read.inlining import inlined
@@ -25,6 +26,7 @@ def normalised(original: ir.Model, outputs: Sequence[str] | None) -> ir.Model:
         graph.sort()
     except ValueError as error:
         raise ModelError(f"the graph has a cycle, at or before {_first_early(graph)}") from error
+    preview.attach_gradient_bodies(graph)
     if outputs is not None:
         _cut(graph, outputs)
     graphs.drop_dead_nodes(graph)
@@ -33,6 +35,8 @@ def normalised(original: ir.Model, outputs: Sequence[str] | None) -> ir.Model:
     ports = [*graph.inputs, *graph.outputs]
     graph.meta["declared_shapes"] = {v.name: v.meta.get("expected_shape") for v in ports}
     infer(graph)
+    if preview.spell_out_flex_attention(graph):
+        infer(graph)
     expand_function_bodies(graph)
     return model
 

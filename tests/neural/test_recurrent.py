@@ -27,7 +27,6 @@ LAYERS = {
     "default_gru": ("GRU", {"direction": "bidirectional"}),
     "rnn": ("RNN", {}),
 }
-FUSED = ("lstm", "bidirectional_lstm", "torch_gru", "rnn")
 
 
 def _operands(kind, steps, batch, direction, hidden=HIDDEN):
@@ -184,9 +183,8 @@ def test_compiled_gradients_match_eager_ones(name, lengths):
     assert_same(*results)
 
 
-@pytest.mark.parametrize(
-    "name", ["default_gru", *(pytest.param(name, marks=pytest.mark.slow) for name in FUSED)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
 def test_export_keeps_the_length_dynamic(name):
     model, feeds = _layer(name, 7)
     module, args = onnx_fx.load(model), tuple(to_torch([*feeds.values()]))
