@@ -1,7 +1,7 @@
 """Tensors whose data is in other files: checked at load, and read only when asked for."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,18 +9,20 @@ import onnx_ir as ir
 from onnx_fx import graphs
 from onnx_fx.errors import ModelError
 
+Attributes = MutableMapping[str, ir.Attr]
+
 GIT_LFS = b"version https://git-lfs"
 GIT_LFS_ADVICE = "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
 # A mapping keeps a file descriptor, and later stages hold on to many small arrays.
 _MAX_COPIED_BYTES = 2**20
 
 
-def _holders(model: ir.Model) -> Iterator[tuple[ir.Graph, list[dict[str, ir.Attr]]]]:
+def _holders(model: ir.Model) -> Iterator[tuple[ir.Graph, list[Attributes]]]:
     """Each graph, with the attributes of its nodes, and a function's with its defaults."""
-    yield from ((f.graph, [f.attributes]) for f in model.functions.values())  # type: ignore[list-item]
+    yield from ((f.graph, [f.attributes]) for f in model.functions.values())
     for root in [model.graph, *(function.graph for function in model.functions.values())]:
         for graph in graphs.all_graphs(root):
-            yield graph, [node.attributes for node in graph]  # type: ignore[misc]
+            yield graph, [node.attributes for node in graph]
 
 
 def _holds_tensor(attribute: ir.Attr) -> bool:

@@ -154,7 +154,7 @@ class _Inliner:
         while not value.name or value.name in graph.initializers:
             value.name = f"{value.name}_{len(graph.initializers)}"
         value.const_value, value.type = tensor, ir.TensorType(tensor.dtype)
-        value.shape = ir.Shape(tensor.shape)
+        value.shape = ir.Shape(tensor.shape.numpy())
         graph.register_initializer(value)
 
     def _lookup(self, source: ir.Value | None, scope: _Scope, reader: str) -> ir.Value | None:
@@ -216,8 +216,8 @@ class _Inliner:
                 given[name] = attribute, scope
             elif not scope.prefix:
                 raise ModelError(f"{place}: {name!r} refers to an attribute outside any function")
-            elif attribute.ref_attr_name in scope.attributes:
-                given[name] = scope.attributes[attribute.ref_attr_name]
+            elif found := scope.attributes.get(attribute.ref_attr_name or ""):
+                given[name] = found
         if (function := self._function(source, scope.opsets)) is not None:
             prefix = f"{scope.prefix}{source.name or source.op_type}/"
             inner = _Scope(ChainMap(), self.opsets | _opsets(function.opset_imports), given, prefix)

@@ -46,7 +46,7 @@ def messages(root: Any) -> Iterator[Any]:
         if depth > _MAX_MESSAGE_DEPTH:
             raise UnsupportedError(TOO_DEEP)
         yield message
-        for name, repeated in _fields(type(message), "MESSAGE"):
+        for name, repeated in _fields(message.__class__, "MESSAGE"):
             if repeated:
                 pending += [(part, depth + 1) for part in getattr(message, name)]
             elif message.HasField(name):
@@ -55,7 +55,7 @@ def messages(root: Any) -> Iterator[Any]:
 
 def _decode_text(message: Any) -> None:
     """Protobuf gives bytes for text that is not UTF-8, such as names in a local encoding."""
-    for name, repeated in _fields(type(message), "STRING"):
+    for name, repeated in _fields(message.__class__, "STRING"):
         text = getattr(message, name)
         if isinstance(text, bytes):
             setattr(message, name, text.decode(errors="backslashreplace"))

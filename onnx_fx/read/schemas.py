@@ -68,7 +68,7 @@ def kind_of(onnx_type: Any) -> str | None:
     return "floats" if onnx_type.dtype.is_floating_point() else "integers"
 
 
-def _formals(parameters: list[onnx.defs.OpSchema.FormalParameter]) -> list[Formal]:
+def _formals(parameters: Collection[onnx.defs.OpSchema.FormalParameter]) -> list[Formal]:
     return [
         Formal(
             p.name,
@@ -89,7 +89,7 @@ def _schema(domain: str, name: str, version: int) -> Schema | None:
     while not onnx.defs.has(name, version, domain):
         version += 1
     schema = onnx.defs.get_schema(name, version, domain)
-    types = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+    types = {name: attribute.type.value for name, attribute in schema.attributes.items()}
     required = [name for name, attribute in schema.attributes.items() if attribute.required]
     return Schema(schema, _formals(schema.inputs), _formals(schema.outputs), types, required)
 

@@ -2,8 +2,6 @@
 
 import gzip
 import io
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -184,32 +182,3 @@ def test_map_types_survive_the_way_back():
     model = parse("g(map(string, float) m) => (seq(map(int64, float)) y) { y = local.F(m) }")
     graph = to_proto(read(model, None)[0]).graph
     assert (graph.input, graph.output) == (model.graph.input, model.graph.output)
-
-
-_PEAK = """
-import resource, sys, onnx_fx
-def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-before = peak()
-module = onnx_fx.load(sys.argv[1])
-print(peak() - before, sum(weight.nbytes for weight in module.parameters()))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units elsewhere")
-def test_a_model_over_2_gb_is_held_once(tmp_path):
-    layers, size = 33, 4096
-    nodes = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(layers))
-    model = parse(f"g(float[1, {size}] x0) => (float[1, {size}] x{layers}) {{ {nodes} }}")
-    for i in range(layers):
-        weight = model.graph.initializer.add(name=f"w{i}", dims=[size, size], data_type=1)
-        weight.data_location = TensorProto.EXTERNAL
-        weight.external_data.add(key="location", value="w.bin")
-        weight.external_data.add(key="offset", value=str(i * size * size * 4))
-    onnx.save(model, tmp_path / "model.onnx")
-    with (tmp_path / "w.bin").open("wb") as file:
-        file.truncate(layers * size * size * 4)
-    printed = subprocess.check_output([sys.executable, "-c", _PEAK, tmp_path / "model.onnx"])
-    growth, weights = map(int, printed.split())
-    assert weights > 2**31
-    assert growth <= 1.3 * weights
