@@ -65,7 +65,7 @@ def _hoist(schedule: Schedule, known: Known, state: Known, count: int) -> None:
 
 def run_schedule(
     schedule: Schedule,
-    run_core: Runner,
+    run_core: Runner | None,
     count: int,
     initial: Values,
     scanned: Values,
@@ -89,7 +89,7 @@ def run_schedule(
         if schedule.batches:
             _hoist(schedule, chunk, state, len(steps))
         new_rows = [[chunk.get(node)] for node in schedule.rows]
-        if schedule.core:
+        if schedule.core and run_core:
             inputs = schedule.core.inputs[1 + len(schedule.open_states) :]
             final, core_rows, stopped = run_core(
                 steps,

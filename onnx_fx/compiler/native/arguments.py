@@ -42,3 +42,14 @@ def split_numbers(types: Types, numbers: Sequence[Any]) -> tuple[list[list[Any]]
     for shape in shapes[types.state_count :][: types.scanned_count]:
         shape.insert(0, numbers[CAPACITY])
     return shapes, list(rest)
+
+
+def steady_growth(history: list[Arguments]) -> tuple[int, ...] | None:
+    """How each number changes at a step, if the latest steps agree on that."""
+    changes = [
+        tuple(new - old for old, new in zip(a.sizes, b.sizes)) if a.types == b.types else None
+        for a, b in zip(history, history[1:])
+    ]
+    if not changes or (last := changes[-1]) is None:
+        return None
+    return (1, 1, 0, *last) if not any(last) or changes == [last, last] else None

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.compiler.native.arguments import Arguments, Types
+from onnx_fx.compiler.native.arguments import Arguments, Types, steady_growth
 from onnx_fx.compiler.native.family import Family, Run
 from onnx_fx.compiler.packing import Packed
 from onnx_fx.compiler.steps import Blocks, Outcome, Step, Values, add_rows, run_steps
@@ -68,7 +68,7 @@ class NativeRunner:
                 family, history = self._family(arguments.types), [*history[-2:], arguments]
                 numbers = (steps.start, 0, capacity, *arguments.sizes)
                 run = family.run_from(numbers)
-                if run is None and (growth := _steady_growth(history)):
+                if run is None and (growth := steady_growth(history)):
                     ahead = min(_LOOKAHEAD, capacity - 1)
                     if misses >= _MISSES_BEFORE_SPECIAL_KERNEL or family.failures:
                         ahead = 0
@@ -88,14 +88,3 @@ class NativeRunner:
             steps = steps[done:]
             scanned = tuple(rows[done:] for rows in scanned) if steps else ()
         return Outcome(state, collected, stopped)
-
-
-def _steady_growth(history: list[Arguments]) -> tuple[int, ...] | None:
-    """How each number changes at a step, if the latest steps agree on that."""
-    changes = [
-        tuple(new - old for old, new in zip(a.sizes, b.sizes)) if a.types == b.types else None
-        for a, b in zip(history, history[1:])
-    ]
-    if not changes or (last := changes[-1]) is None:
-        return None
-    return (1, 1, 0, *last) if not any(last) or changes == [last, last] else None
