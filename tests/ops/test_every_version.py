@@ -8,7 +8,6 @@ import contextlib
 import functools
 
 import onnx
-import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_errors
 
 from onnx_fx import backend
