@@ -6,7 +6,7 @@ An attribute goes to the parameter of its name. The annotation says in which for
 | Annotation | Gets |
 |---|---|
 | `Tensor`, or none | a tensor; for an attribute, a buffer (without annotation, the plain value) |
-| `int`, `float`, `bool`, `list[int]`, `list[float]` | literals, size arithmetic, or at last a read |
+| `int`, `float`, `bool`, `list[int]`, `list[float]` | literals, size arithmetic, or else a read |
 | `list[Tensor]` | a sequence, or all remaining inputs of a variadic operator |
 | `np.ndarray` | a tensor of strings; for an attribute, an array that stays on the host |
 | `torch.dtype` | the type that an attribute names, following `.half()` and `.double()` |
@@ -128,9 +128,7 @@ def _assign_inputs(
         if name is None or name in assigned:
             if symbol is None:
                 continue
-            raise ModelError(
-                f"the operator does not take input {index}, {node.inputs[index].name!r}"
-            )  # type: ignore[union-attr]
+            raise ModelError(f"the operator does not take an input at position {index}")
         parameter = signature.parameters[name]
         if index < len(formal):
             several = formal[index].option == _VARIADIC

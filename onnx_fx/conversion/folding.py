@@ -18,8 +18,10 @@ from onnx_fx.ops.registry import is_standard
 MAX_FOLDED = 1024
 
 # Operators that only move the elements of their first input, or for Concat of all inputs.
-MOVING = ("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile")
-MOVING += ("Transpose", "Unsqueeze")
+MOVING = (
+    *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze"),
+    *("Tile", "Transpose", "Unsqueeze"),
+)
 _FOLDED = (
     *MOVING,
     *("Abs", "Add", "And", "Cast", "CastLike", "Ceil", "ConstantOfShape", "Div", "Equal", "Floor"),

@@ -21,6 +21,7 @@ from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.symbols import (
     LARGE_SIZE,
     MAX_SCALARS,
+    WHOLE_FLOATS,
     Constant,
     IntList,
     Scalars,
@@ -85,7 +86,7 @@ def _element(scope: Scope, values: IntList, index: Any) -> fx.Node:
 
 
 def _unpack(scope: Scope, values: IntList, shape: list[int]) -> Scalars:
-    """The elements of a list that the node itself requires to have this shape."""
+    """The elements of a list that must have this shape, which is checked when it runs."""
     checked = _taken(scope, values, sizes.exactly, math.prod(shape))
     items = [_element(scope, checked, index) for index in range(math.prod(shape))]
     return Scalars(np.array(items, dtype=object).reshape(shape), values.dtype)
@@ -159,7 +160,9 @@ def _slice(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
     values, attributes = inputs[0], read_attributes(node)
     if not isinstance(values, IntList):
         return None
-    given = [_as_list(scope, symbol) if symbol is not None else [] for symbol in inputs[1:]]
+    given: list[Any] = [
+        _as_list(scope, symbol) if symbol is not None else [] for symbol in inputs[1:]
+    ]
     starts, ends, axes, steps = (given + [[]] * 4)[:4]
     starts, ends = attributes.get("starts", starts), attributes.get("ends", ends)
     if not all(isinstance(bound, list) and len(bound) == 1 for bound in (starts, ends)):
@@ -174,7 +177,7 @@ def _concat(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
     parts = [_as_list(scope, symbol) for symbol in inputs] if lists else [None]
     if any(part is None for part in parts):
         return None
-    joined = functools.reduce(
+    joined: Any = functools.reduce(
         lambda a, b: (
             a + b
             if isinstance(a, list) and isinstance(b, list)
@@ -187,7 +190,14 @@ def _concat(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
 
 def _cast(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
     values, to = inputs[0], node.outputs[0].dtype
-    if not isinstance(values, IntList) or to not in _INTEGERS or not _fits(values, to):
+    if not isinstance(values, IntList) or to is None or not _fits(values, to):
+        return None
+    if to in WHOLE_FLOATS and values.dtype in _INTEGERS and magnitude(values) <= LARGE_SIZE:
+        # Only scalars can be floats, as they must be to scale a size.
+        length = node.outputs[0].shape and node.outputs[0].shape[0]
+        if isinstance(length, int) and 0 < length <= MAX_SCALARS:
+            return Scalars(_unpack(scope, values, [length]).items, to)
+    if to not in _INTEGERS:
         return None
     return IntList(values.node, to, values.shape_of)
 

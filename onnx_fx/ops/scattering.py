@@ -54,7 +54,8 @@ def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, reduction: str = 
     coordinates = list(indices.unbind(-1))
     depth = len(coordinates)
     if depth > 0 and reduction in ("none", "add"):
-        result = torch.index_put(carried(data), coordinates, carried(updates), reduction == "add")
+        adds = reduction == "add"
+        result = torch.ops.aten.index_put(carried(data), coordinates, carried(updates), adds)
         return restored(result, data)
     dims, tuples = list(data.shape), list(indices.shape)[:-1]
     rows, width, count = product(dims[:depth]), product(dims[depth:]), product(tuples)

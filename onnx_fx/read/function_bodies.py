@@ -1,5 +1,7 @@
 """Spell out the operators that we do not define, by the function bodies in ONNX's schemas."""
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -20,7 +22,7 @@ def _type_bytes(value: ir.Value | None) -> bytes:
     return proto.SerializeToString()
 
 
-def _body_bytes(node: ir.Node, schema: onnx.defs.OpSchema) -> bytes:
+def _body_bytes(node: ir.Node, schema: Any) -> bytes:
     """The newest body that the node's opset allows. Empty if there is none for this node."""
     fixed, built = schema.function_opset_versions, schema.context_dependent_function_opset_versions
     version = max((v for v in [*fixed, *built] if v <= (node.version or 1)), default=None)

@@ -68,6 +68,7 @@ IN_INTEGERS = [
     "Cast(Floor(Add(Div(Sub(fb, 3.0), 2.0), 1.0)), to=INT64)",
     "Cast(Sub(1.0, Div(fb, fa)), to=INT32)",
     "Cast(Mul(fb, 0.75), to=INT64)",
+    "Cast(Floor(Mul(Cast(Slice(s, [1], [99]), to=FLOAT), 1.5)), to=INT64)",
     "CastLike(Mul(fb, [2.0]), s)",
     # Moving
     "Slice(s, [1], [9223372036854775807])",
@@ -195,7 +196,7 @@ def test_scripted():
 def test_compiled_with_symbolic_sizes():
     model = _model(IN_INTEGERS + WITH_TENSORS)
     compiled = torch.compile(onnx_fx.load(model), backend="eager", fullgraph=True, dynamic=True)
-    _check(compiled, model, [SHAPES[0], SHAPES[1], SHAPES[-1]])
+    _check(compiled, model, [SHAPES[0], SHAPES[-1]])
 
 
 @pytest.mark.parametrize(

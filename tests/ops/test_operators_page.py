@@ -1,4 +1,4 @@
-"""docs/operators.md lists what the registry holds, and that is all of ONNX."""
+"""docs/operators.md lists what the registry holds."""
 
 import onnx
 
@@ -12,11 +12,12 @@ def test_page_is_current():
     assert generate_operators.PAGE.read_text() == generate_operators.page(), advice
 
 
-def test_every_version_has_a_definition():
+def test_every_version_but_gradient_has_a_definition():
     missing = [
         (schema.domain, schema.name, schema.since_version)
         for schema in onnx.defs.get_all_schemas_with_history()
         if registry.find(schema.domain, schema.name, schema.since_version) is None
         and schema.name not in STRUCTURAL
     ]
-    assert missing == []
+    # Training goes through torch's autograd instead.
+    assert missing == [("ai.onnx.preview.training", "Gradient", 1)]
