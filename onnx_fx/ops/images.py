@@ -52,8 +52,8 @@ def decode_image(encoded_stream: Tensor, pixel_format: str = "RGB") -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102
         if opaque.is_writing_onnx():
             height, width = opaque.unknown_size(encoded_stream), opaque.unknown_size(encoded_stream)
-            inputs, attributes = [encoded_stream], {"pixel_format": pixel_format}
-            shape = [height, width, channels]
+            attributes: dict[str, Any] = {"pixel_format": pixel_format}
+            inputs, shape = [encoded_stream], [height, width, channels]
             return symbolic("ImageDecoder", inputs, attributes, dtype=torch.uint8, shape=shape)
     image = torch.ops.onnx_fx.decode_image(encoded_stream, channels)
     return image.flip(2) if pixel_format == "BGR" else image

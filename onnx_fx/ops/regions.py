@@ -120,7 +120,7 @@ def roi_align(
     options = (transformation, mode, output_height, output_width, sampling_ratio, spatial_scale)
     if not torch.jit.is_scripting():
         if opaque.is_writing_onnx():
-            attributes = dict(zip(_ALIGN_ATTRIBUTES, options))
+            attributes: dict[str, Any] = dict(zip(_ALIGN_ATTRIBUTES, options))
             shape = _pooled_shape(x, rois, [output_height, output_width])
             inputs = [x, rois.to(x.dtype), batch_indices]
             return symbolic("RoiAlign", inputs, attributes, dtype=x.dtype, shape=shape)

@@ -1,5 +1,7 @@
 """Choosing among boxes that overlap."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from onnx_fx.ops.registry import choices, op
 
 
 def _choose_boxes(
-    corners: np.ndarray, candidates: np.ndarray, limit: int, threshold: np.floating
+    corners: np.ndarray, candidates: np.ndarray, limit: int, threshold: np.ndarray
 ) -> list[int]:
     """Keep the best candidate and drop those that overlap it, until none is left."""
     chosen: list[int] = []
@@ -66,7 +68,7 @@ def non_max_suppression(
     if not torch.jit.is_scripting():  # noqa: SIM102
         if opaque.is_writing_onnx():
             inputs = [boxes, scores, max_output_boxes_per_class, iou_threshold, score_threshold]
-            attributes = {"center_point_box": center_point_box}
+            attributes: dict[str, Any] = {"center_point_box": center_point_box}
             shape = [opaque.unknown_size(scores), 3]
             return symbolic("NonMaxSuppression", inputs, attributes, dtype=torch.long, shape=shape)
     a, b = at_least_float32(boxes.detach()).chunk(2, 2)

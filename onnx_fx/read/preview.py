@@ -1,4 +1,4 @@
-"""The two operators of the preview domains that refer to graphs, in forms that later stages know."""
+"""Bring FlexAttention and Gradient, which refer to graphs, into forms that later stages know."""
 
 from typing import Any
 

@@ -136,7 +136,8 @@ def _all_steps_scanned(
     ended: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def advance(state: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        y, *state = _step(cell, weights, rows[0], *state, None if ended is None else rows[1])
+        over = None if ended is None else rows[1]
+        y, *state = _step(cell, weights, rows[0], state[0], state[1], over)
         return state, [y]
 
     (h, c), (y,) = opaque.scan(advance, [h, c], [projected] + ([] if ended is None else [ended]))
