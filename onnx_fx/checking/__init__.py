@@ -1,0 +1,1 @@
+"""Compare a module with onnxruntime, in its results and its speed."""
