@@ -38,9 +38,9 @@ def index_of(tensor: onnx.TensorProto) -> int | None:
 
 
 def _emptied(tensor: ir.TensorProtocol, index: int) -> ir.TensorProtocol:
-    proto = onnx.TensorProto(
-        name=tensor.name, dims=tensor.shape, data_type=tensor.dtype, doc_string=tensor.doc_string
-    )
+    proto = onnx.TensorProto(name=tensor.name, dims=tensor.shape, data_type=tensor.dtype)
+    if tensor.doc_string:
+        proto.doc_string = tensor.doc_string
     proto.external_data.add(key=graphs.INTERNAL, value=str(index))
     emptied = ir.serde.TensorProtoTensor(proto)
     emptied.metadata_props.update(tensor.metadata_props)

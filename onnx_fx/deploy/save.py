@@ -20,7 +20,7 @@ from onnx_fx.layers.layout import Layout
 from onnx_fx.read.limits import MAX_FILE_BYTES
 from onnx_fx.read.protos import messages
 
-_BLOCK_ELEMENTS = 1 << 22
+_BLOCK_ELEMENTS = 1 << 20
 _SMALLEST_EXTERNAL_BYTES = 1024
 # Room for the lengths that protobuf writes around a tensor's data, at any depth.
 _BYTES_AROUND_TENSOR = 512

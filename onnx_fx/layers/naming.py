@@ -39,7 +39,8 @@ _NUMBERED = re.compile(
 _LITERAL = re.compile(r"const|_output_\d+$|(^|[._/])(zeros|ones|full|expand|new)", re.IGNORECASE)
 _DOTTED = re.compile(r"[\w-]+(\.[\w-]+)*\.[A-Za-z_][\w-]*")
 _ROLE = r"weights?|bias|gamma|beta|scale|offset|kernel|[wb](?:_\d+)?|running_mean|running_var"
-_ROLE_IN_NAME = re.compile(rf"^(?:{_ROLE})$|^(?:weight|bias)_|_(?:{_ROLE})$")
+_ROLE_IN_NAME = re.compile(rf"^(?:{_ROLE})$|^(?:weight|bias)_|_(?:{_ROLE})$", re.IGNORECASE)
+_NUMBERED_ROLE = re.compile(r"(?:w|weights?|kernel)_(\d{1,32})", re.ASCII | re.IGNORECASE)
 _RECURRENT_ROLE = re.compile(r"(?:weight|bias)_[ih]h(?:_l(\d+))?(?:_reverse)?")
 # What TensorFlow puts between a layer's name and its operations and variables.
 _TF_PLUMBING = ("ReadVariableOp", "resource", "Tensordot", "einsum")
@@ -109,11 +110,10 @@ def layer_path(kind: str, node: ir.Node, tensor_names: Sequence[str]) -> Path:
     if scope := _scope(node):
         return scope
     name = tensor_names[0] if tensor_names else ""
-    if numbered := _NUMBERED.fullmatch(name):
+    if numbered := _NUMBERED.fullmatch(name) or _NUMBERED_ROLE.fullmatch(name):
         return (f"{kind}_{numbered[1]}",)
-    if "/" in name:
-        return _safe(_split(name)) or (kind,)
-    return _safe([_ROLE_IN_NAME.sub("", name, count=1)]) or (kind,)
+    *parents, leaf = _split(name) or [""]
+    return _safe([*parents, _ROLE_IN_NAME.sub("", leaf, count=1)]) or (kind,)
 
 
 def tensor_path(name: str, reader: ir.Node | None) -> Path:

@@ -99,28 +99,40 @@ def group_norm(context: Context, node: ir.Node) -> Iterator[Match]:
         yield from _group_norm(node, groups, tensors, node.inputs[0], node.outputs[0])
 
 
+def _restored_shape(restored: ir.Node, x: ir.Value | None) -> list[int] | None:
+    """The shape that a Reshape gives, if that is the one of `x`. Unknown sizes are 0."""
+    sizes = producer(restored.inputs[1], "Shape")
+    if sizes is not None:
+        is_whole = not sizes.attributes.get_int("start", 0) and "end" not in sizes.attributes
+        return [0] * (rank_of(x) or 0) if is_whole and unaliased(sizes.inputs[0]) is x else None
+    shape = integers(restored, "shape", 1)
+    return shape if shape and min(shape) > 0 and shape == expected_shape(x) else None
+
+
 def _spelled_group_norm(context: Context, node: ir.Node, groups: int) -> Iterator[Match]:
     """torch's exporters normalise `x.reshape(batch, groups, -1)` by instance."""
     grouped = producer(node.inputs[0], "Reshape")
-    if grouped is None or integers(grouped, "shape", 1) != [0, groups, -1]:
+    restored, _ = only_reader(node.outputs[0], "Reshape") or (None, None)
+    if grouped is None or restored is None or grouped.attributes.get_int("allowzero", 0):
         return
     x = unaliased(grouped.inputs[0])
-    restored, shape = only_reader(node.outputs[0], "Reshape") or (None, None)
-    sizes = producer(shape, "Shape")
-    if restored is None or sizes is None or grouped.attributes.get_int("allowzero", 0):
-        return
-    if unaliased(sizes.inputs[0]) is not x or any(a.value for a in sizes.attributes.values()):
+    shape = _restored_shape(restored, x) if len(restored.inputs) == 2 else None
+    if not shape or integers(grouped, "shape", 1) != [0, groups, -1]:
         return
     product, factor = only_reader(restored.outputs[0], "Mul") or (None, None)
     scale = context.member(factor)
     bias, add = (context.added_bias(product.outputs[0]) if product else None) or (None, None)
     if scale is None or bias is None or add is None or scale.shape != bias.shape:
         return
-    channels, *ones = trimmed(scale.shape or (1,))
-    rank = rank_of(x)
-    if set(ones) <= {1} and channels > 1 and rank == len(ones) + 2 >= len(scale.shape):
+    channels, *ones = trimmed(scale.shape)
+    by_channel = set(ones) <= {1} and len(shape) == len(ones) + 2 >= len(scale.shape)
+    if by_channel and channels > 1 and shape[1] in (0, channels):
         tensors = {"weight": scale.reshaped(channels), "bias": bias.reshaped(channels)}
-        yield from _group_norm(node, groups, tensors, x, add.outputs[0])
+        # Where the file fixes the shape, so does the layer, but for the batch.
+        fixed = [step("Reshape", [0, *shape[1:]])] if shape[0] else []
+        for match in _group_norm(node, groups, tensors, x, add.outputs[0]):
+            if not (fixed and match.before):
+                yield replace(match, before=[*fixed, *match.before])
 
 
 def instance_norm(context: Context, node: ir.Node) -> Iterator[Match]:

@@ -13,7 +13,7 @@ from onnx_fx import dtypes, graphs
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.rewrite.editing import source
 
-_BLOCK_BYTES = 1 << 24
+_BLOCK_BYTES = 1 << 22
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from onnx import numpy_helper
 
+from onnx_fx.runtime.recurrent import Recurrent
 from tests.support.models import parse
 
 
@@ -28,3 +29,14 @@ def change_weights(module):
             if tensor.requires_grad or "running_" in key:
                 tensor.mul_(1 + 0.05 * torch.rand_like(tensor))
                 tensor.add_(1e-4 * torch.rand_like(tensor))
+
+
+def layer_names(module):
+    """The classes of the layers, in order."""
+    containers = torch.nn.Module, torch.nn.ModuleList, torch.nn.Sequential
+    return [
+        kind.__name__
+        for kind in map(type, module.modules())
+        if kind not in containers
+        and (issubclass(kind, Recurrent) or kind.__module__.startswith("torch.nn.modules."))
+    ]
