@@ -21,7 +21,7 @@ def load(
     """Turn an ONNX model into a `torch.fx.GraphModule`, in eval mode.
 
     Args:
-        source: A path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`. It is not changed.
+        source: A path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`. It is only read.
         outputs: Names of values to return instead of the graph's outputs. What they do not need is
             dropped, inputs included.
         trainable: Names of stored tensors to make parameters, beside those that look like weights.

@@ -38,7 +38,7 @@ def index_of(tensor: onnx.TensorProto) -> int | None:
 
 
 def _emptied(tensor: ir.TensorProtocol, index: int) -> ir.TensorProtocol:
-    proto = onnx.TensorProto(name=tensor.name, dims=tensor.shape, data_type=tensor.dtype)
+    proto = onnx.TensorProto(name=tensor.name, dims=tensor.shape.numpy(), data_type=tensor.dtype)
     if tensor.doc_string:
         proto.doc_string = tensor.doc_string
     proto.external_data.add(key=graphs.INTERNAL, value=str(index))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import onnx_ir as ir
 from torch import nn
@@ -41,7 +42,7 @@ def _covers(scale: View, x: ir.Value | None, count: int | None) -> bool:
 
 def _match(node: ir.Node, centred: bool, scale: View, eps: float, x: ir.Value | None) -> Match:
     shape = trimmed(scale.shape)
-    layer = partial(nn.LayerNorm, bias=False) if centred else nn.RMSNorm
+    layer: Any = partial(nn.LayerNorm, bias=False) if centred else nn.RMSNorm
     kind, tensors = "layer_norm" if centred else "rms_norm", {"weight": scale.reshaped(*shape)}
     return Match(kind, node, partial(layer, shape, eps=eps), tensors, [x], node.outputs[:1])
 

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import onnx_ir as ir
-from torch import nn
 
 from onnx_fx.layers.stored import Stored, View, collect, keeps_value, views
 from onnx_fx.layers.training import Kind, Rule
@@ -40,7 +39,7 @@ class Match:
 
     kind: str
     node: ir.Node
-    build: partial[nn.Module]
+    build: partial[Any]  # makes the layer, given `device`
     # By the layer's attribute, or by the attributes that a stack of gates holds.
     tensors: dict[str, View]
     inputs: Sequence[ir.Value | None]

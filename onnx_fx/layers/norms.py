@@ -74,7 +74,7 @@ def batch_norm(context: Context, node: ir.Node) -> Iterator[Match]:
         return
     rank = _likely_rank(x, _BATCH)
     momentum = round(1 - node.attributes.get_float("momentum", 0.9), 6)
-    build = partial(_BATCH[rank], *shape, eps=epsilon(node), momentum=momentum)
+    build = partial(_BATCH[rank], shape[0], eps=epsilon(node), momentum=momentum)
     tensors |= {"running_mean": mean, "running_var": var}
     match = Match("batch_norm", node, build, tensors, [x], node.outputs)
     if epsilon(node) > 0:  # torch refuses any other
@@ -103,7 +103,7 @@ def _restored_shape(restored: ir.Node, x: ir.Value | None) -> list[int] | None:
     """The shape that a Reshape gives, if that is the one of `x`. Unknown sizes are 0."""
     sizes = producer(restored.inputs[1], "Shape")
     if sizes is not None:
-        is_whole = not sizes.attributes.get_int("start", 0) and "end" not in sizes.attributes
+        is_whole = not sizes.attributes.get_int("start") and "end" not in sizes.attributes
         return [0] * (rank_of(x) or 0) if is_whole and unaliased(sizes.inputs[0]) is x else None
     shape = integers(restored, "shape", 1)
     return shape if shape and min(shape) > 0 and shape == expected_shape(x) else None
@@ -113,7 +113,7 @@ def _spelled_group_norm(context: Context, node: ir.Node, groups: int) -> Iterato
     """torch's exporters normalise `x.reshape(batch, groups, -1)` by instance."""
     grouped = producer(node.inputs[0], "Reshape")
     restored, _ = only_reader(node.outputs[0], "Reshape") or (None, None)
-    if grouped is None or restored is None or grouped.attributes.get_int("allowzero", 0):
+    if grouped is None or restored is None or grouped.attributes.get_int("allowzero"):
         return
     x = unaliased(grouped.inputs[0])
     shape = _restored_shape(restored, x) if len(restored.inputs) == 2 else None

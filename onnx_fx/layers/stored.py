@@ -1,6 +1,5 @@
 """The tensors that a file stores, and how a layer sees one through the nodes in between."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -31,7 +30,7 @@ class Stored:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape.numpy()  # type: ignore[attr-defined]
+        return tuple(self.tensor.shape.numpy())
 
     def blocks(self) -> Iterator[Tensor]:
         """Copies of runs of rows."""
@@ -138,7 +137,7 @@ def views(graph: ir.Graph, stored: dict[ir.Value, Stored]) -> dict[ir.Value, Vie
     found = {
         value: View(item, item.shape, name=value.name or "")
         for value, item in stored.items()
-        if item.tensor.dtype in dtypes.FLOATS and math.prod(item.shape)
+        if item.tensor.dtype in dtypes.FLOATS and item.tensor.size
     }
     for node in graphs.all_nodes(graph):
         moves = is_standard(

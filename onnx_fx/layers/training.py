@@ -1,4 +1,4 @@
-"""Which stored tensors are weights. Checkpoints rely on the rule, which `docs/weights.md` states."""
+"""Which stored tensors are weights. Checkpoints rely on this rule: see `docs/weights.md`."""
 
 import enum
 import re

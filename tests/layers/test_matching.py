@@ -16,7 +16,9 @@ TWO = np.float32(2)
 
 def check(body, weights, shapes, layers, opset=17, declared=None, oracle=run_onnxruntime):
     """With no `declared` shape, `x` may have any rank."""
-    model = with_weights(f"g (float[{declared or ''}] x) => (float[] y) {{ {body} }}", weights, opset)
+    model = with_weights(
+        f"g (float[{declared or ''}] x) => (float[] y) {{ {body} }}", weights, opset
+    )
     module = onnx_fx.load(model)
     assert layer_names(module) == layers
     for shape in shapes:
@@ -158,7 +160,9 @@ def test_rms_norm_of_a_half_precision_model():
 
 def test_a_declared_rank_is_not_believed():
     text = f"g (float[] x) => (float[] y) <float[2, 4] d, float[2, 4] x2> {{ {spelled([1])} }}"
-    text = text.replace("{ m", "{ x2 = Relu(x) m").replace(">(x)", ">(x2)").replace("(x, m", "(x2, m")
+    text = (
+        text.replace("{ m", "{ x2 = Relu(x) m").replace(">(x)", ">(x2)").replace("(x, m", "(x2, m")
+    )
     model = with_weights(text, {"w": (4,), "b": (4,), "two": TWO, "eps": EPS}, 17)
     feeds = {"x": normal(2, 4, 4)}
     assert_same(run_module(onnx_fx.load(model), feeds), run_reference(model, feeds))
@@ -222,7 +226,11 @@ def test_prelu(slope, declared, layers):
 
 @pytest.mark.parametrize(
     ("node", "opset"),
-    [("Dropout(x, ratio)", 13), ("Dropout<ratio=0.75>(x)", 10), ("Dropout<ratio=0.75, is_test=1>(x)", 6)],
+    [
+        ("Dropout(x, ratio)", 13),
+        ("Dropout<ratio=0.75>(x)", 10),
+        ("Dropout<ratio=0.75, is_test=1>(x)", 6),
+    ],
 )
 def test_train_switches_dropout(node, opset):
     text = f"g (float[N] x) => (float[N] y) {{ y = {node} }}"

@@ -87,7 +87,9 @@ def test_nothing_is_put_below_a_layer():
 
 
 def test_a_cut_keeps_keys():
-    text = "g (float[2] x) => (float[2] y, float[2] z) { y = MatMul(x, val_1) z = MatMul(x, val_2) }"
+    text = (
+        "g (float[2] x) => (float[2] y, float[2] z) { y = MatMul(x, val_1) z = MatMul(x, val_2) }"
+    )
     model = with_weights(text, {"val_1": (2, 2), "val_2": (2, 2)})
     assert keys(model) == ["linear_1.weight", "linear_2.weight"]
     assert keys(model, outputs=["z"]) == ["linear_2.weight"]
@@ -105,7 +107,9 @@ def test_awkward_names(op):
 
 def test_no_name_hides_an_attribute_of_the_module():
     attributes = {*dir(onnx_fx.load(chain(("Mul", "", "w"))))} - {"w"}
-    module = onnx_fx.load(chain(*[("Mul", "", name) for name in sorted(attributes)]), trainable=attributes)
+    module = onnx_fx.load(
+        chain(*[("Mul", "", name) for name in sorted(attributes)]), trainable=attributes
+    )
     assert len(module.state_dict()) == len(attributes)
     assert attributes.isdisjoint(module.state_dict())
 
@@ -119,13 +123,13 @@ def test_numbered_layers_can_be_indexed():
     ("case", "expected"),
     [
         (
-        "dynamo_lstm_fused",
+            "dynamo_lstm_fused",
             """
             lstm_30.bias_hh_l0 lstm_30.bias_ih_l0 lstm_30.weight_hh_l0 lstm_30.weight_ih_l0
             """,
-),
+        ),
         (
-        "tf2onnx_masked_bigru",
+            "tf2onnx_masked_bigru",
             """
             sequential.bidirectional.backward_gru.gru_cell.weight
             sequential.bidirectional.backward_gru.gru_cell_1.weight
@@ -134,21 +138,21 @@ def test_numbered_layers_can_be_indexed():
             sequential.bidirectional.forward_gru.gru_cell_split sequential.dense.weight
             sequential.embedding.weight
             """,
-),
+        ),
         (
-        "torchscript_seq2seq_eos",
+            "torchscript_seq2seq_eos",
             """
             cell.bias cell.weight embed.weight gru_7.bias_hh_l0 gru_7.bias_ih_l0
             gru_7.weight_hh_l0 gru_7.weight_ih_l0 head.bias head.weight
             """,
-),
+        ),
         (
-        "torchscript_selective_scan",
+            "torchscript_selective_scan",
             """
             conv.bias conv.weight log_a project_in.bias project_in.weight project_out.bias
             project_out.weight to_bc.bias to_bc.weight to_delta.bias to_delta.weight
             """,
-),
+        ),
     ],
 )
 def test_exported_model(case, expected):

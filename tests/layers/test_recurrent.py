@@ -91,7 +91,9 @@ def test_gates_that_the_graph_reorders(order, layers):
             for index, gate in enumerate("rzn")
         ]
         parts = ", ".join(name + gate for gate in order)
-        return f"{' '.join(cuts)} {name}c = Concat<axis=0>({parts}) {name} = Unsqueeze({name}c, at0)"
+        return (
+            f"{' '.join(cuts)} {name}c = Concat<axis=0>({parts}) {name} = Unsqueeze({name}c, at0)"
+        )
 
     body = regrouped('"rnn.weight_ih_l0"', "w") + regrouped('"rnn.weight_hh_l0"', "r")
     weights = {"rnn.weight_ih_l0": (6, 4), "rnn.weight_hh_l0": (6, 2)}

@@ -60,7 +60,10 @@ def test_does_not_train(body, weights):
         ("y = Gemm(x, t, val_2)", {"t": (4, 4), "val_2": np.zeros(4, np.float32)}),
         ("y = Gemm(x, t, forget)", {"t": (4, 4), "forget": TRIANGLE[1]}),
         ("w = MatMul(a, b) y = MatMul(x, w)", {"a": (4, 2), "b": (2, 4)}),
-        ("s = Mul(v, v) n = ReduceSum(s) r = Sqrt(n) w = Div(v, r) y = MatMul(x, w)", {"v": (4, 4)}),
+        (
+            "s = Mul(v, v) n = ReduceSum(s) r = Sqrt(n) w = Div(v, r) y = MatMul(x, w)",
+            {"v": (4, 4)},
+        ),
         ("h = Cast<to=1>(t) y = MatMul(x, h)", {"t": normal(4, 4).astype(np.float16)}),
     ],
 )
