@@ -51,10 +51,10 @@ def _attach_mappings(module: OnnxModule, graph: ir.Graph) -> None:
     mappings = {graphs.place(node): _mapping(node) for node in graph}
     names = Identifiers([*dir(module), *module._modules])
     for place, call in calls.items():
-        if call.op == "call_function":
+        if callable(call.target):
             module.add_module(path := names.new(call.name), Operator(call.target))
             call.op, call.target = "call_module", path
-        module.get_submodule(call.target).onnx_mapping = mappings[place]
+        module.get_submodule(str(call.target)).onnx_mapping = mappings[place]  # type: ignore[assignment]
     for node in graphs.all_nodes(graph):
         if (node.domain, node.op_type) == (graphs.INTERNAL, "Layer"):
             layer = module.get_submodule(node.attributes["path"].as_string())

@@ -195,7 +195,8 @@ class Pattern:
         self, states: frozenset[int], before: str, char: str
     ) -> tuple[bool, frozenset[int]]:
         """Whether a match ends in front of the character, and the states behind it."""
-        seen, pending, behind = set(states), list(states), set()
+        seen, pending = set(states), list(states)
+        behind: set[int] = set()
         while pending:
             kind, test, following = self._states[pending.pop()]
             if kind == "char":

@@ -15,6 +15,7 @@ from tests.support.models import check_model, run_onnxruntime
 
 VALUES = floats([-np.inf, -1, 0, 0.1, 1, 2, np.inf, np.nan])
 X = np.random.default_rng(0).choice(VALUES, (200, 3))
+WHOLE = np.where(VALUES[3] == X, 3, X)  # onnxruntime truncates a feature to look it up in a set
 SIDES = floats([[-1], [1]])
 
 
@@ -169,7 +170,9 @@ def ensemble(seed, dtype, width=2):
 @pytest.mark.parametrize(("aggregate", "transform"), [(0, 4), (1, 0), (2, 0), (3, 0)])
 def test_ensemble(aggregate, transform, width, dtype):
     options = {"aggregate_function": aggregate, "post_transform": transform}
-    check_ml("TreeEnsemble", [X.astype(dtype)], 5, **ensemble(aggregate, dtype, width), **options)
+    check_ml(
+        "TreeEnsemble", [WHOLE.astype(dtype)], 5, **ensemble(aggregate, dtype, width), **options
+    )
 
 
 @pytest.mark.parametrize("width", [1, 2])
@@ -192,7 +195,7 @@ def test_a_target_without_votes_has_its_base_value():
 def test_ensemble_in_half_precision():
     """onnxruntime has no kernel for it, but the same numbers in float32 take the same paths."""
     half, single = (
-        ml_model("TreeEnsemble", [X.astype(dtype)], 5, **ensemble(0, dtype))
+        ml_model("TreeEnsemble", [WHOLE.astype(dtype)], 5, **ensemble(0, dtype))
         for dtype in (np.float16, np.float32)
     )
     check_model(*half, lambda *_: [run_onnxruntime(*single)[0].astype(np.float16)], rtol=2e-3)

@@ -1,5 +1,8 @@
 """Tensors of strings in the operators that were not made for them, eagerly and compiled."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -161,6 +164,13 @@ def test_the_numbers_around_strings_are_compiled_once_for_all_strings():
         counts.append(len(graphs))
     assert counts[0] == counts[-1]
     assert {torch.sin, torch.where} <= {node.target for g in graphs for node in g.graph.nodes}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_works(duplicate):
+    model, feeds = parse(MIXED, 19), [GRID[1], np.arange(3, dtype=np.float32)]
+    results = duplicate(onnx_fx.load(model))(*to_torch(feeds))
+    assert_same(as_outputs(results), run_onnxruntime(model, feeds))
 
 
 def test_numbers_from_strings_follow_the_module():

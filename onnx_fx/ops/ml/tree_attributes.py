@@ -13,10 +13,11 @@ from onnx_fx.ops.registry import Exact
 # In the order in which TreeEnsemble numbers them.
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 Ints = Sequence[int]
-_NODE_LISTS = tuple(
-    f"nodes_{name}"
-    for name in ("treeids", "nodeids", "modes", "featureids", "truenodeids", "falsenodeids")
+_NODE_LISTS = (
+    *("nodes_treeids", "nodes_nodeids", "nodes_modes", "nodes_featureids"),
+    *("nodes_truenodeids", "nodes_falsenodeids", "nodes_missing_value_tracks_true"),
 )
+HINTS = ("nodes_hitrates", "nodes_hitrates_as_tensor")
 
 
 def ensemble(
@@ -87,10 +88,9 @@ def _listed(
         for name in (f"{prefix}_treeids", f"{prefix}_nodeids", f"{prefix}_ids")
     )
     lists = [attributes.pop(name, []) for name in _NODE_LISTS]
-    tracks = attributes.pop("nodes_missing_value_tracks_true", ())
-    for name in attributes.keys() - {"nodes_hitrates", "nodes_hitrates_as_tensor"}:
+    for name in attributes.keys() - set(HINTS):
         raise UnsupportedError(f"the attribute {name!r} is not known")
-    listed = forest.ListedNodes(thresholds, *lists, tracks)
+    listed = forest.ListedNodes(thresholds, *lists)
     check_range(columns, scores.checked_width(width), f"{prefix}_ids")
     return listed, (listed.positions(trees, leaves), columns, weights), base
 

@@ -9,7 +9,6 @@ from onnx_fx.ops.registry import choices, ignores, prepared_by
 from onnx_fx.ops.text_codes import coded_by
 
 _LISTED_MODES = ("LEAF", *forest.MODES[: forest.MEMBER])
-_HINTS = ("nodes_hitrates", "nodes_hitrates_as_tensor")
 
 
 def _take(table: Tensor, nodes: Tensor) -> Tensor:
@@ -81,7 +80,7 @@ def _aggregate(x: Tensor, tables: list[Tensor], depth: int, width: int, function
 
 @ml_op("TreeEnsemble", since=5)
 @choices(aggregate_function=range(4), post_transform=range(5), nodes_modes=range(7))
-@ignores(*_HINTS)
+@ignores(*tree_attributes.HINTS)
 @prepared_by(tree_attributes.ensemble)
 def tree_ensemble(
     x: Tensor,
@@ -107,7 +106,7 @@ def tree_ensemble(
     post_transform=scores.TRANSFORMS,
     nodes_modes=_LISTED_MODES,
 )
-@ignores(*_HINTS)
+@ignores(*tree_attributes.HINTS)
 @prepared_by(tree_attributes.regressor)
 def tree_regressor(
     x: Tensor,
@@ -132,7 +131,7 @@ def tree_regressor(
 @ml_op("TreeEnsembleClassifier")
 @coded_by(scores.label_strings)
 @choices(post_transform=scores.TRANSFORMS, nodes_modes=_LISTED_MODES)
-@ignores(*_HINTS)
+@ignores(*tree_attributes.HINTS)
 @prepared_by(tree_attributes.classifier)
 def tree_classifier(
     x: Tensor,
