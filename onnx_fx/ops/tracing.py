@@ -9,3 +9,8 @@ def certainly(condition: bool) -> bool:
     if not torch.jit.is_scripting():
         return statically_known_true(condition)
     return condition
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, dynamo takes `torch.compiler.is_exporting()` for True in any compile."""
+    return torch.compiler._is_exporting_flag

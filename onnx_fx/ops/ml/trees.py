@@ -7,6 +7,7 @@ from onnx_fx.ops.guards import known
 from onnx_fx.ops.ml import forest, ml_op, scores, tree_attributes
 from onnx_fx.ops.registry import choices, ignores, prepared_by
 from onnx_fx.ops.text_codes import coded_by
+from onnx_fx.ops.tracing import is_exporting
 
 _LISTED_MODES = ("LEAF", *forest.MODES[: forest.MEMBER])
 
@@ -55,7 +56,7 @@ def _(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> T
 
 @torch.jit.unused
 def _traced_totals(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> Tensor:
-    in_parts = not torch.compiler.is_exporting() and known(x.size(0) > _rows_at_once(tables))
+    in_parts = not is_exporting() and known(x.size(0) > _rows_at_once(tables))
     return (_opaque_totals if in_parts else _totals)(x, tables, depth, width, reduce)
 
 
