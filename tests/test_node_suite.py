@@ -1,4 +1,4 @@
-"""Every node test of ONNX passes through `onnx_fx.backend`."""
+"""ONNX's node tests, run through `onnx_fx.backend`."""
 
 import pytest
 
@@ -7,7 +7,10 @@ from tests.support.node_suite import as_numpy, check_outputs, node_tests
 
 RANDOM = "expects NumPy's random stream"
 IMPRECISE = "asks for more precision than its spelled-out graph has"
+NOISY = "expects the rounding error of NumPy's float32 FFT, 2e-7, where the exact result is 0"
 KNOWN_FAILURES = {
+    "test_dft_inverse": NOISY,
+    "test_dft_inverse_opset19": NOISY,
     **{
         f"test_bernoulli{kind}{form}": RANDOM
         for kind in ("", "_double", "_seed")
