@@ -94,6 +94,18 @@ def _schema(domain: str, name: str, version: int) -> Schema | None:
     return Schema(schema, _formals(schema.inputs), _formals(schema.outputs), types, required)
 
 
+@functools.cache
+def _types_at_any_version(domain: str, name: str) -> dict[str, int]:
+    """One function may serve all versions of an operator, and so read all their attributes."""
+    types: dict[str, int] = {}
+    version = onnx.defs.get_schema(name, domain).since_version
+    while onnx.defs.has(name, version, domain):
+        schema = onnx.defs.get_schema(name, version, domain)
+        types = {key: value.type.value for key, value in schema.attributes.items()} | types
+        version = schema.since_version - 1
+    return types
+
+
 def find_schema(node: ir.Node) -> Schema | None:
     """None also where a user's definition, which may mean anything, replaces ONNX's."""
     return None if is_supplied(node) else _schema(node.domain, node.op_type, node.version or 1)
@@ -146,7 +158,8 @@ def _problem(node: ir.Node, schema: Schema) -> str | None:
         if name not in node.attributes:
             return f"the attribute {name!r} is required"
     for name, attribute in node.attributes.items():
-        expected = ir.AttributeType(schema.attribute_types.get(name, attribute.type))
+        elsewhere = _types_at_any_version(node.domain, node.op_type).get(name, attribute.type)
+        expected = ir.AttributeType(schema.attribute_types.get(name, elsewhere))
         if attribute.type != expected:
             return f"the attribute {name!r} must be {expected.name}, not {attribute.type.name}"
         if isinstance(attribute.value, bytes):

@@ -158,6 +158,7 @@ def test_the_default_domain_by_its_long_name():
             f"y = If(o) <then_branch = t() => (x) {{}}, {OTHERWISE}>",
             "empty optional",
         ),
+        ("y = Unsqueeze <axes = 1.0> (x, x)", "'axes' must be INTS"),
         ("y = Constant()", "needs one attribute"),
         ("x = Neg(x)  y = Neg(x)", "'x' is defined 2 times"),
         (f"y = If(x) <then_branch = t() => (x, x) {{}}, {OTHERWISE}>", "then_branch has"),
