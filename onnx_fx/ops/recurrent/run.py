@@ -49,6 +49,8 @@ def recurrent(
         `c` means anything.
     """
     directions = 2 if direction == "bidirectional" else 1
+    if x.dim() != 3 or (h is not None and h.dim() != 3) or (c is not None and c.dim() != 3):
+        raise ValueError("the input and the states of a recurrent layer must have rank 3")
     if h is None:
         h = x.new_zeros([directions, x.size(1), weights[1].size(1)])
     if c is None:
