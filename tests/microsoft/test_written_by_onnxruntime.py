@@ -36,12 +36,10 @@ def optimise(source, target, feeds):
     session(source, GraphOptimizationLevel.ORT_ENABLE_EXTENDED, target)
 
 
-def fuse(source, target, feeds, separate=False, half=False):
+def fuse(source, target, feeds, separate=False):
     options = FusionOptions("bert")
     options.use_multi_head_attention = separate
     model = optimize_model(str(source), "bert", opt_level=0, optimization_options=options)
-    if half:
-        model.convert_float_to_float16(use_symbolic_shape_infer=False)
     model.save_model_to_file(str(target))
 
 

@@ -152,7 +152,7 @@ def group_query_attention(
         angles = positions if position_ids is None else position_ids[:, :length]
         if position_ids is not None and query_seqlens is None:
             # A first prompt counts on from the first position, whatever the others say.
-            is_prompt = ends.new_full([], total_sequence_length) == length
+            is_prompt = ends.new_zeros([]) + total_sequence_length == length
             angles = torch.where(is_prompt, position_ids[:1, :1] + steps, angles)
         query = _rotate(query, angles, cos_cache, sin_cache, rotary_interleaved)
         if has_keys:

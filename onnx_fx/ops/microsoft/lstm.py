@@ -106,7 +106,7 @@ def dynamic_quantize_lstm(
     """Unlike LSTM's, `w` and `r` have the gates on their last axis."""
     batch, hidden = x.size(1), r.size(1)
     if sequence_lens is None:
-        sequence_lens = x.new_full([batch], x.size(0), dtype=torch.int64)
+        sequence_lens = x.new_zeros([batch], dtype=torch.int64) + x.size(0)
     in_range = ((sequence_lens >= 0) & (sequence_lens <= x.size(0))).all()
     torch._assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
     results: list[list[Tensor]] = []
