@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops import scan as scan_operator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from onnx_fx.ops.tracing import is_exporting
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 # Both take options as text, the tensors that have gradients, and one that has none.
@@ -21,7 +23,7 @@ Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 @torch.jit.unused
 def is_needed() -> bool:
     """Whether a compiler is tracing. An exported program must hold none of our operators."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return False
     return torch.compiler.is_compiling() or get_proxy_mode() is not None
 

@@ -12,7 +12,7 @@ from onnx_fx.ops.convolution import conv, weigh_windows
 from onnx_fx.ops.quantisation.linear import spread
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
-from onnx_fx.ops.tracing import certainly
+from onnx_fx.ops.tracing import certainly, is_exporting
 
 # Without these instructions torch's 8-bit product is a plain loop, far slower than float64.
 HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
@@ -20,7 +20,7 @@ HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported
 
 @torch.jit.unused
 def _has_fast_kernels(x: Tensor) -> bool:
-    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    is_recorded = is_exporting() or torch.jit.is_tracing()
     return HAS_VNNI and x.is_cpu and not is_recorded and not x.is_floating_point()
 
 
