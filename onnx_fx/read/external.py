@@ -19,7 +19,8 @@ _MAX_COPIED_BYTES = 2**20
 
 def _holders(model: ir.Model) -> Iterator[tuple[ir.Graph, list[Attributes]]]:
     """Each graph, with the attributes of its nodes, and a function's with its defaults."""
-    yield from ((f.graph, [f.attributes]) for f in model.functions.values())
+    for function in model.functions.values():
+        yield function.graph, [function.attributes]
     for root in [model.graph, *(function.graph for function in model.functions.values())]:
         for graph in graphs.all_graphs(root):
             yield graph, [node.attributes for node in graph]

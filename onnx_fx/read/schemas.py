@@ -81,6 +81,10 @@ def _formals(parameters: Collection[onnx.defs.OpSchema.FormalParameter]) -> list
     ]
 
 
+def _attribute_types(schema: Any) -> dict[str, int]:
+    return {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+
+
 @functools.lru_cache(maxsize=4096)
 def _schema(domain: str, name: str, version: int) -> Schema | None:
     if not onnx.defs.has(name, domain):
@@ -89,7 +93,7 @@ def _schema(domain: str, name: str, version: int) -> Schema | None:
     while not onnx.defs.has(name, version, domain):
         version += 1
     schema = onnx.defs.get_schema(name, version, domain)
-    types = {name: attribute.type.value for name, attribute in schema.attributes.items()}
+    types = _attribute_types(schema)
     required = [name for name, attribute in schema.attributes.items() if attribute.required]
     return Schema(schema, _formals(schema.inputs), _formals(schema.outputs), types, required)
 
@@ -101,7 +105,7 @@ def _types_at_any_version(domain: str, name: str) -> dict[str, int]:
     version = onnx.defs.get_schema(name, domain).since_version
     while onnx.defs.has(name, version, domain):
         schema = onnx.defs.get_schema(name, version, domain)
-        types = {key: value.type.value for key, value in schema.attributes.items()} | types
+        types = _attribute_types(schema) | types
         version = schema.since_version - 1
     return types
 
