@@ -25,7 +25,9 @@ RANDOM = {"Bernoulli", "Dropout", "RandomUniformLike"}
 NUMBERS = (int, float, bool, list[int], list[float])
 
 
-def _takes_strings(function):
+def _takes_strings_or_maps(function):
+    if function.__module__ == "onnx_fx.ops.ml.maps":
+        return True
     signature = signature_of(function)
     return np.ndarray in [signature.returns, *(p.wants for p in signature.parameters.values())]
 
@@ -33,7 +35,7 @@ def _takes_strings(function):
 def _functions():
     found = {f for versions in registry.BUILT_IN.values() for f in versions.values()}
     found |= {registry.TRAITS[f].first_output for f in found}
-    written = [f for f in found if inspect.isfunction(f) and not _takes_strings(f)]
+    written = [f for f in found if inspect.isfunction(f) and not _takes_strings_or_maps(f)]
     return {f"{f.__module__.removeprefix('onnx_fx.ops.')}.{f.__name__}": f for f in written}
 
 
