@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops import scan as scan_operator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from onnx_fx.ops.tracing import is_exporting
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 # Both take options as text, the tensors that have gradients, and one that has none.
 Run = Callable[[str, list[Tensor], Any], list[Tensor]]
