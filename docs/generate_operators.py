@@ -33,6 +33,7 @@ def _operators() -> dict[str, dict[str, list[int]]]:
             changes[schema.domain, schema.name].add(schema.since_version)
     defined = {key: set(table) for key, table in registry.BUILT_IN.items()}
     defined |= {("", name): {1} for name in STRUCTURAL}
+    defined["ai.onnx.preview", "FlexAttention"] = {1}  # holds graphs, so it is not in the registry
     found: dict[str, dict[str, list[int]]] = defaultdict(dict)
     for (domain, name), since in sorted(defined.items()):
         if domain != graphs.INTERNAL:
