@@ -12,10 +12,12 @@ from torch import Tensor, fx, nn
 from onnx_fx import graphs
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.loading import build
+from onnx_fx.pickles import pickled_as
 from onnx_fx.read import Source
 from onnx_fx.runtime.module import OnnxModule
 
 
+@pickled_as("OnnxMapping")
 class OnnxMapping(NamedTuple):
     """The names of the ONNX values that a module reads and computes."""
 
@@ -23,6 +25,7 @@ class OnnxMapping(NamedTuple):
     outputs: tuple[str, ...]
 
 
+@pickled_as("Operator")
 class Operator(nn.Module):
     """A function as a module, so that it can have an `onnx_mapping` and hooks."""
 

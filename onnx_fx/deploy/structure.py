@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from onnx_fx.pickles import name_of
+
 Description = dict[str, dict[str, str]]
 
 # Options of layers that matter only in training.
@@ -41,7 +43,8 @@ def _fingerprint(graph: fx.Graph) -> str:
             labels[node] = f"self.{node.target}"
             continue
         labels[node], count = f"%{count}", count + 1
-        target = "" if node.op == "placeholder" else getattr(node.target, "__name__", node.target)
+        called = name_of(node.target) or getattr(node.target, "__name__", node.target)
+        target = "" if node.op == "placeholder" else called
         args, kwargs = fx.map_arg((node.args, node.kwargs), labels.get)
         digest.update(repr((node.op, target, args, sorted(kwargs.items()))).encode())
     return digest.hexdigest()
@@ -53,7 +56,7 @@ def _kind(module: nn.Module) -> str:
     layer = type(module)
     if layer.__module__.startswith("torch.distributed.fsdp"):  # it adds a base class
         layer = layer.__bases__[-1]
-    return f"{layer.__module__.partition('.')[0]} {layer.__name__}"
+    return f"{layer.__module__.partition('.')[0]} {name_of(layer) or layer.__name__}"
 
 
 def _facts(module: nn.Module) -> dict[str, str]:

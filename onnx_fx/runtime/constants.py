@@ -5,11 +5,15 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from onnx_fx.pickles import pickled_as
 
+
+@pickled_as("Constants")
 class Constants(nn.Module):
     """Its floats follow the module's dtype."""
 
 
+@pickled_as("ExactConstants")
 class ExactConstants(nn.Module):
     """Its floats keep the file's dtype, because sizes and counters are computed from them."""
 

@@ -1,13 +1,21 @@
 """The base of every module whose `forward` fx generates."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 from torch import fx, nn
 
 from onnx_fx.compiler import identity
+from onnx_fx.pickles import name_of, pickled_as, reduced
+from onnx_fx.runtime.graph_records import from_records, to_records
+
+# The graph, and what `recompile` derives from it.
+_DERIVED = ("_graph", "_code", "_lineno_map", "_prologue_start")
 
 
 class Generated(fx.GraphModule):
+    __jit_ignored_attributes__ = [*_DERIVED, "meta", "_inputs", "_outputs", "_origin"]
+
     def __init__(self, graph: fx.Graph, owned: nn.Module, class_name: str) -> None:
         """Adopts the children, parameters and buffers of `owned` as they are, in their order."""
         super().__init__(nn.Module(), fx.Graph(), class_name)
@@ -23,7 +31,46 @@ class Generated(fx.GraphModule):
         del type(self).__call__
         return code
 
+    # fx's own copies and pickles drop the subclass, hooks, attributes and unused children.
 
+    def _state(self) -> dict[str, Any]:
+        # `module.compile()` binds its result to this instance.
+        dropped = (*_DERIVED, "_compiled_call_impl")
+        return {key: value for key, value in vars(self).items() if key not in dropped}
+
+    def _restore(self, state: dict[str, Any], graph: fx.Graph, class_name: str) -> None:
+        Generated.__init__(self, fx.Graph(), nn.Module(), class_name)
+        nn.Module.__setstate__(self, state)
+        self.graph = graph
+
+    def __copy__(self) -> Self:
+        """It shares layers and weights, but replacing one of them leaves the other module alone."""
+        new, state = self.__new__(type(self)), self._state()
+        state |= {
+            key: value.copy() for key, value in state.items() if isinstance(value, dict | set)
+        }
+        new._restore(state, copy.deepcopy(self.graph), type(self).__name__)
+        return new
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        new = memo[id(self)] = self.__new__(type(self))
+        state = copy.deepcopy(self._state(), memo)
+        new._restore(state, copy.deepcopy(self.graph), type(self).__name__)
+        for parameter in self.parameters():
+            if type(parameter) is nn.Parameter:  # whose own deepcopy drops attributes
+                vars(memo[id(parameter)]).update(copy.deepcopy(vars(parameter), memo))
+        return new
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.__getstate__()  # raises if torch has parametrized the module, as for any other
+        kind = next(kind for kind in type(self).__mro__ if name_of(kind))
+        return reduced(kind, self._state() | {"graph": to_records(self.graph)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._restore(state, from_records(state.pop("graph")), type(self).__mro__[1].__name__)
+
+
+@pickled_as("Body")
 class Body(Generated):
     """A branch or a loop body. It has no weights: its caller passes them, and layers too."""
 

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.generated import Body
 
 
+@pickled_as("Gradient")
 class Gradient(nn.Module):
     """The gradients of the sum of the body's result, with respect to its first arguments."""
 

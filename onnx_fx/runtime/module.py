@@ -4,7 +4,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.utils._pytree import tree_leaves
 
+from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.frames import not_a_frame
 from onnx_fx.runtime.generated import Generated
@@ -12,6 +15,7 @@ from onnx_fx.runtime.signature import Port, bind, has_strings, in_order
 from onnx_fx.runtime.strings import revealed
 
 
+@pickled_as("OnnxModule")
 class OnnxModule(Generated):
     """An ONNX model. It owns all weights and layers, those that its bodies use too."""
 
@@ -38,10 +42,22 @@ class OnnxModule(Generated):
         """The ONNX names of the outputs, in order."""
         return [port.name for port in self._outputs]
 
+    def __prepare_scriptable__(self) -> "OnnxModule":
+        from onnx_fx import torchscript  # which builds on all of the runtime
+
+        torchscript.prepare(self, self._inputs)
+        return self
+
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Here, since nn.Module could not pass on an input that is named `self`.
-        return nn.Module.__call__(self, *in_order(self._inputs, args, kwargs))
+        values = in_order(self._inputs, args, kwargs)
+        if not torch.compiler.is_dynamo_compiling() and is_fx_symbolic_tracing():
+            # Operators look at their operands, so to `symbolic_trace` the model is one call.
+            for proxy in [leaf for leaf in tree_leaves(values) if isinstance(leaf, fx.Proxy)]:
+                tracer: Any = proxy.tracer
+                return tracer.create_proxy("call_module", tracer.path_of_module(self), values, {})
+        return nn.Module.__call__(self, *values)
 
     # Dynamo enters a GraphModule here and not at `__call__`, and so does `module.compile()`.
     @not_a_frame

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from onnx_fx.ops.recurrent.operators import gate_order
 from onnx_fx.ops.recurrent.run import default_activations, recurrent
+from onnx_fx.pickles import pickled_as
 
 
 class Recurrent(nn.Module):
@@ -91,6 +92,7 @@ class Recurrent(nn.Module):
         )
 
 
+@pickled_as("LSTM")
 class LSTM(Recurrent):
     def forward(
         self,
@@ -103,6 +105,7 @@ class LSTM(Recurrent):
         return self._run(x, h, c, lengths)
 
 
+@pickled_as("GRU")
 class GRU(Recurrent):
     def forward(
         self, x: Tensor, h: Tensor | None = None, lengths: Tensor | None = None
@@ -111,5 +114,6 @@ class GRU(Recurrent):
         return self._run(x, h, None, lengths)[:2]
 
 
+@pickled_as("RNN")
 class RNN(Recurrent):
     forward = GRU.forward

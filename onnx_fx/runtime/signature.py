@@ -5,18 +5,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from onnx_fx import dtypes
 from onnx_fx.errors import InputError
+from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.frames import eager_frame
 from onnx_fx.runtime.strings import Strings
 
-_HELD_AS = {dtype.name: dtypes.torch_dtype(dtype) for dtype in dtypes.HELD}
+HELD_AS = {dtype.name: dtypes.torch_dtype(dtype) for dtype in dtypes.HELD}
 # The empty buffers from which one learns what `.half()` or `.double()` made of each float type.
-_ANCHORS = {dtype.name: f"like_{dtype.name.lower()}" for dtype in dtypes.FLOATS}
+ANCHORS = {dtype.name: f"like_{dtype.name.lower()}" for dtype in dtypes.FLOATS}
 
 
+@pickled_as("Port")
 @dataclass(frozen=True)
 class Port:
     """An input or output of the graph."""
@@ -89,10 +91,10 @@ def _tensor(module: nn.Module, port: Port, value: Any) -> Any:
         return _strings(port, value)
     if port.dtype is None:
         return value
-    dtype = _HELD_AS[port.dtype]
-    follows_module = port.dtype in _ANCHORS
+    dtype = HELD_AS[port.dtype]
+    follows_module = port.dtype in ANCHORS
     if follows_module:
-        dtype = module._modules["_constants"]._buffers[_ANCHORS[port.dtype]].dtype  # type: ignore[union-attr]
+        dtype = module._modules["_constants"]._buffers[ANCHORS[port.dtype]].dtype  # type: ignore[union-attr]
     if isinstance(value, Tensor) and value.dtype == dtype:
         return value
     kind = _kind(dtype)
@@ -107,7 +109,7 @@ def _tensor(module: nn.Module, port: Port, value: Any) -> Any:
 
 
 def _checked(module: nn.Module, port: Port, value: Any) -> Any:
-    if (value is None and port.optional) or isinstance(value, fx.Proxy):
+    if value is None and port.optional:
         return value
     if port.kind == "tensor":
         value = _tensor(module, port, value)

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx import dtypes
+from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.frames import eager_frame
 
 
+@pickled_as("Strings")
 class Strings(np.ndarray):
     """What a tensor of strings is inside a model.
 
@@ -55,6 +57,7 @@ def revealed(value: Any) -> Any:
     return _map_strings(np.array, value)
 
 
+@pickled_as("OnHost")
 class OnHost(nn.Module):
     """Calls a function that takes or returns strings or maps.
 
@@ -88,6 +91,7 @@ class OnHost(nn.Module):
         return self.function(*args[:split], **named, **self.attributes)
 
 
+@pickled_as("OnCodes")
 class OnCodes(OnHost):
     """Runs an operator for tensors on strings, by letting an integer stand for each string.
 
