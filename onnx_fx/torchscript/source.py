@@ -297,7 +297,8 @@ class Writer:
             self._line(f"{step.code} += 1")
         for index, empty in enumerate(empties):
             if empty is not None:
-                code = f"{self._function(support.stacked)}({collected[index].code}, {self._code(empty)})"
+                args = f"{collected[index].code}, {self._code(empty)}"
+                code = f"{self._function(support.stacked)}({args})"
                 collected[index] = self._assign(hint, code, Tensor)
         return carried + collected
 
