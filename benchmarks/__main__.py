@@ -1,0 +1,77 @@
+"""Run benchmark suites, and print each as a Markdown table. A × is a speed: larger is faster."""
+
+import argparse
+from pathlib import Path
+from statistics import geometric_mean
+
+import onnxruntime
+import torch
+
+from benchmarks import measures, workloads
+
+_LINEAR = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "torchscript_crf_viterbi")
+_LINEAR += ("tf2onnx_scan_returns", "dynamo_scan_linear_attention")
+SUITES = {
+    "loops": (workloads.loops, measures.against_onnxruntime),
+    "other-loops": (workloads.other_loops, measures.against_onnxruntime),
+    "feed-forward": (workloads.feed_forward, measures.against_onnxruntime),
+    "small-calls": (workloads.small_calls, measures.against_onnxruntime),
+    "gradients-enabled": (workloads.loops, measures.with_gradients_enabled),
+    "training": (
+        lambda: map(workloads.bundled, ("lstm_cell_loop", "selective_scan")),
+        measures.training_step,
+    ),
+    "scaling": (
+        lambda: (work for work in workloads.other_loops() if work.name in _LINEAR),
+        measures.ten_times_the_steps,
+    ),
+    "compile-time": (workloads.loops, measures.compile_time),
+    "cuda": (workloads.loops, measures.on_cuda),
+}
+
+
+def _print_row(cells: list[str]) -> None:
+    print(f"| {cells[0]:<30} |", " | ".join(f"{cell:>14}" for cell in cells[1:]), "|", flush=True)
+
+
+def _run_suite(suite: str, only: str) -> dict[str, measures.Row]:
+    works, measure = SUITES[suite]
+    rows: dict[str, measures.Row] = {}
+    for work in (work for work in works() if only in work.name):
+        row = rows[work.name] = measure(work)
+        if len(rows) == 1:
+            _print_row([suite, *row])
+            _print_row(["---", *("---:" for _ in row)])
+        _print_row([work.name, *(f"{figure:.2f}" for figure in row.values())])
+    columns = next(iter(rows.values()), {})
+    means = {name: geometric_mean(row[name] for row in rows.values()) for name in columns}
+    _print_row(["geometric mean", *(f"{x:.2f}" if "×" in name else "" for name, x in means.items())])
+    print()
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--threads", type=int, default=1, help="for torch and onnxruntime alike")
+    parser.add_argument("--only", default="", help="measure the models whose name holds this")
+    parser.add_argument("--chart", type=Path, help="draw the ratios to onnxruntime into this file")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no suite is named {unknown.pop()}")
+    torch.set_num_threads(options.threads)
+    versions = f"torch {torch.__version__}, onnxruntime {onnxruntime.__version__}"
+    title = f"{versions}, threads: {options.threads}"
+    print(title, end="\n\n")
+    charted = {}
+    for suite in options.suites or ["loops"]:
+        rows = _run_suite(suite, options.only)
+        charted |= {name: row for name, row in rows.items() if "eager ×" in row}
+    if options.chart:
+        from benchmarks.chart import draw
+
+        draw(charted, title, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""The measurements. Each checks its results, then returns one row of figures."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import onnx
+import onnxruntime
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import onnx_fx
+from benchmarks.workloads import Workload
+from onnx_fx.checking.timing import race
+from tests.support import loop_models
+from tests.support.cases import as_outputs, assert_same, to_torch
+
+Row = dict[str, float]
+
+
+def _onnxruntime(work: Workload) -> Callable[[], list]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4
+    # Its threads would otherwise keep spinning into torch's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    model = work.model
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    feeds = {port.name: value for port, value in zip(session.get_inputs(), work.inputs)}
+    return partial(session.run, None, feeds)
+
+
+def _ours(work: Workload) -> dict[str, Callable[[], object]]:
+    torch.compiler.reset()
+    module, inputs = onnx_fx.load(work.model), to_torch(work.inputs)
+    return {"eager": partial(module, *inputs), "compiled": partial(torch.compile(module), *inputs)}
+
+
+def _check(run: Callable[[], object], expected: list) -> float:
+    """The seconds that the call took."""
+    start = time.perf_counter()
+    results = as_outputs(run())
+    seconds = time.perf_counter() - start
+    assert_same(results, expected, rtol=1e-3, atol=1e-3)
+    return seconds
+
+
+@torch.no_grad()
+def against_onnxruntime(work: Workload) -> Row:
+    theirs, ours = _onnxruntime(work), _ours(work)
+    first_call = {name: _check(run, theirs()) for name, run in ours.items()}
+    times = race({"onnxruntime": theirs, **ours})
+    return {
+        "onnxruntime ms": times["onnxruntime"] * 1e3,
+        "eager ×": times["onnxruntime"] / times["eager"],
+        "compiled ×": times["onnxruntime"] / times["compiled"],
+        "first call s": first_call["compiled"],
+    }
+
+
+def _against_eager(runs: dict[str, Callable[[], object]]) -> Row:
+    times = race(runs)
+    return {"eager ms": times["eager"] * 1e3, "compiled ×": times["eager"] / times["compiled"]}
+
+
+def with_gradients_enabled(work: Workload) -> Row:
+    ours, expected = _ours(work), _onnxruntime(work)()
+    for run in ours.values():
+        _check(run, expected)
+    return _against_eager(ours)
+
+
+def training_step(work: Workload) -> Row:
+    torch.compiler.reset()
+    module, inputs = onnx_fx.load(work.model).train(), to_torch(work.inputs)
+    optimiser = torch.optim.SGD(module.parameters(), lr=0.0)
+
+    def step(model: Callable) -> list[torch.Tensor]:
+        optimiser.zero_grad()
+        as_outputs(model(*inputs))[0].square().mean().backward()
+        optimiser.step()
+        return [weight.grad for weight in module.parameters() if weight.grad is not None]
+
+    steps = {"eager": partial(step, module), "compiled": partial(step, torch.compile(module))}
+    assert_same(steps["compiled"](), steps["eager"](), rtol=1e-3, atol=1e-5)
+    return _against_eager(steps)
+
+
+@torch.no_grad()
+def on_cuda(work: Workload) -> Row:
+    torch.compiler.reset()
+    module, inputs = onnx_fx.load(work.model).cuda(), [x.cuda() for x in to_torch(work.inputs)]
+
+    def call(model: Callable) -> object:
+        results = model(*inputs)
+        torch.cuda.synchronize()
+        return results
+
+    runs = {"eager": partial(call, module), "compiled": partial(call, torch.compile(module))}
+    for run in runs.values():
+        _check(run, _onnxruntime(work)())
+    return _against_eager(runs)
+
+
+def _peak_bytes(run: Callable[[], object]) -> int:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    changes = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    peak = held = 0
+    for event in sorted(changes, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+@torch.no_grad()
+def ten_times_the_steps(work: Workload) -> Row:
+    torch.compiler.reset()
+    module = onnx_fx.load(work.model)
+    works = [work._replace(inputs=loop_models.LOOPS[work.name][1](n)) for n in (1000, 10000)]
+    row = {}
+    for mode, model in (("eager", module), ("compiled", torch.compile(module))):
+        runs = [partial(model, *to_torch(sized.inputs)) for sized in works]
+        for run, sized in zip(runs, works):
+            _check(run, _onnxruntime(sized)())
+        times = race({"short": runs[0], "long": runs[1]}, rounds=3)
+        row[f"{mode} time"] = times["long"] / times["short"]
+        row[f"{mode} memory"] = _peak_bytes(runs[1]) / _peak_bytes(runs[0])
+    return row
+
+
+_FIRST_CALL = """
+import sys, time, torch, onnx_fx
+from benchmarks.workloads import bundled, cases
+torch.set_num_threads(int(sys.argv[2]))
+work = bundled(sys.argv[1])
+module, inputs = onnx_fx.load(work.model), cases.to_torch(work.inputs)
+start = time.perf_counter()
+with torch.no_grad():
+    torch.compile(module)(*inputs)
+print(time.perf_counter() - start)
+"""
+
+
+def compile_time(work: Workload) -> Row:
+    """Two new processes, of which the first finds every cache empty."""
+    command = [sys.executable, "-c", _FIRST_CALL, work.name, str(torch.get_num_threads())]
+    with tempfile.TemporaryDirectory() as folder:
+        # Inductor keeps its precompiled headers in the temporary folder.
+        empty = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
+        return {name: float(subprocess.check_output(command, env=empty)) for name in ("cold s", "warm s")}

@@ -1,0 +1,52 @@
+"""What is measured: a model, and its inputs in the graph's order."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from tests.support import cases, loop_models, real_models
+from tests.support.loop_models import floats, integers
+
+OTHER_LOOP_STEPS = 300
+
+
+class Workload(NamedTuple):
+    name: str
+    model: Path | onnx.ModelProto
+    inputs: list[np.ndarray]
+
+
+def bundled(name: str) -> Workload:
+    case = name if "/" in name else f"bench/{name}"
+    return Workload(Path(name).name, cases.model_path(case), cases.data_sets(case)[0][0])
+
+
+def loops() -> Iterator[Workload]:
+    return (bundled(case) for case in cases.CASES if case.startswith("bench/"))
+
+
+def other_loops() -> Iterator[Workload]:
+    for name, (model, inputs) in loop_models.LOOPS.items():
+        yield Workload(name, model, inputs(OTHER_LOOP_STEPS))
+
+
+def feed_forward() -> Iterator[Workload]:
+    tokens = integers(30000, 1, 128, low=1000)
+    for name, inputs in {
+        "minilm": [tokens, np.ones_like(tokens), np.zeros_like(tokens)],
+        "ch_PP-OCRv4_det_infer": [floats(1, 3, 320, 320)],
+        "ch_PP-OCRv4_rec_infer": [floats(1, 3, 48, 320)],
+        "magika": [integers(256, 8, 2048, dtype=np.int32)],
+        "basic_pitch": [*real_models.feeds("basic_pitch", 0).values()],
+    }.items():
+        yield Workload(name, real_models.path(name), inputs)
+
+
+def small_calls() -> Iterator[Workload]:
+    inputs = [*real_models.feeds("silero_vad", 0).values()]
+    yield Workload("silero_vad", real_models.path("silero_vad"), inputs)
+    yield bundled("exported/dynamo_lstm_fused")
+    yield bundled("exported/dynamo_lstm_decomposed")

@@ -1,0 +1,80 @@
+"""Loops and branches as one operator in dynamo's graph."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import onnx_fx
+from tests.support.cases import assert_same, to_torch
+from tests.support.loop_models import LOOPS
+from tests.support.loops import gradients
+from tests.support.models import run_module, run_onnxruntime
+
+MODEL, INPUTS = LOOPS["torchscript_lstm_cell_loop"]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch.compiler.reset()
+
+
+def _first_linear(module):
+    return next(pair for pair in module.named_modules() if isinstance(pair[1], nn.Linear))
+
+
+def test_the_graph_does_not_depend_on_the_trip_count():
+    counter = CompileCounterWithBackend("eager")
+    compiled = torch.compile(onnx_fx.load(MODEL), backend=counter, fullgraph=True)
+    for steps in (3, 4, 50, 200):
+        assert_same(run_module(compiled, INPUTS(steps)), run_onnxruntime(MODEL, INPUTS(steps)))
+    assert counter.frame_count == 2
+    assert counter.op_count < 20
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize(
+    "name", ["torchscript_nested_loops_if", "dynamo_while_sinkhorn", "torchscript_crf_viterbi"]
+)
+def test_gradients_match_eager_ones(name, fullgraph):
+    model, inputs = LOOPS[name]
+    module = onnx_fx.load(model)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=fullgraph)
+    assert_same(gradients(compiled, module, inputs(6)), gradients(module, module, inputs(6)))
+
+
+def test_a_replaced_layer_runs_after_compiling():
+    module = onnx_fx.load(MODEL)
+    compiled = torch.compile(module, backend="eager")
+    before = run_module(compiled, INPUTS(5))
+    name, layer = _first_linear(module)
+    module.set_submodule(name, nn.Sequential(layer, nn.ReLU()))
+    after = run_module(compiled, INPUTS(5))
+    assert_same(after, run_module(module, INPUTS(5)))
+    assert not torch.allclose(after[0], before[0])
+
+
+def test_hooks_fire_at_every_step():
+    module, calls = onnx_fx.load(MODEL), []
+    _first_linear(module)[1].register_forward_hook(lambda *_: calls.append(1))
+    run_module(torch.compile(module, backend="eager"), INPUTS(20))
+    assert len(calls) == 20
+
+
+def test_autocast_reaches_into_the_loop():
+    module = onnx_fx.load(MODEL)
+    with torch.autocast("cpu", torch.bfloat16):
+        compiled = run_module(torch.compile(module, backend="aot_eager"), INPUTS(20))
+        assert_same(compiled, run_module(module, INPUTS(20)), rtol=0, atol=0)
+    assert not torch.equal(compiled[0], run_module(module, INPUTS(20))[0])
+
+
+@pytest.mark.parametrize("name", ["masked_lstm", "torchscript_selective_scan", "causal_pooling"])
+def test_no_tensor_is_made_on_a_fixed_device(name):
+    model, inputs = LOOPS[name]
+    module, given = onnx_fx.load(model).to("meta"), [x.to("meta") for x in to_torch(inputs(20))]
+    expected = [y.shape for y in run_onnxruntime(model, inputs(20))]
+    for run in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+        results = run(*given)
+        results = results if isinstance(results, tuple) else [results]
+        assert [(y.device.type, y.shape) for y in results] == [("meta", s) for s in expected]

@@ -1,0 +1,119 @@
+"""Exporters' ways to spell a loop become one form, and keep their meaning."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import onnx_fx
+from onnx_fx.ops import sequence
+from tests.support.cases import assert_same, model_path
+from tests.support.loop_models import floats
+from tests.support.loops import loops_of
+from tests.support.models import parse, run_module, run_onnxruntime
+
+
+def _is_counted(loop):
+    return loop.body.graph.output_node().args[0][0] is True
+
+
+def _targets(module):
+    graphs = [child.graph for child in module.modules() if isinstance(child, torch.fx.GraphModule)]
+    return [node.target for graph in graphs for node in graph.nodes]
+
+
+def _counting(comparison, step, kind, cast):
+    operands = "low = Cast<to = 1>(j)  high = Cast<to = 1>(limit)" if cast else ""
+    return parse(f"""
+        g ({kind} first, {kind} limit, bool start) => ({kind} last, {kind}[T] seen)
+        <{kind} by = {{{step}}}> {{
+          last, seen = Loop(, start, first) <body = step (int64 t, bool on, {kind} i)
+              => (bool go, {kind} j, {kind} row) {{
+            j = Add(i, by)  row = Identity(i)  {operands}
+            go = {comparison}({"low, high" if cast else "j, limit"})
+          }}>
+        }}""")
+
+
+@pytest.mark.parametrize(("kind", "cast"), [("int64", False), ("int32", True)])
+@pytest.mark.parametrize(
+    ("comparison", "step"),
+    [("Less", 1), ("Less", 3), ("LessOrEqual", 2), ("Greater", -1), ("GreaterOrEqual", -3)],
+)
+def test_a_counter_compared_with_a_limit_is_a_trip_count(comparison, step, kind, cast):
+    model = _counting(comparison, step, kind, cast)
+    module = onnx_fx.load(model)
+    assert _is_counted(*loops_of(module))
+    for first, limit, start in itertools.product([-7, 0, 5], [-8, -1, 0, 6], [True, False]):
+        inputs = [np.array(first, kind), np.array(limit, kind), np.array(start)]
+        assert_same(run_module(module, inputs), run_onnxruntime(model, inputs))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "torchscript_lstm_cell_loop",
+        "torchscript_nested_loops_if",
+        "tf2onnx_custom_cell_rnn",
+        "tf2onnx_masked_bigru",
+        "tf2onnx_scan_returns",
+    ],
+)
+def test_exporters_counted_loops_are_recognised(case):
+    assert all(map(_is_counted, loops_of(onnx_fx.load(model_path(f"exported/{case}")))))
+
+
+def test_weights_that_are_carried_unchanged_are_no_state():
+    (loop,) = loops_of(onnx_fx.load(model_path("exported/tf2onnx_custom_cell_rnn")))
+    go_on, state, row = loop.body.graph.output_node().args[0]
+    assert state is row
+
+
+_APPENDS = """
+    g (float[T, 2] x, seq(float[2]) given) => (seq(float[2]) rows, int64 length) <float zero = {0}> {
+      steps = Shape<end = 1>(x)
+      rows = Loop(steps, , given) <body = step (int64 t, bool on, seq(float[2]) before)
+          => (bool go, seq(float[2]) after) {
+        go = Identity(on)  xt = Gather(x, t)  %s
+      }>
+      length = SequenceLength(given)
+    }"""
+_READS_LAST = "end = SequenceLength(before)  back = Sub(end, end)  head = SequenceAt(before, back)"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("after = SequenceInsert(before, xt)", sequence.extend),
+        (
+            f"{_READS_LAST}  row = Add(head, xt)  after = SequenceInsert(before, row, back)",
+            sequence.insert_in_place,
+        ),
+        (
+            """total = ReduceSum<keepdims = 0>(xt)  keep = Greater(total, zero)
+            after = If(keep) <
+              then_branch = a () => (seq(float[2]) more) { more = SequenceInsert(before, xt) },
+              else_branch = b () => (seq(float[2]) same) { same = Identity(before) }>""",
+            sequence.insert_in_place,
+        ),
+        (
+            """longer = SequenceInsert(before, xt)  stale = ConcatFromSequence<axis = 0>(before)
+            scale = ReduceSum<keepdims = 0>(stale)  row = Mul(xt, scale)
+            after = SequenceInsert(longer, row)""",
+            sequence.insert,
+        ),
+    ],
+)
+def test_a_list_is_copied_at_each_step_only_if_the_old_one_is_read(body, expected):
+    model, inputs = parse(_APPENDS % body), [floats(5, 2), [floats(2)]]
+    module = onnx_fx.load(model)
+    ways = {sequence.extend, sequence.insert_in_place, sequence.insert}
+    assert ways.intersection(_targets(module)) == {expected}
+    assert_same(run_module(module, inputs), run_onnxruntime(model, inputs))
+
+
+@pytest.mark.parametrize("case", ["dynamo_lstm_decomposed", "handmade_lstm_split_keepdims0"])
+def test_a_split_that_is_read_at_constant_positions_is_no_sequence(case):
+    targets = _targets(onnx_fx.load(model_path(f"exported/{case}")))
+    assert not {sequence.at, sequence.split_evenly}.intersection(targets)
