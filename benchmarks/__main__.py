@@ -45,7 +45,9 @@ def _run_suite(suite: str, only: str) -> dict[str, measures.Row]:
         _print_row([work.name, *(f"{figure:.2f}" for figure in row.values())])
     columns = next(iter(rows.values()), {})
     means = {name: geometric_mean(row[name] for row in rows.values()) for name in columns}
-    _print_row(["geometric mean", *(f"{x:.2f}" if "×" in name else "" for name, x in means.items())])
+    _print_row(
+        ["geometric mean", *(f"{x:.2f}" if "×" in name else "" for name, x in means.items())]
+    )
     print()
     return rows
 

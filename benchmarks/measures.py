@@ -153,4 +153,7 @@ def compile_time(work: Workload) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         # Inductor keeps its precompiled headers in the temporary folder.
         empty = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
-        return {name: float(subprocess.check_output(command, env=empty)) for name in ("cold s", "warm s")}
+        return {
+            name: float(subprocess.check_output(command, env=empty))
+            for name in ("cold s", "warm s")
+        }

@@ -1,9 +1,6 @@
 """Choose the fastest way that is right for one call of a loop."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -15,6 +12,7 @@ from onnx_fx.compiler.hoisting.chunks import run_schedule
 from onnx_fx.compiler.hoisting.recurrences import Rounds
 from onnx_fx.compiler.hoisting.schedule import Schedule, Signature
 from onnx_fx.compiler.identity import digests
+from onnx_fx.compiler.mode import is_native
 from onnx_fx.compiler.purity import is_stock, is_watched, why_impure
 from onnx_fx.compiler.steps import (
     NO_LIMIT,
@@ -30,18 +28,6 @@ from onnx_fx.compiler.steps import (
 
 # In eager mode, fewer steps do not repay the hoisting.
 MIN_HOISTED_STEPS = 16
-
-# Whether the loops that now run were reached from `torch.compile` with inductor.
-_NATIVE = ContextVar("native", default=False)
-
-
-@contextmanager
-def native_if(wanted: bool) -> Iterator[None]:
-    token = _NATIVE.set(wanted)
-    try:
-        yield
-    finally:
-        _NATIVE.reset(token)
 
 
 class Plan:
@@ -102,7 +88,7 @@ def stack_if_uniform(value: Any) -> Any:
 
 
 def _run(body: Any, count: int | None, state: Values, scanned: Values, captured: Values) -> Outcome:
-    limit, native = NO_LIMIT if count is None else count, _NATIVE.get()
+    limit, native = NO_LIMIT if count is None else count, is_native()
     if (native or limit >= MIN_HOISTED_STEPS) and not why_as_written(body, state, captured):
         plan = plan_for(body, Signature(len(state), len(scanned), count is not None))
         ways = [] if plan.impurity else plan.native_ways if native else plan.eager_ways

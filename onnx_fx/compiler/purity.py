@@ -75,6 +75,10 @@ def graphs_in(module: nn.Module) -> list[fx.GraphModule]:
 
 def why_impure(module: nn.Module) -> str | None:
     """The reason to run every body in the module just as it is written."""
+    if any(
+        not isinstance(child, fx.GraphModule) and not child._modules for child in module.modules()
+    ):
+        return "the body works on strings or maps, or was given a module of its own"
     for body in graphs_in(module):
         for node in body.graph.nodes:
             if not is_pure(node):

@@ -17,7 +17,7 @@ from onnx_fx import dtypes
 from onnx_fx.conversion.attributes import read_attributes
 from onnx_fx.conversion.binder import call_operator
 from onnx_fx.conversion.scope import Scope
-from onnx_fx.conversion.symbols import Constant, Scalars, Symbol, as_scalars, literals
+from onnx_fx.conversion.symbols import Constant, Scalars, Symbol, as_scalars, literals, scalars
 from onnx_fx.ops import creation, sequence
 from onnx_fx.ops.registry import is_standard
 
@@ -204,16 +204,28 @@ def _range(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
 
 
 def _split_to_sequence(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
-    split = as_scalars(inputs[1]) if len(inputs) > 1 else None
+    split = as_scalars(inputs[1]) if inputs[1:] and inputs[1] is not None else scalars(1)
     if split is None:
         return None
     attributes, data = read_attributes(node), scope.tensor(inputs[0])
     axis, returns = attributes.get("axis", 0), list[torch.Tensor]
     if split.items.ndim:
         return scope.call(sequence.split_by, data, list(split.items.flat), axis, returns=returns)
-    keepdims = bool(attributes.get("keepdims", 1))
-    return scope.call(
-        sequence.split_evenly, data, split.items.item(), axis, keepdims, returns=returns
+    size, keepdims = split.items.item(), bool(attributes.get("keepdims", 1))
+    if not node.meta.get("fixed_positions"):
+        return scope.call(sequence.split_evenly, data, size, axis, keepdims, returns=returns)
+    if size == 1 and not keepdims:
+        return scope.call(torch.unbind, data, axis, returns=returns)
+    return scope.call(torch.split, data, size, axis, returns=returns)
+
+
+def _sequence_at(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    parts, position = inputs[0], literals(inputs[1])
+    is_split = isinstance(parts, fx.Node) and parts.target in (torch.split, torch.unbind)
+    return (
+        scope.item(scope.tensor(parts), *position)
+        if is_split and position and not position[1:]
+        else None
     )
 
 
@@ -228,6 +240,7 @@ _RULES: dict[str, Callable[[Scope, ir.Node, list[Symbol]], Symbol]] = {
     "Pow": _power,
     "Range": _range,
     "Reshape": _reshape,
+    "SequenceAt": _sequence_at,
     "Slice": _slice,
     "SplitToSequence": _split_to_sequence,
     "Transpose": _transpose,

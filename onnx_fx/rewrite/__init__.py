@@ -10,6 +10,7 @@ from onnx_fx.rewrite import (
     rescaling,
     scan8,
     sequences,
+    splits,
 )
 
 _PASSES = (
@@ -19,7 +20,7 @@ _PASSES = (
     sequences.collect_appends,
     carried.drop_unused,
     sequences.insert_in_place,
-    sequences.slice_chunks,
+    splits.simplify_splits,
     rescaling.fuse_rescaling,
     fake_quantisation.pass_gradients,
 )

@@ -113,33 +113,3 @@ def insert_in_place(graph: ir.Graph) -> None:
                     "SequenceInsertInPlace",
                     1,
                 )
-
-
-def slice_chunks(graph: ir.Graph) -> None:
-    """Chunks that a loop reads one by one are sliced as it goes, so that their number can vary."""
-    for node in graphs.all_nodes(graph):
-        size = (
-            graphs.constant(graphs.input_at(node, 1))
-            if is_standard(node, "SplitToSequence")
-            else None
-        )
-        if size is None or size.ndim or size <= 1:
-            continue
-        users = readers(node.outputs[0])
-        if not all(is_standard(user, "SequenceAt", "SequenceLength") for user in users):
-            continue
-        if all(user and user.graph is node.graph for user in users):
-            continue
-        chunking = {"size": int(size), "axis": node.attributes.get_int("axis", 0)}
-        for user in filter(None, users):
-            writer, (old,) = Writer.before(user), user.outputs
-            if user.op_type == "SequenceAt":
-                new = writer.value(
-                    "onnx_fx::Chunk", [node.inputs[0], user.inputs[1]], old.type, **chunking
-                )
-            else:
-                dims = writer.value("Shape", [node.inputs[0]], old.type)
-                new = writer.value("Gather", [dims, writer.constant(chunking["axis"])], old.type)
-                new = writer.value("Add", [new, writer.constant(int(size) - 1)], old.type)
-                new = writer.value("Div", [new, writer.constant(size)], old.type)
-            replace(old, new)

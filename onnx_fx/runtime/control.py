@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
-from onnx_fx.compiler.loops import native_if, run_loop
+from onnx_fx.compiler.loops import run_loop
+from onnx_fx.compiler.mode import native_if
 from onnx_fx.compiler.steps import Values
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.pickles import pickled_as

@@ -132,7 +132,14 @@ def test_the_backward_pass_runs_without_python():
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     "name",
-    ["greedy_decode", "keras_rnn_loop", "lstm_cell_loop", "running_argmax", "selective_scan", "viterbi"],
+    [
+        "greedy_decode",
+        "keras_rnn_loop",
+        "lstm_cell_loop",
+        "running_argmax",
+        "selective_scan",
+        "viterbi",
+    ],
 )
 def test_on_cuda(name, compiled):
     module = onnx_fx.load(model_path(f"bench/{name}")).cuda()

@@ -74,7 +74,7 @@ def test_no_tensor_is_made_on_a_fixed_device(name):
     model, inputs = LOOPS[name]
     module, given = onnx_fx.load(model).to("meta"), [x.to("meta") for x in to_torch(inputs(20))]
     expected = [y.shape for y in run_onnxruntime(model, inputs(20))]
-    for run in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+    for run in (module, torch.compile(module, backend="aot_eager")):
         results = run(*given)
         results = results if isinstance(results, tuple) else [results]
         assert [(y.device.type, y.shape) for y in results] == [("meta", s) for s in expected]

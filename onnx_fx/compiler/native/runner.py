@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from onnx_fx.compiler.mode import native_if
 from onnx_fx.compiler.native.arguments import Arguments, Types, steady_growth
 from onnx_fx.compiler.native.family import Family, Run
 from onnx_fx.compiler.packing import Packed
@@ -81,9 +82,10 @@ class NativeRunner:
             else:
                 done, misses = 1 if usable else len(steps), misses + 1
                 rows = tuple(rows[:done] for rows in scanned)
-                state, new_rows, stopped = run_steps(
-                    self._step, steps[:done], state, rows, captured
-                )
+                # Nested loops get kernels of their own only if this one will have none.
+                with native_if(not usable):
+                    outcome = run_steps(self._step, steps[:done], state, rows, captured)
+                state, new_rows, stopped = outcome
             collected = add_rows(collected, new_rows)
             steps = steps[done:]
             scanned = tuple(rows[done:] for rows in scanned) if steps else ()

@@ -66,7 +66,8 @@ class Trace:
             return number
         if value < 2:
             return value
-        symbol = self.env.create_symbol(value, source, how)
+        grows = bool(self._growth[position])
+        symbol = self.env.create_symbol(value, source, how, do_not_specialize_zero_one=grows)
         return self.env.create_symintnode(symbol, hint=value, source=source)
 
     def _flat_step(self, *inputs: Any) -> list[Any]:

@@ -37,7 +37,7 @@ def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
         and not torch._C._is_any_autocast_enabled()
     ):
         key = _key(tuple([digests(body) for body in bodies]), packed.layout)  # noqa: C409
-    if key is None:
+    if key is None or packed.tensors[0].is_meta:
         torch._dynamo.graph_break(
             "This loop or branch must run in Python. See `onnx-fx inspect` for the reason."
         )

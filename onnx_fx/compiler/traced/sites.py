@@ -10,7 +10,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from onnx_fx.compiler import identity
-from onnx_fx.compiler.loops import native_if, run_loop
+from onnx_fx.compiler.loops import run_loop
+from onnx_fx.compiler.mode import native_if
 from onnx_fx.compiler.packing import Layout, unpack
 from onnx_fx.compiler.purity import why_impure
 from onnx_fx.compiler.steps import Values
