@@ -1,6 +1,4 @@
 // Repeats compiled steps. It knows tensors only as the opaque handles of torch's stable C interface.
-#include <Python.h>
-
 #include <cstdint>
 #include <vector>
 
@@ -8,7 +6,7 @@ namespace {
 
 using Handle = void*;
 
-struct Torch {
+struct Tensors {
   int32_t (*new_handle)(Handle, Handle*);
   int32_t (*delete_handle)(Handle);
   int32_t (*item_bool)(Handle, bool*);
@@ -26,75 +24,69 @@ struct Kernel {
   const int64_t* outputs;
 };
 
+// Step i runs kernels[choices[i]] with the numbers first + i * growth.
+struct Program {
+  const Tensors* tensors;
+  const Kernel* const* kernels;
+  const uint8_t* choices;
+  int64_t steps;
+  const int64_t* first;
+  const int64_t* growth;
+  int64_t number_count;
+};
+
 // Inductor takes an integer as a tensor. One for each number serves all steps.
 class Boxes {
  public:
-  Boxes(const Torch& torch, int64_t count) : torch_(torch), handles_(count), values_(count) {}
+  explicit Boxes(const Program& program)
+      : program_(program), handles_(program.number_count), values_(program.number_count) {}
 
   ~Boxes() {
     for (Handle handle : handles_) {
-      if (handle) torch_.delete_handle(handle);
+      if (handle) program_.tensors->delete_handle(handle);
     }
   }
 
-  Handle holding(int64_t index, int64_t value) {
+  Handle at_step(int64_t index, int64_t step) {
     if (!handles_[index]) {
-      torch_.box_int64(0, &handles_[index]);
-      torch_.data_ptr(handles_[index], &values_[index]);
+      program_.tensors->box_int64(0, &handles_[index]);
+      program_.tensors->data_ptr(handles_[index], &values_[index]);
     }
-    *static_cast<int64_t*>(values_[index]) = value;
+    *static_cast<int64_t*>(values_[index]) = program_.first[index] + step * program_.growth[index];
     return handles_[index];
   }
 
  private:
-  const Torch& torch_;
+  const Program& program_;
   std::vector<Handle> handles_;
   std::vector<void*> values_;
 };
 
 }  // namespace
 
-// Step i runs kernels[choices[i]] with the numbers first + i * growth. `capsules` is the table of
-// tensors, and receives the final state. Returns the steps done, negated if the condition stopped
-// them, or 0 if one failed.
-extern "C" int64_t run_steps(const Torch* torch, const Kernel* const* kernels,
-                             const uint8_t* choices, int64_t steps, PyObject* capsules,
-                             const int64_t* first, const int64_t* growth, int64_t number_count) {
-  std::vector<Handle> table(PyList_Size(capsules));
-  for (size_t k = 0; k < table.size(); ++k) {
-    table[k] = PyCapsule_GetPointer(PyList_GetItem(capsules, k), nullptr);
-  }
-  Boxes boxes(*torch, number_count);
-  std::vector<Handle> inputs(table.size() + number_count), outputs(table.size() + 1);
+// The table receives the final state. Returns the steps done, negated if the condition stopped them,
+// or 0 if one failed.
+extern "C" int64_t run_steps(const Program* program, Handle* table, int64_t table_size) try {
+  const Tensors& tensors = *program->tensors;
+  Boxes boxes(*program);
+  std::vector<Handle> inputs(table_size + program->number_count), outputs(table_size + 1);
   int64_t done = 0;
-  bool go_on = true;
-  try {
-    for (; done < steps && go_on; ++done) {
-      const Kernel& kernel = *kernels[choices[done]];
-      for (int64_t k = 0; k < kernel.input_count; ++k) {
-        const int64_t at = kernel.inputs[k];
-        Handle input = at >= 0 ? table[at] : boxes.holding(~at, first[~at] + done * growth[~at]);
-        torch->new_handle(input, &inputs[k]);
-      }
-      kernel.entry(inputs.data(), outputs.data());
-      for (int64_t k = 0; k < kernel.output_count; ++k) {
-        const int64_t at = kernel.outputs[k];
-        if (at < 0) {
-          const bool failed = torch->item_bool(outputs[k], &go_on);
-          torch->delete_handle(outputs[k]);
-          if (failed) throw 0;
-        } else {
-          torch->delete_handle(table[at]);
-          table[at] = outputs[k];
-        }
-      }
+  bool go_on = true, failed = false;
+  for (; done < program->steps && go_on && !failed; ++done) {
+    const Kernel& kernel = *program->kernels[program->choices[done]];
+    for (int64_t k = 0; k < kernel.input_count; ++k) {
+      const int64_t at = kernel.inputs[k];
+      tensors.new_handle(at >= 0 ? table[at] : boxes.at_step(~at, done), &inputs[k]);
     }
-  } catch (...) {
-    PyErr_Clear();
-    done = 0;
+    kernel.entry(inputs.data(), outputs.data());
+    for (int64_t k = 0; k < kernel.output_count; ++k) {
+      const int64_t at = kernel.outputs[k];
+      if (at < 0) failed = tensors.item_bool(outputs[k], &go_on);
+      tensors.delete_handle(at < 0 ? outputs[k] : table[at]);
+      if (at >= 0) table[at] = outputs[k];
+    }
   }
-  for (size_t k = 0; k < table.size(); ++k) {
-    PyCapsule_SetPointer(PyList_GetItem(capsules, k), table[k]);
-  }
-  return go_on ? done : -done;
+  return failed ? 0 : go_on ? done : -done;
+} catch (...) {
+  return 0;
 }

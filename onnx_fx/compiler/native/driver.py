@@ -1,20 +1,28 @@
-"""The Python side of driver.cpp."""
+"""The Python side of driver.cpp and bare.cpp."""
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import c_char_p, c_int64, c_void_p, py_object
-from functools import cache
-from importlib import resources
+from ctypes import PYFUNCTYPE, c_char_p, c_int64, c_void_p, py_object
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from onnx_fx.compiler.native import libraries
+
 # inductor_entry_impl(AtenTensorHandle*, AtenTensorHandle*)
 _ENTRY = "_Z19inductor_entry_implPP16AtenTensorOpaqueS1_"
-_TORCH = ("new_tensor_handle", "delete_tensor_object", "item_bool")
-_TORCH += ("scalar_to_tensor_int64", "get_data_ptr")
+_TENSORS = ("new_tensor_handle", "delete_tensor_object", "item_bool")
+_TENSORS += ("scalar_to_tensor_int64", "get_data_ptr")
 CONDITION = -1
+
+# This kind of prototype keeps the GIL, which a kernel expects to have and then releases.
+_RUN_STEPS = PYFUNCTYPE(c_int64, c_void_p, c_void_p, c_int64)
+_OPEN_TABLE = PYFUNCTYPE(None, c_void_p, c_void_p, c_int64)
+_CLOSE_TABLE = PYFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_int64)
+_handle_in = PYFUNCTYPE(c_int64, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_put_handle = PYFUNCTYPE(ctypes.c_int, py_object, c_void_p)(("PyCapsule_SetPointer", ctypes.pythonapi))
 
 
 class StepFailed(Exception):
@@ -25,48 +33,82 @@ def _integers(values: Sequence[int]) -> Any:
     return (c_int64 * len(values))(*values)
 
 
-def _pointers(values: Sequence[Any]) -> Any:
-    return (c_void_p * len(values))(*(ctypes.cast(value, c_void_p) for value in values))
+def _struct(*fields: Any) -> Any:
+    """Pointers and 64-bit integers, with what they point to kept alive."""
+    struct: Any = (c_void_p * len(fields))(*(ctypes.cast(field, c_void_p) for field in fields))
+    struct.fields = fields
+    return struct
 
 
-@cache
-def _run_steps() -> Any:
-    from torch._inductor.codecache import CppCodeCache
-
-    library = CppCodeCache.load(resources.files(__package__).joinpath("driver.cpp").read_text())
-    arguments = (c_void_p, c_void_p, c_char_p, c_int64, py_object, c_void_p, c_void_p, c_int64)
-    # This kind of prototype keeps the GIL, which a kernel expects to have and then releases.
-    return ctypes.PYFUNCTYPE(c_int64, *arguments)(("run_steps", library))
+class _Binding:
+    def __init__(self, library: ctypes.CDLL, inputs: list[int], outputs: list[int]) -> None:
+        self.library = library
+        self.tensors = _struct(*(library[f"aoti_torch_{name}"] for name in _TENSORS))
+        places = len(inputs), _integers(inputs), len(outputs), _integers(outputs)
+        self.kernel = _struct(library[_ENTRY], *places)
 
 
 class Entry:
     """The function in a library that inductor built, and where its arguments are in the table."""
 
-    def __init__(self, path: str, inputs: list[int], outputs: list[int]) -> None:
-        library = ctypes.CDLL(path)
-        self.torch = _pointers([library[f"aoti_torch_{name}"] for name in _TORCH])
-        self._arrays = _integers(inputs), _integers(outputs)
-        fields = [library[_ENTRY], len(inputs), self._arrays[0], len(outputs), self._arrays[1]]
-        self.struct = _pointers(fields)
+    def __init__(self, path: Path, inputs: list[int], outputs: list[int], on_cpu: bool) -> None:
+        self.run_steps = _RUN_STEPS(("run_steps", libraries.driver()))
+        self.replaces = set(outputs) - {CONDITION}
+        self.real = _Binding(ctypes.CDLL(str(path)), inputs, outputs)
+        library = libraries.on_bare_memory(path) if on_cpu else None
+        self.bare = None if library is None else _Binding(library, inputs, outputs)
 
 
 class Program:
-    """A run of steps: the entry that each takes, and the numbers that they are given."""
+    """A run of steps: the entry that each takes, and the numbers that they are given.
+
+    `growth_by_state` says for each state how much each of its sizes grows at a step.
+    """
 
     def __init__(
-        self, entries: list[Entry], choices: bytes, first: Sequence[int], growth: Sequence[int]
+        self,
+        entries: list[Entry],
+        choices: bytes,
+        numbers: tuple[Sequence[int], Sequence[int]],
+        growth_by_state: Sequence[Sequence[int]],
     ) -> None:
-        self.steps = len(choices)
-        self._entries = entries
-        self._before = entries[0].torch, _pointers([e.struct for e in entries]), choices, self.steps
-        self._after = _integers(first), _integers(growth), len(first)
+        self._run_steps = entries[0].run_steps
+        self._replaced = [(i, growth_by_state[i]) for i in set().union(*(e.replaces for e in entries))]
+        bindings = [entry.bare for entry in entries if entry.bare]
+        self.run = self._on_bare_memory
+        if len(bindings) < len(entries):
+            bindings, self.run = [entry.real for entry in entries], self._on_tensors
+        else:
+            self._open = _OPEN_TABLE(("open_table", bindings[0].library))
+            self._close = _CLOSE_TABLE(("close_table", bindings[0].library))
+        kernels = _struct(*(binding.kernel for binding in bindings))
+        first, growth = map(_integers, numbers)
+        steps = c_char_p(choices), len(choices)
+        self._struct = _struct(bindings[0].tensors, kernels, *steps, first, growth, len(first))
 
-    def run(self, table: list[Tensor]) -> tuple[list[Tensor], int, bool]:
-        """The table afterwards, the steps done, and whether the condition stopped them."""
-        run_steps = _run_steps()
+    def _on_tensors(self, table: list[Tensor]) -> tuple[list[Tensor], int]:
+        """The table afterwards, and what `run_steps` returned."""
         capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(table)
-        done = run_steps(*self._before, capsules, *self._after)
-        table = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
-        if not done:
-            raise StepFailed
-        return table, abs(done), done < 0
+        handles = _integers([_handle_in(capsule, None) for capsule in capsules])
+        try:
+            done = self._run_steps(self._struct, handles, len(table))
+        finally:
+            for position, _ in self._replaced:
+                _put_handle(capsules[position], handles[position])
+            table = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
+        return table, done
+
+    def _on_bare_memory(self, table: list[Tensor]) -> tuple[list[Tensor], int]:
+        handles = _integers([tensor.data_ptr() for tensor in table])
+        self._open(handles, _integers([tensor.itemsize for tensor in table]), len(table))
+        results, copies = list(table), []
+        try:
+            done = self._run_steps(self._struct, handles, len(table))
+            for position, growth in self._replaced if done else ():
+                old = table[position]
+                shape = [size + abs(done) * by for size, by in zip(old.shape, growth)]
+                new = results[position] = old.new_empty(shape)
+                copies += [position, new.data_ptr(), new.nbytes]
+        finally:
+            self._close(handles, len(table), _integers(copies), len(copies) // 3)
+        return results, done

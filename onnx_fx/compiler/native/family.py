@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.fx.experimental import _config as shape_config
 
-from onnx_fx.compiler.native.arguments import CAPACITY, HEAD, SLOT, STEP, Types
+from onnx_fx.compiler.native.arguments import CAPACITY, HEAD, SLOT, STEP, Types, split_numbers
 from onnx_fx.compiler.native.driver import Program
 from onnx_fx.compiler.native.kernel import Kernel
 from onnx_fx.compiler.native.staging import NotStaged
@@ -87,7 +87,8 @@ class Family:
         missing = np.flatnonzero(~table.any(0))
         choices = table[:, : missing[0] if missing.size else steps].argmax(0).astype(np.uint8)
         entries = [kernel.entry for kernel, _ in covered]
-        program = Program(entries, choices.tobytes(), numbers, lead.growth)
+        by_tensor = split_numbers(self._types, lead.growth)[0]
+        program = Program(entries, choices.tobytes(), (numbers, lead.growth), by_tensor)
         return Run(program, row_types, lead.constants)
 
     def extend(self, numbers: tuple[int, ...], growth: tuple[int, ...]) -> None:

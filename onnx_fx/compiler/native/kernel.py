@@ -1,6 +1,7 @@
 """One compiled step, and the steps for which it is right."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,8 @@ class Kernel:
                 c.cell_contents for c in wrapper.__closure__ if callable(c.cell_contents)
             )
         library = wrapper.__globals__["inductor_entry"].__self__.__file__
-        self.entry = Entry(library, inputs, trace.outputs)
+        on_cpu = all(x.device.type == "cpu" for x in trace.examples if isinstance(x, Tensor))
+        self.entry = Entry(Path(library), inputs, trace.outputs, on_cpu)
         self._fixed = list(trace.fixed.items())
         conditions = trace.conditions + guards.assumptions(trace.env, list(trace.positions))
         self._conditions = [guards.formula(condition, trace.positions) for condition in conditions]

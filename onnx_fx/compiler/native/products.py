@@ -13,6 +13,8 @@ aten = torch.ops.aten
 
 # With several rows the library reuses what it loads, and wins above this many multiplications.
 MAX_MULTIPLICATIONS = 2**17
+# For any number of rows, a matrix this small gives the library little to gain.
+MAX_WEIGHTS = 2**12
 # Products that are added up before they join the running sum, whose additions wait for each other.
 _GROUP = 4
 
@@ -28,6 +30,7 @@ def _is_small(a: Tensor, b: Tensor) -> bool:
             columns == 1,
             a.size(-1) == 1,
             rows * columns * a.size(-1) <= MAX_MULTIPLICATIONS,
+            columns * a.size(-1) <= MAX_WEIGHTS,
         )
     )
 

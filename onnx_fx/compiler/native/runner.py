@@ -5,6 +5,7 @@ from torch import Tensor
 
 from onnx_fx.compiler.mode import native_if
 from onnx_fx.compiler.native.arguments import Arguments, Types, steady_growth
+from onnx_fx.compiler.native.driver import StepFailed
 from onnx_fx.compiler.native.family import Family, Run
 from onnx_fx.compiler.packing import Packed
 from onnx_fx.compiler.steps import Blocks, Outcome, Step, Values, add_rows, run_steps
@@ -34,7 +35,10 @@ def _drive(run: Run, arguments: Arguments, capacity: int) -> tuple[Outcome, int]
         for shape, dtype, device in run.row_types
     ]
     table = [tensor.contiguous() for tensor in arguments.table]
-    table, done, stopped = run.program.run(table + buffers + run.constants)
+    table, done = run.program.run(table + buffers + run.constants)
+    if not done:
+        raise StepFailed
+    done, stopped = abs(done), done < 0
     rows = [[buffer if done == capacity else buffer[:done]] for buffer in buffers]
     return Outcome(tuple(table[: arguments.types.state_count]), rows, stopped), done
 
