@@ -11,10 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from onnx_fx.compiler.purity import is_stock
 
 Layout = tuple[Any, ...]
+
+
+def _fixed(setting: Any) -> Any:
+    """With `dynamic=True`, dynamo makes a layer's floats symbolic."""
+    if isinstance(setting, tuple):
+        return tuple([_fixed(item) for item in setting])  # noqa: C409 (dynamo traces this)
+    return guard_scalar(setting) if isinstance(setting, float) else setting
 
 
 class Packed:
@@ -44,7 +52,8 @@ class Packed:
 
     def _pack_layer(self, layer: Any) -> Layout:
         kind = type(layer)
-        settings = [(name, getattr(layer, name)) for name in getattr(kind, "__constants__", ())]
+        constants = getattr(kind, "__constants__", ())
+        settings = [(name, _fixed(getattr(layer, name))) for name in constants]
         names = [*layer._parameters, *layer._buffers]
         tensors = [(name, self._pack(getattr(layer, name))) for name in names]
         return ("layer", kind.__module__, kind.__name__, tuple(settings), tuple(tensors))

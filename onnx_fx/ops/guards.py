@@ -10,7 +10,8 @@ def known(condition: bool) -> bool:
     The code for False must be right either way, or else raise.
     """
     if not torch.jit.is_scripting():
-        return guard_or_false(condition)
+        # Under `torch.jit.trace`, sizes are tensors.
+        return not isinstance(condition, torch.Tensor) and guard_or_false(condition)
     return condition
 
 

@@ -7,7 +7,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 def certainly(condition: bool) -> bool:
     """The condition, or False where it depends on a symbolic size. For shortcuts only."""
     if not torch.jit.is_scripting():
-        return statically_known_true(condition)
+        # Under `torch.jit.trace`, sizes are tensors.
+        return not isinstance(condition, torch.Tensor) and statically_known_true(condition)
     return condition
 
 

@@ -9,21 +9,12 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from onnx_fx.compiler.loops import run_loop
 from onnx_fx.compiler.mode import native_if
 from onnx_fx.compiler.steps import Values
-from onnx_fx.errors import UnsupportedError
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.frames import eager_frame, not_a_frame
 from onnx_fx.runtime.generated import Body
+from onnx_fx.runtime.jit_trace import refusal
 
 # `onnx_fx.compiler.traced` is imported late, since it needs dynamo, which takes seconds to import.
-
-
-@not_a_frame
-def _refuse_jit_trace(frozen: str) -> None:
-    if torch.jit.is_tracing():
-        raise UnsupportedError(
-            f"torch.jit.trace would keep only the {frozen} of the example; use torch.jit.script, "
-            "or onnx_fx.export for an ONNX file"
-        )
 
 
 @pickled_as("If")
@@ -41,8 +32,10 @@ class If(nn.Module):
             from onnx_fx.compiler.traced.calls import trace_branch
 
             return trace_branch([self.then_branch, self.else_branch], condition, captured)
-        _refuse_jit_trace("branch")
         return self.then_branch(*captured) if condition else self.else_branch(*captured)
+
+    def _slow_forward(self, *args: Any) -> Values:
+        raise refusal("branch")
 
 
 @pickled_as("Loop")
@@ -77,8 +70,10 @@ class Loop(nn.Module):
             from onnx_fx.compiler.traced.calls import trace_loop
 
             return trace_loop(self.body, *args)
-        _refuse_jit_trace("trip count")
         return _run_untraced(get_eval_frame_callback(), self.body, args)
+
+    def _slow_forward(self, *args: Any) -> Values:
+        raise refusal("trip count")
 
 
 @eager_frame

@@ -14,8 +14,8 @@ from onnx_fx.pickles import name_of, pickled_as, resolve, torch_path
 # A node's op, name, target, args, kwargs, type and meta.
 Record = tuple[str, str, Any, Any, Any, Any, dict[str, Any]]
 
-# Where passes leave fake tensors, which cannot be pickled.
-_FAKE_VALUES = ("val", "example_value")
+# What passes note of an example's values. `torch.save` cannot pickle it.
+_EXAMPLES = ("example_value", "tensor_meta", "val")
 
 
 @pickled_as("Node")
@@ -32,7 +32,7 @@ def to_records(graph: fx.Graph) -> list[Record]:
         if node.op == "call_function":
             target = name_of(target) or torch_path(target) or target
         args, kwargs = fx.map_arg((node.args, node.kwargs), references.__getitem__)
-        meta = {key: value for key, value in node.meta.items() if key not in _FAKE_VALUES}
+        meta = {key: value for key, value in node.meta.items() if key not in _EXAMPLES}
         records.append((node.op, node.name, target, args, dict(kwargs), node.type, meta))
     return records
 

@@ -11,6 +11,7 @@ from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.frames import not_a_frame
 from onnx_fx.runtime.generated import Generated
+from onnx_fx.runtime.jit_trace import nothing_frozen
 from onnx_fx.runtime.signature import Port, bind, has_strings, in_order
 from onnx_fx.runtime.strings import revealed
 
@@ -47,6 +48,10 @@ class OnnxModule(Generated):
 
         torchscript.prepare(self, self._inputs)
         return self
+
+    def _slow_forward(self, *values: Any) -> Any:
+        with nothing_frozen():
+            return super()._slow_forward(*values)
 
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

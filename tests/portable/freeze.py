@@ -41,7 +41,7 @@ def main():
     lines = [f"{json.dumps(name)}: {json.dumps(names[name])}" for name in sorted(names)]
     NAMES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
-    converted = onnx_fx.convert(samples.counter(), attach_onnx_mapping=True)
+    converted = onnx_fx.convert(samples.quantiser(), attach_onnx_mapping=True)
     modules = {
         "tagger": _with_results(onnx_fx.load(samples.tagger()), samples.FEEDS),
         "words": _with_results(onnx_fx.load(samples.words()), [[samples.TEXT]]),

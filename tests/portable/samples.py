@@ -36,15 +36,9 @@ words (string[N] text) => (string[M] joined, int64[N] ids) <string[1] end = {"<e
   ids = ai.onnx.ml.CategoryMapper<cats_strings = ["a", "b"], cats_int64s = [7, 9]>(text)
 }"""
 
-# Its trip count is computed in float, which half precision would round.
-_COUNTER = """
-counter (float[N] x) => (float[N] y) <float per_item = {100.7}> {
-  n = Size(x)  as_float = Cast<to = 1>(n)  scaled = Mul(as_float, per_item)
-  count = Cast<to = 7>(scaled)
-  y = Loop(count, , x) <body = body (int64 i, bool on, float[N] s) => (bool go, float[N] t) {
-    go = Identity(on)  t = Neg(s)
-  }>
-}"""
+# 20 comes to level 199. With the scale rounded to bfloat16, it would come to 200.
+_QUANTISER = """
+quantiser (float[N] x) => (uint8[N] y) <float scale = {0.1003}> { y = QuantizeLinear(x, scale) }"""
 
 TEXT = np.array(["b", "c", "a"], object)
 
@@ -59,8 +53,8 @@ def words():
     return parse(_WORDS)
 
 
-def counter():
-    return parse(_COUNTER)
+def quantiser():
+    return parse(_QUANTISER)
 
 
 def feeds(length=5, steps=3, flip=False):
@@ -91,7 +85,7 @@ def pickled(thing):
 
 
 def find(graph, target):
-    (node,) = [node for node in graph.nodes if node.target == target]
+    (node,) = [node for node in graph.nodes if node.target == target and node.op != "get_attr"]
     return node
 
 

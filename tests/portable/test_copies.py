@@ -16,10 +16,10 @@ from tests.portable.samples import (
     Wrapper,
     check_equal,
     check_tagger,
-    counter,
     find,
     inputs,
     pickled,
+    quantiser,
 )
 from tests.support.cases import assert_same
 from tests.support.models import parse, run_module, run_onnxruntime
@@ -84,7 +84,7 @@ def test_modes_types_and_attributes(module, again):
     module.gain.requires_grad_(False)
     module.gain.decay, module.mix.weight.decay = 0.1, [0.2]
     module.note, module.repeat.body.note, module.meta["epoch"] = "root", "body", 3
-    module.unused = nn.Linear(1, 1)
+    module.unused = nn.Linear(1, 1).double()
     find(module.repeat.body.graph, "choose").meta["note"] = "node"
     other = again(module)
     assert [m.training for m in other.modules()] == [m.training for m in module.modules()]
@@ -97,9 +97,9 @@ def test_modes_types_and_attributes(module, again):
     assert other(*inputs())[0].dtype == torch.float64
 
 
-def test_constants_that_sizes_depend_on_still_keep_their_type(again):
-    other = again(onnx_fx.load(counter())).bfloat16()
-    assert other(torch.ones(10)).tolist() == [-1] * 10  # after 1007 trips
+def test_exact_constants_still_keep_their_type(again):
+    other = again(onnx_fx.load(quantiser())).bfloat16()
+    assert other(torch.tensor([20.0])).item() == 199
 
 
 def test_hooks(module, again):
@@ -181,7 +181,7 @@ def test_after_passes_that_annotate_nodes(module, again):
     ShapeProp(module).propagate(*inputs())
     with torch._subclasses.FakeTensorMode():
         find(module.graph, "mix").meta["val"] = torch.empty(1)
-    assert find(again(module).graph, "mix").meta["tensor_meta"].shape == (5, 1, 4)
+    check_tagger(again(module))
 
 
 def test_a_parametrized_module_copies_but_like_any_other_does_not_pickle(module):

@@ -50,14 +50,14 @@ def test_every_name_is_recorded():
 
 
 def test_every_function_that_conversion_calls_has_a_name():
-    found = set()
+    found = []
     for info in pkgutil.iter_modules(conversion.__path__, "onnx_fx.conversion."):
         source = importlib.import_module(info.name)
         for node in ast.walk(ast.parse(inspect.getsource(source))):
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
                 family = getattr(getattr(source, node.value.id, None), "__name__", "")
                 if family.startswith("onnx_fx.ops.") and family != "onnx_fx.ops.registry":
-                    found.add(getattr(getattr(source, node.value.id), node.attr))
+                    found.append(getattr(getattr(source, node.value.id), node.attr))
     unnamed = {f.__name__ for f in found if inspect.isfunction(f) and not pickles.name_of(f)}
     assert unnamed == CALLED_AT_LOAD
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import onnx_fx
 from tests.portable import samples
 from tests.portable.samples import FEEDS, Wrapper, check_equal, check_tagger, find, inputs, pickled
-from tests.support.cases import assert_same
+from tests.support.cases import assert_same, check_case, data_sets, model_path, to_torch
 from tests.support.models import node_model, parse, run_module
 from tests.support.modes import check_in_modes, compile_whole
 from tests.support.weights import change_weights
@@ -24,7 +24,8 @@ def scripted_and_loaded(module):
 
 def test_it_shares_the_weights_under_the_same_keys(module):
     scripted = torch.jit.script(module)
-    assert list(scripted.state_dict()) == list(module.state_dict())
+    keys = [key for key in scripted.state_dict() if not key.startswith("_constants.")]
+    assert keys == list(module.state_dict())
     check_tagger(scripted)
     change_weights(module)
     check_equal(scripted, module)
@@ -58,9 +59,9 @@ def test_it_follows_casts_and_moves(module):
     assert scripted(*inputs())[0].dtype == torch.float64
 
 
-def test_a_trip_count_survives_half_precision():
-    scripted = scripted_and_loaded(onnx_fx.load(samples.counter())).bfloat16()
-    assert scripted(torch.ones(10)).tolist() == [-1] * 10  # after 1007 trips
+def test_a_single_scale_survives_half_precision():
+    scripted = scripted_and_loaded(onnx_fx.load(samples.quantiser())).to(torch.bfloat16)
+    assert scripted(torch.tensor([20.0])).item() == 199
 
 
 def test_scales_that_a_cast_would_round():
@@ -155,12 +156,31 @@ def test_a_hook_on_a_body_is_not_dropped(module):
 
 
 def test_trace_refuses_to_freeze_control_flow(module):
-    with pytest.raises(onnx_fx.UnsupportedError, match="Loop 'repeat'.*trip count.*jit.script"):
+    with pytest.raises(onnx_fx.UnsupportedError, match="use torch.jit.script"):
         torch.jit.trace(Wrapper(module), inputs())
+    case = "corners/loop_for_without_cond"
+    with pytest.raises(onnx_fx.UnsupportedError, match="^Loop.*only the trip count"):
+        torch.jit.trace(onnx_fx.load(model_path(case)), tuple(to_torch(data_sets(case)[0][0])))
     text = """g(bool c, float x) => (y) { y = If(c) <
         then_branch = a() => (p) { p = Neg(x) }, else_branch = b() => (q) { q = Abs(x) }> }"""
     with pytest.raises(onnx_fx.UnsupportedError, match="only the branch"):
         torch.jit.trace(onnx_fx.load(parse(text)), (torch.tensor(True), torch.tensor(1.0)))
+
+
+def test_trace_refuses_to_freeze_values():
+    text = "g(float[N] x, int64[1] a, int64[1] b) => (y) { [cut] y = Slice(x, a, b) }"
+    args = torch.ones(4), torch.tensor([0]), torch.tensor([2])
+    with pytest.raises(onnx_fx.UnsupportedError, match="only the sizes or values"):
+        torch.jit.trace(onnx_fx.load(parse(text)), args)
+
+
+@pytest.mark.parametrize(
+    "case", ["conv_same_upper_with_dynamic_size", "softmax_opset11_flattens_trailing_axes"]
+)
+def test_a_trace_that_freezes_nothing_is_right(case):
+    case = f"reported/{case}"
+    example = to_torch(data_sets(case)[0][0])
+    check_case(torch.jit.trace(onnx_fx.load(model_path(case)), tuple(example)), case)
 
 
 def test_a_wrapper_around_the_scripted_module_can_be_traced(module):
