@@ -6,7 +6,7 @@ Dynamo traces `pack`, and so guards on all that the layout holds.
 
 import importlib
 from collections.abc import Iterator
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,6 +25,26 @@ def _fixed(setting: Any) -> Any:
     return guard_scalar(setting) if isinstance(setting, float) else setting
 
 
+class FlatLayer:
+    """An unpacked layer. A kernel needs only its tensors, so it is built when it is first called."""
+
+    def __init__(self, layout: Layout, tensors: list[Tensor]) -> None:
+        self.layout, self.tensors = layout, tensors
+
+    @cached_property
+    def _forward(self) -> Any:
+        _, module, name, settings, slots = self.layout
+        kind, given = getattr(importlib.import_module(module), name), iter(self.tensors)
+        layer = kind.__new__(kind)
+        nn.Module.__init__(layer)
+        vars(layer).update(settings, training=False)
+        vars(layer).update((slot, next(given) if is_there else None) for slot, is_there in slots)
+        return layer.forward
+
+    def __call__(self, *args: Any) -> Any:
+        return self._forward(*args)
+
+
 class Packed:
     def __init__(self, values: Any) -> None:
         self.tensors: list[Tensor] = []
@@ -36,6 +56,9 @@ class Packed:
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return ("tensor",)
+        if isinstance(value, FlatLayer):
+            self.tensors.extend(value.tensors)
+            return value.layout
         if isinstance(value, (bool, torch.SymBool)):
             return ("constant", True if value else False)  # noqa: SIM210 (dynamo keeps bool symbolic)
         if isinstance(value, (int, torch.SymInt)):
@@ -54,32 +77,22 @@ class Packed:
         kind = type(layer)
         constants = getattr(kind, "__constants__", ())
         settings = [(name, _fixed(getattr(layer, name))) for name in constants]
-        names = [*layer._parameters, *layer._buffers]
-        tensors = [(name, self._pack(getattr(layer, name))) for name in names]
-        return ("layer", kind.__module__, kind.__name__, tuple(settings), tuple(tensors))
-
-
-@cache
-def _blank_layer(module: str, name: str) -> tuple[Any, dict[str, Any]]:
-    return getattr(importlib.import_module(module), name), vars(nn.Module().eval())
+        held = [(name, getattr(layer, name)) for name in (*layer._parameters, *layer._buffers)]
+        self.tensors.extend([tensor for _, tensor in held if tensor is not None])
+        slots = [(name, tensor is not None) for name, tensor in held]
+        return ("layer", kind.__module__, kind.__name__, tuple(settings), tuple(slots))
 
 
 def _unpack(layout: Layout, tensors: Iterator[Any], numbers: Iterator[Any]) -> Any:
-    tag, *parts = layout
-    if tag == "constant":
-        return parts[0]
-    if tag in ("tensor", "number"):
-        return next(tensors if tag == "tensor" else numbers)
-    if tag != "layer":
-        items = [_unpack(part, tensors, numbers) for part in parts]
-        return items if tag == "list" else tuple(items)
-    kind, blank = _blank_layer(*parts[:2])
-    layer = kind.__new__(kind)
-    vars(layer).update(blank)
-    vars(layer).update(parts[2])
-    layer._buffers = {name: _unpack(part, tensors, numbers) for name, part in parts[3]}
-    layer._parameters = {}
-    return layer
+    tag = layout[0]
+    if tag == "tensor":
+        return next(tensors)
+    if tag == "layer":
+        return FlatLayer(layout, [next(tensors) for _, is_there in layout[-1] if is_there])
+    if tag in ("constant", "number"):
+        return next(numbers) if tag == "number" else layout[1]
+    items = [_unpack(part, tensors, numbers) for part in layout[1:]]
+    return items if tag == "list" else tuple(items)
 
 
 def unpack(layout: Layout, tensors: Any, numbers: Any) -> Any:

@@ -8,11 +8,12 @@ from torch import Tensor, fx
 
 from onnx_fx.compiler.hoisting.chunks import run_schedule
 from onnx_fx.compiler.hoisting.schedule import Signature
-from onnx_fx.compiler.loops import plan_for, stack_if_uniform, why_as_written
+from onnx_fx.compiler.loops import stack_if_uniform, why_as_written
 from onnx_fx.compiler.native.arguments import Arguments, steady_growth
 from onnx_fx.compiler.native.family import reason_for, trace_step
 from onnx_fx.compiler.native.staging import NotStaged, Stager
 from onnx_fx.compiler.packing import Packed
+from onnx_fx.compiler.plans import plan_for
 from onnx_fx.compiler.steps import NO_LIMIT, Outcome, Values, run_steps
 
 _TRIAL_STEPS = 4
@@ -72,7 +73,7 @@ def verdict(
         return Verdict(False, "it maps over strings, or over elements that differ in shape")
     given = tuple(map(stack_if_uniform, captured))
     reason = ""
-    for schedule, _ in plan.native_ways:
+    for schedule, _ in plan.ways(True, state + scanned, given):
         try:
             trial = partial(_try_core, schedule.core.module) if schedule.core else None
             run_schedule(schedule, trial, limit, state, scanned, given)

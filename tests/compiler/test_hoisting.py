@@ -67,7 +67,7 @@ def test_closed_forms_are_exact_with_ties_and_special_values(update, special):
     x[[3, 17, 18], [0, 1, 2]] = special
     module, written = onnx_fx.load(_scan(update)), as_written(onnx_fx.load(_scan(update)))
     assert_same(run_module(module, [x, start]), run_module(written, [x, start]), rtol=0, atol=0)
-    assert plan_of(module).eager_ways[0][0].core is None
+    assert plan_of(module).solved.schedule.core is None
 
 
 @pytest.mark.parametrize("update", _RECORDS[:8])
@@ -136,7 +136,7 @@ def test_a_write_in_place_is_seen_by_nobody_else(row, in_place):
     assert_same(module(*given), run_onnxruntime(model, inputs))
     assert_same(given, inputs, rtol=0, atol=0)
     assert_same(gradients(module, module, inputs), gradients(written, written, inputs))
-    assert bool(plan_of(module).eager_ways[0][0].owned) == in_place
+    assert bool(plan_of(module).solved.schedule.owned) == in_place
 
 
 def test_a_hook_on_a_layer_fires_at_every_step():

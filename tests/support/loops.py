@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from onnx_fx.compiler import loops
+from onnx_fx.compiler import plans
 from onnx_fx.runtime.control import Loop
 from tests.support.cases import as_outputs, to_torch
 
@@ -15,7 +15,7 @@ def loops_of(module):
 
 def plan_of(module):
     """What was derived from the module's first loop, once it has run."""
-    return loops._KEPT_ALIVE[loops_of(module)[0].body]
+    return plans._KEPT_ALIVE[loops_of(module)[0].body]
 
 
 def as_written(module):

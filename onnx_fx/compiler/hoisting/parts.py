@@ -1,15 +1,9 @@
 """Cut parts out of a body's graph."""
 
 from collections.abc import Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx
-
-
-class Part(NamedTuple):
-    module: fx.GraphModule
-    inputs: list[fx.Node]
-    outputs: list[Any]
 
 
 def ancestors(outputs: Sequence[Any], known: Container[fx.Node]) -> set[fx.Node]:
@@ -24,7 +18,7 @@ def ancestors(outputs: Sequence[Any], known: Container[fx.Node]) -> set[fx.Node]
     return found
 
 
-def cut(body: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Sequence[Any]) -> Part:
+def cut(body: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Sequence[Any]) -> fx.GraphModule:
     """A module that computes a tuple of these outputs from these inputs."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}
@@ -33,4 +27,4 @@ def cut(body: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Sequence[Any])
         if node in needed and node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(fx.map_arg(tuple(outputs), copies.__getitem__))
-    return Part(fx.GraphModule(body, graph), list(inputs), list(outputs))
+    return fx.GraphModule(body, graph)

@@ -1,13 +1,14 @@
 """Split a body into what runs once, what runs for many steps at once, and the core that remains."""
 
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from onnx_fx.compiler.hoisting.kinds import Kind, Kinds, holds_tensor
-from onnx_fx.compiler.hoisting.parts import Part, ancestors, cut
+from onnx_fx.compiler.hoisting.parts import ancestors, cut
 from onnx_fx.compiler.hoisting.recurrences import recognise
 from onnx_fx.compiler.hoisting.row_writes import write_in_place
 from onnx_fx.ops import linear_algebra
@@ -21,6 +22,22 @@ class Signature(NamedTuple):
     states: int
     scanned: int
     counted: bool  # there is a trip count
+
+
+class Hoist(IntEnum):
+    """What leaves the steps. Each level includes those before it, and reads at the counter."""
+
+    INVARIANTS = 0
+    PRODUCTS = 1  # of rows, with what they need; a compiler can fuse the rest
+    ROWS = 2
+    RECURRENCES = 3
+
+
+class Part(NamedTuple):
+    module: fx.GraphModule
+    rows: list[fx.Node]  # its inputs that differ from step to step
+    fixed: list[fx.Node]  # and those that do not
+    outputs: list[Any]
 
 
 class Solved(NamedTuple):
@@ -42,61 +59,74 @@ def _is_value(node: fx.Node) -> bool:
 
 
 class Schedule:
-    """With `only_products`, cheap work on rows stays in the core, for a compiler to fuse."""
+    """The parts run in this order: `prelude` once, then for each chunk of steps the `solved`
+    states, `batch` and `core`. A part that has no work is None.
+    """
 
-    def __init__(
-        self, body: fx.GraphModule, signature: Signature, solve: bool, only_products: bool
-    ) -> None:
+    def __init__(self, body: fx.GraphModule, signature: Signature, hoist: Hoist) -> None:
         self._body = body
-        self.step, *inputs = body.graph.find_nodes(op="placeholder")
+        self._step, *inputs = body.graph.find_nodes(op="placeholder")
         outputs: Any = body.graph.output_node().args[0]
         go_on, *results = outputs
-        count = signature.states
-        self.states, inputs = inputs[:count], inputs[count:]
+        self.states, inputs = inputs[: signature.states], inputs[signature.states :]
         self.scanned, self.captured = inputs[: signature.scanned], inputs[signature.scanned :]
-        self.rows: list[Any] = results[count:]
-        self.batches = signature.counted and go_on is True
-        given = dict.fromkeys([self.step, *self.states], Kind.STATE)
+        self.rows: list[Any] = results[signature.states :]
+        runs_every_step = signature.counted and go_on is True
+        given = dict.fromkeys([self._step, *self.states], Kind.STATE)
         given |= dict.fromkeys(self.scanned, Kind.ROW)
         given |= dict.fromkeys(self.captured, Kind.INVARIANT)
-        self._kinds = kinds = Kinds(body.graph, given, self.batches)
+        self._kinds = kinds = Kinds(body.graph, given, runs_every_step)
         self._invariants = {n for n in body.graph.nodes if not kinds[n] and _is_value(n)}
-        self._batched = {*self.scanned, *kinds.reads}
+        # Rows that are at hand without `batch`, and all that some part reads.
+        self._given_rows = {*self.scanned, *kinds.reads}
         self._wanted: set[fx.Node] = set()
 
         updates = dict(zip(self.states, results))
         self.solved: list[Solved] = []
-        while solve and self.batches and self._solve_one(updates):
+        while hoist is Hoist.RECURRENCES and runs_every_step and self._solve_one(updates):
             kinds.update()
         self.open_states = list(updates)
-
-        hoisted = {n for n in body.graph.nodes if kinds[n] is Kind.ROW and holds_tensor(n)}
-        if only_products:
-            hoisted &= ancestors([node for node in hoisted if _is_product(node)], self._batched)
-        hoisted |= self._batched
+        hoisted = self._hoisted(hoist)
         self.open_rows = [i for i, row in enumerate(self.rows) if row not in hoisted]
         self.core: Part | None = None
-        if updates or self.open_rows or not self.batches:
+        self.owned: list[int] = []
+        if updates or self.open_rows or not runs_every_step:
             ends = [go_on, *updates.values(), *(self.rows[i] for i in self.open_rows)]
-            self.core = self._cut([self.step, *updates], hoisted, ends)
+            self.core = self._cut([self._step, *updates], hoisted, ends)
             self.owned = write_in_place(self.core.module, len(updates))
+        self._cut_batch(hoisted)
+        self._cut_prelude()
 
-        wanted = [*(self.core.inputs if self.core else []), *self.rows]
-        wanted = [node for node in wanted if node in hoisted]
-        wanted = [*wanted, *(solved.update for solved in self.solved)]
-        ends = [node for node in dict.fromkeys(wanted) if node not in self._batched]
-        self.batch = self._cut([], self._batched, ends)
-        sized = ancestors(
-            [*ends, *(n for s in self.solved for n in s.operands.outputs)], self._invariants
-        )
-        sized = {node for node in sized if kinds[node] is Kind.ROW and holds_tensor(node)}
-        self.probe = self._cut([], self._batched, self._in_order(sized - self._batched))
+    def _hoisted(self, hoist: Hoist) -> set[fx.Node]:
+        nodes = {n for n in self._body.graph.nodes if self.is_batched(n) and holds_tensor(n)}
+        products = [node for node in nodes if _is_product(node)]
+        operands = ancestors(products, self._given_rows)
+        # The positions of the captured values that the products of rows read.
+        self.weights = [i for i, node in enumerate(self.captured) if node in operands]
+        if hoist < Hoist.ROWS:
+            nodes &= operands if hoist is Hoist.PRODUCTS else set()
+        return nodes | self._given_rows
 
+    def _cut_batch(self, hoisted: set[fx.Node]) -> None:
+        wanted = [n for n in (*(self.core.rows if self.core else []), *self.rows) if n in hoisted]
+        wanted += [solved.update for solved in self.solved]
         self._wanted.update(wanted)
-        self.reads = {node: read for node, read in kinds.reads.items() if node in self._wanted}
+        ends = [node for node in dict.fromkeys(wanted) if node not in self._given_rows]
+        self.batch = self._cut([], self._given_rows, ends) if ends else None
+        ends += [node for solved in self.solved for node in solved.operands.outputs]
+        sized = ancestors(ends, self._invariants | self._given_rows) - self._given_rows
+        sized = {node for node in sized if self.is_batched(node) and holds_tensor(node)}
+        sized.update(solved.state for solved in self.solved)
+        # For one step, every tensor that is made for a whole chunk.
+        self.probe = self._cut([], self._given_rows, self._in_order(sized)) if sized else None
+
+    def _cut_prelude(self) -> None:
+        self.reads = {n: read for n, read in self._kinds.reads.items() if n in self._wanted}
         once = self._wanted & self._invariants - set(self.captured)
         once.update(node for read in self.reads.values() for node in (read.source, read.index))
-        self.prelude = cut(body, [self.step, *self.captured], self._in_order(once))
+        outputs = self._in_order(once)
+        module = cut(self._body, [self._step, *self.captured], outputs)
+        self.prelude = Part(module, [], self.captured, outputs)
 
     def is_batched(self, node: fx.Node) -> bool:
         return self._kinds[node] is Kind.ROW
@@ -107,16 +137,16 @@ class Schedule:
     def _cut(self, first: list[fx.Node], batched: set[fx.Node], outputs: list[Any]) -> Part:
         """A part that takes `first`, then the rows that it needs, then the invariants."""
         needed = ancestors(outputs, batched | self._invariants)
-        inputs = self._in_order(needed & batched) + self._in_order(needed & self._invariants)
-        self._wanted.update(inputs)
-        return cut(self._body, first + inputs, outputs)
+        rows, fixed = self._in_order(needed & batched), self._in_order(needed & self._invariants)
+        self._wanted.update(rows, fixed)
+        return Part(cut(self._body, first + rows + fixed, outputs), rows, fixed, outputs)
 
     def _solve_one(self, updates: dict[fx.Node, Any]) -> bool:
         for state, update in updates.items():
             if recurrence := recognise(state, update, self._kinds):
-                operands = self._cut([], self._batched, recurrence.operands)
+                operands = self._cut([], self._given_rows, recurrence.operands)
                 self.solved.append(Solved(state, updates.pop(state), recurrence.form, operands))
                 self._kinds.given[state] = Kind.ROW
-                self._batched.add(state)
+                self._given_rows.add(state)
                 return True
         return False

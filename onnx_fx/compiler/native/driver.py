@@ -22,7 +22,9 @@ _RUN_STEPS = PYFUNCTYPE(c_int64, c_void_p, c_void_p, c_int64)
 _OPEN_TABLE = PYFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _CLOSE_TABLE = PYFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_int64)
 _handle_in = PYFUNCTYPE(c_int64, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-_put_handle = PYFUNCTYPE(ctypes.c_int, py_object, c_void_p)(("PyCapsule_SetPointer", ctypes.pythonapi))
+_put_handle = PYFUNCTYPE(ctypes.c_int, py_object, c_void_p)(
+    ("PyCapsule_SetPointer", ctypes.pythonapi)
+)
 
 
 class StepFailed(Exception):
@@ -73,7 +75,9 @@ class Program:
         growth_by_state: Sequence[Sequence[int]],
     ) -> None:
         self._run_steps = entries[0].run_steps
-        self._replaced = [(i, growth_by_state[i]) for i in set().union(*(e.replaces for e in entries))]
+        self._replaced = [
+            (i, growth_by_state[i]) for i in set().union(*(e.replaces for e in entries))
+        ]
         bindings = [entry.bare for entry in entries if entry.bare]
         self.run = self._on_bare_memory
         if len(bindings) < len(entries):

@@ -97,7 +97,7 @@ class _Steps(torch.autograd.Function):
 class DifferentiableRunner:
     """Runs a core natively, and with gradients if any input wants them."""
 
-    def __init__(self, core: fx.GraphModule, state_count: int, writes_in_place: bool) -> None:
+    def __init__(self, core: fx.GraphModule, state_count: int, owned: list[int]) -> None:
         outputs: Any = core.graph.output_node().args[0]
         may_stop = outputs[0] is not True
         self._core = core
@@ -110,7 +110,7 @@ class DifferentiableRunner:
         self.recording = NativeRunner(*recorders, may_stop)
         self._reverse: dict[Any, NativeRunner] = {}
         # Saving a buffer at every step would take memory that grows with the square of the steps.
-        self._can_record = state_count > 0 and not writes_in_place
+        self._can_record = state_count > 0 and not owned
 
     def reverse(self, counts: Any, layout: Layout, wants: tuple[bool, ...]) -> NativeRunner:
         key = counts, layout, wants

@@ -10,9 +10,11 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from onnx_fx.compiler import identity
+from onnx_fx.compiler.hoisting.schedule import Signature
 from onnx_fx.compiler.loops import run_loop
 from onnx_fx.compiler.mode import native_if
 from onnx_fx.compiler.packing import Layout, unpack
+from onnx_fx.compiler.plans import Plan, plan_for
 from onnx_fx.compiler.purity import why_impure
 from onnx_fx.compiler.steps import Values
 from onnx_fx.compiler.traced.shapes import ShapeFinder
@@ -23,6 +25,7 @@ class Site:
 
     def __init__(self, bodies: list[Any], layout: Layout, native: bool) -> None:
         self._bodies, self._layout, self._native = copy.deepcopy(bodies), layout, native
+        self._plan: Plan | None = None
 
     def shapes(self, env: ShapeEnv, tensors: list[Tensor], numbers: list[int]) -> Values:
         finder = ShapeFinder(env)
@@ -34,7 +37,11 @@ class Site:
         args = unpack(self._layout, tensors, numbers)
         with native_if(self._native):
             if len(self._bodies) == 1:
-                results = run_loop(self._bodies[0], *args, stack_sequences=True)
+                count, _, state, scanned, *_ = args
+                if self._plan is None:
+                    signature = Signature(len(state), len(scanned), count is not None)
+                    self._plan = plan_for(self._bodies[0], signature)
+                results = run_loop(self._bodies[0], *args, stack_sequences=True, plan=self._plan)
             else:
                 results = self._bodies[not args[0]](*args[1])
         return [
@@ -48,9 +55,8 @@ class Site:
         # No row shows the shape that was promised for them.
         env = ShapeEnv()
         with FakeTensorMode(shape_env=env, static_shapes=True) as mode:
-            like = self.shapes(env, [mode.from_tensor(x.detach()) for x in tensors], numbers)[
-                position
-            ]
+            fakes = [mode.from_tensor(tensor.detach()) for tensor in tensors]
+            like = self.shapes(env, fakes, numbers)[position]
         return torch.empty([0, *like.shape[1:]], dtype=like.dtype, device=like.device)
 
 
