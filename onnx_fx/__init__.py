@@ -2,6 +2,7 @@
 
 from onnx_fx import backend
 from onnx_fx.compatibility import convert
+from onnx_fx.deploy.exporting import export
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error, InputError, ModelError, UnsupportedError
 from onnx_fx.loading import load
@@ -14,6 +15,7 @@ __all__ = [
     "UnsupportedError",
     "backend",
     "convert",
+    "export",
     "load",
     "op",
     "save",

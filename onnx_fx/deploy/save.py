@@ -21,7 +21,7 @@ from onnx_fx.read.limits import MAX_FILE_BYTES
 from onnx_fx.read.protos import messages
 
 _BLOCK_ELEMENTS = 1 << 20
-_SMALLEST_EXTERNAL_BYTES = 1024
+SMALLEST_EXTERNAL_BYTES = 1024
 # Room for the lengths that protobuf writes around a tensor's data, at any depth.
 _BYTES_AROUND_TENSOR = 512
 _USE_EXPORT = "use onnx_fx.export(module, args, path), which writes any module"
@@ -137,7 +137,7 @@ def save(module: nn.Module, path: str | os.PathLike[str]) -> None:
         for place, index in sorted(places, key=lambda pair: pair[1]):
             blocks = _data(place, record["tensors"][index], held)
             place.ClearField("external_data")
-            if external and _size(place) >= _SMALLEST_EXTERNAL_BYTES and index not in defaults:
+            if external and _size(place) >= SMALLEST_EXTERNAL_BYTES and index not in defaults:
                 files.add_external(place, _size(place), blocks)
             else:
                 place.raw_data = b"".join(blocks)

@@ -1,0 +1,83 @@
+"""The graphs of the loaded models that still compute what their files say."""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+from torch import nn
+
+from onnx_fx import dtypes
+from onnx_fx.compiler.purity import is_watched
+from onnx_fx.deploy import structure
+from onnx_fx.deploy.exporting.opsets import upgrade
+from onnx_fx.deploy.save import save
+from onnx_fx.errors import Error
+from onnx_fx.read.protos import to_ir
+from onnx_fx.read.external import attach_external_data
+from onnx_fx.runtime.module import OnnxModule
+
+# The opset for which torch's translations are written.
+TORCH_OPSET = 18
+
+
+def _has_file_dtypes(model: OnnxModule) -> bool:
+    """Whether neither `.half()` nor the like has changed the types that the model computes in."""
+    held = {name.rpartition(".")[2]: buffer.dtype for name, buffer in model.named_buffers()}
+    wanted = {f"like_{dtype.name.lower()}": dtypes.torch_dtype(dtype) for dtype in dtypes.FLOATS}
+    return all(held.get(name, dtype) == dtype for name, dtype in wanted.items())
+
+
+def why_traced(model: OnnxModule) -> str | None:
+    """What keeps `save` from writing all that the model's `forward` does."""
+    for path, child in structure.walk(model):
+        if is_watched(child) if path else "forward" in vars(child):
+            return f"{path or 'forward'!r} has a hook or was replaced"
+    if not _has_file_dtypes(model):
+        return "its dtype was changed"
+    return structure.difference(model._origin["structure"], structure.describe(model))  # type: ignore[index, arg-type]
+
+
+def _with_current_weights(model: OnnxModule, folder: Path) -> ir.Model:
+    path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has a hook")  # the model's own hooks are traced
+        save(model, path)
+    original = to_ir(onnx.load(path, load_external_data=False))
+    attach_external_data(original, lambda _: path)
+    common.InlinePass()(original)
+    common.RemoveUnusedOpsetsPass()(original)
+    common.RemoveInitializersFromInputsPass()(original)
+    return original
+
+
+def loaded_models(module: nn.Module) -> list[OnnxModule]:
+    return [child for child in module.modules() if isinstance(child, OnnxModule)]
+
+
+class Originals:
+    """`graphs` has the models that need no tracing, all in `opsets`. `traced` says why the rest do."""
+
+    def __init__(self, module: nn.Module, folder: Path) -> None:
+        self.graphs: dict[OnnxModule, ir.Model] = {}
+        self.traced: dict[OnnxModule, str] = {}
+        self.opsets = {"": TORCH_OPSET}
+        for model in loaded_models(module):
+            try:
+                if reason := why_traced(model):
+                    self.traced[model] = reason
+                else:
+                    self.graphs[model] = _with_current_weights(model, folder)
+            except (Error, ir.passes.PassError, ValueError) as error:
+                self.traced[model] = str(error)
+        for original in self.graphs.values():
+            for domain, version in original.opset_imports.items():
+                self.opsets[domain] = max(version, self.opsets.get(domain, version))
+        for model, original in list(self.graphs.items()):
+            try:
+                upgrade(original, self.opsets)
+            except Error as error:
+                self.traced[model] = str(error)
+                del self.graphs[model]

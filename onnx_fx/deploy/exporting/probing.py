@@ -1,0 +1,232 @@
+"""Refuse a trace that is right only for the example.
+
+A trace assumes things of sizes, and ONNX keeps none of these guards. Most are harmless: the module
+fails where they do not hold, or the translated operator copes. So each one is put to the test, by
+running the piece and its translation on sizes that break it.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from onnx_fx import graphs
+from onnx_fx.deploy.exporting.example import eagerly
+from onnx_fx.deploy.exporting.piece import OtherCalls, Piece
+from onnx_fx.deploy.exporting.tracing import Axis, Guard, Trace
+from onnx_fx.deploy.exporting.whole import is_whole
+from onnx_fx.errors import UnsupportedError
+from onnx_fx.loading import load
+
+# Limits of a probe, unless the example itself is near them.
+_LONGEST_AXIS = 2050
+_MOST_ELEMENTS = 1 << 22
+
+Group = tuple[Axis, ...]
+Probe = tuple[Group, int]  # these axes get this size
+
+
+def _is_close(actual: Tensor, expected: Tensor, is_random: bool) -> bool:
+    if is_random:
+        return actual.dim() == expected.dim()
+    if actual.shape != expected.shape:
+        return actual.numel() == expected.numel() == 0
+    actual, expected = actual.cpu(), expected.cpu()
+    if not expected.is_floating_point() or expected.numel() == 0:
+        return torch.equal(actual, expected)
+    tolerance = max(1e-3, 16 * torch.finfo(expected.dtype).eps)
+    actual, expected = actual.double(), expected.double()
+    scale = expected.nan_to_num(0, 0, 0).abs().mean().item()
+    return torch.allclose(actual, expected, tolerance, tolerance * scale + 1e-6, equal_nan=True)
+
+
+def _agree(actual: Any, expected: Any, is_random: bool) -> bool:
+    sides = [
+        [x for x in pytree.tree_leaves(side) if isinstance(x, Tensor)] for side in (actual, expected)
+    ]
+    return len(sides[0]) == len(sides[1]) and all(_is_close(*x, is_random) for x in zip(*sides))
+
+
+def _grouped(axes: Iterable[Axis], key: Any) -> list[Group]:
+    groups: dict[Any, list[Axis]] = {}
+    for axis in axes:
+        groups.setdefault(key(axis), []).append(axis)
+    return [tuple(group) for group in groups.values()]
+
+
+class Prober:
+    def __init__(self, piece: Piece, trace: Trace, labels: list[str]) -> None:
+        """`labels` name the piece's tensors in messages."""
+        self._piece, self._trace, self._labels = piece, trace, labels
+        self._tensors, self._is_random = piece.tensors(), piece.example.is_random
+        self._translation = load(trace.model) if trace.model.graph.outputs else lambda *_: ()
+        self._sizes = {a.symbol: self._tensors[a.tensor].size(a.dim) for a in trace.axes}
+        self._outcome = cache(self._try)
+        # Axes move together if they share a name. One without a name moves with its equals.
+        names = {a.final: a.name for a in trace.axes if a.name and not a.final.is_number}
+        self._units = _grouped(
+            trace.axes,
+            lambda a: (
+                a.name or names.get(a.final) or (a.symbol if a.final.is_number else a.final),
+                self._sizes[a.symbol],
+            ),
+        )
+        alike = _grouped(trace.axes, lambda a: self._sizes[a.symbol])
+        equal = _grouped(trace.axes, lambda a: a.final)
+        self._groups = list(dict.fromkeys([*self._units, *equal, *alike]))
+
+    def _resized(self, probe: Probe) -> list[Tensor]:
+        tensors, (group, size) = list(self._tensors), probe
+        for axis in group:
+            x = tensors[axis.tensor]
+            if x.size(axis.dim) == 0:
+                tensors[axis.tensor] = x.new_zeros([*x.shape[: axis.dim], size, *x.shape[axis.dim + 1 :]])
+            else:
+                rows = torch.arange(size, device=x.device) % x.size(axis.dim)
+                tensors[axis.tensor] = x.index_select(axis.dim, rows)
+        return tensors
+
+    def _compare(self, tensors: Iterable[Tensor]) -> bool | None:
+        """Whether the translation does as the piece does, or None if the piece fails."""
+        try:
+            expected = self._piece(*tensors)
+        except OtherCalls:
+            return False
+        except Exception:
+            return None
+        try:
+            actual = self._translation(*[x.cpu() for x in tensors])
+        except Exception:
+            return False
+        return _agree(actual, expected, self._is_random)
+
+    def _try(self, probe: Probe) -> bool | None:
+        return self._compare(self._resized(probe))
+
+    def _fits(self, probe: Probe) -> bool:
+        group, size = probe
+        seen = self._sizes[group[0].symbol]
+        growth = [sum(axis.tensor == i for axis in group) for i in range(len(self._tensors))]
+        count = max(x.numel() * (size / max(seen, 1)) ** n for x, n in zip(self._tensors, growth))
+        is_small = size <= _LONGEST_AXIS and count <= _MOST_ELEMENTS
+        return size > 0 and size != seen and (is_small or size <= seen + 2)
+
+    def _breaking(self, guard: Guard) -> Iterator[Probe]:
+        """For each group of axes, the nearest sizes below and above that break the guard."""
+        condition = guard.condition
+        numbers = {abs(int(n)) for n in condition.atoms(sympy.Integer)}
+        singles = [(axis,) for axis in self._trace.axes if guard.is_users]
+        for group in dict.fromkeys([*self._groups, *singles]):
+            if condition.free_symbols.isdisjoint(axis.symbol for axis in group):
+                continue
+            seen = self._sizes[group[0].symbol]
+            marks = {seen, 2 * seen, 2, *numbers, *(seen + n for n in numbers)}
+            marks.add(math.prod(numbers - {0}))
+            sizes = sorted({mark + step for mark in marks for step in (-1, 0, 1)})
+            for side in ([n for n in sizes if n > seen], [n for n in sizes[::-1] if n < seen]):
+                probes = filter(self._fits, [(group, size) for size in side])
+                yield from [probe for probe in probes if self._breaks(condition, probe)][:1]
+
+    def _breaks(self, condition: Any, probe: Probe) -> bool:
+        sizes = self._sizes | {axis.symbol: probe[1] for axis in probe[0]}
+        with contextlib.suppress(ZeroDivisionError, TypeError):
+            return not condition.xreplace({s: sympy.Integer(n) for s, n in sizes.items()})
+        return False
+
+    def _axis(self, axis: Axis) -> str:
+        return f"{self._labels[axis.tensor]}.size({axis.dim})"
+
+    def _refusal(self, guard: Guard | None, probe: Probe | None) -> UnsupportedError:
+        message = "the file would be right only for sizes like the example's"
+        if guard is not None:
+            words = {a.symbol: sympy.Symbol(self._axis(a)) for a in self._trace.axes}
+            with sympy.evaluate(False):
+                condition = guard.condition.xreplace(words)
+            message += f": the trace assumes {condition}, at {guard.place}"
+        if probe is not None:
+            message += f"; the module also runs where {self._axis(probe[0][0])} is {probe[1]}"
+        return UnsupportedError(
+            f"{message}. Compute with sizes in place of reading them in Python, or use torch.cond"
+        )
+
+    def _check_guard(self, guard: Guard) -> None:
+        probes = list(self._breaking(guard))
+        if guard.is_users and not probes:
+            raise self._refusal(guard, None)
+        symbols = guard.condition.free_symbols
+        for probe in probes:
+            outcome = self._outcome(probe)
+            # The file declares an axis that became a number as fixed, so it would refuse the probe.
+            fixes = any(
+                a.symbol in symbols and a.final.is_number and self._is_argument(a) for a in probe[0]
+            )
+            if outcome is False or (outcome and (guard.is_users or fixes)):
+                raise self._refusal(guard, probe)
+
+    def _is_argument(self, axis: Axis) -> bool:
+        arguments = self._piece.entering[: len(self._piece.positions)]
+        return axis.tensor < sum(item.stand_in is None for item in arguments)
+
+    def _check_branches(self) -> None:
+        """A size that one branch needs may not be what the other needs, and no probe goes there."""
+        if any(node.op_type == "If" for node in graphs.all_nodes(self._trace.model.graph)):
+            for axis in self._trace.axes:
+                if axis.is_declared and axis.final.is_number and self._is_argument(axis):
+                    raise UnsupportedError(
+                        f"{self._axis(axis)} is dynamic, but the trace fixes it at {axis.final}"
+                    )
+
+    def _check_stand_ins(self) -> None:
+        """The module must treat a stand-in as it does the real value, also one that is absent."""
+        piece = self._piece
+        examples = {id(item.stand_in): item.example for item in piece.entering}
+
+        def resolved(value: Any, leaving: tuple[Tensor, ...]) -> Any:
+            return leaving[value] if type(value) is int else examples.get(id(value))
+
+        expected = piece(*self._tensors)
+        results = [resolved(value, expected) for value in piece.last.results if value is not None]
+        if not _agree(results, piece.example.results, self._is_random):
+            raise UnsupportedError(
+                "the module gives other results on a second call: it has state, or it looks into "
+                "a sequence, an optional or strings"
+            )
+        optionals = [x for x in piece.entering if x.port is not None and x.port.optional]
+        wiring = self._wiring(None)
+        for absent in optionals:
+            tensors = iter(self._tensors)
+            values = [next(tensors).clone() if x.stand_in is None else x.stand_in for x in piece.entering]
+            actual = piece.run([None if x is absent.stand_in else x for x in values])
+            if self._wiring(absent.stand_in) != wiring or not _agree(actual, expected, self._is_random):
+                raise UnsupportedError(
+                    f"the module branches in Python on whether {absent.stand_in!r} is present"
+                )
+
+    def _wiring(self, absent: Any) -> list[Any]:
+        last = self._piece.last
+        found = pytree.tree_leaves((last.results, last.arguments), is_whole)
+        traced = pytree.tree_leaves((self._trace.results, self._trace.arguments), is_whole)
+        if len(found) != len(traced):
+            return []
+        return [a is b or (a is None and b is absent) or (type(a) is type(b) is int and a == b) for a, b in zip(found, traced)]
+
+    def check(self) -> None:
+        with eagerly():
+            self._check_stand_ins()
+            if not self._compare(self._tensors):
+                raise UnsupportedError("torch's translation does not give the module's results")
+            self._check_branches()
+            for guard in self._trace.guards:
+                self._check_guard(guard)
+            # Torch assumes without a guard that sizes are not 1, and not equal by chance.
+            for group in self._units:
+                for size in (1, self._sizes[group[0].symbol] + 1):
+                    is_free = not any(axis.final.is_number for axis in group)
+                    if is_free and self._fits((group, size)) and self._outcome((group, size)) is False:
+                        raise self._refusal(None, (group, size))

@@ -1,0 +1,120 @@
+"""A piece as an ONNX model, with all that its trace assumed about sizes."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from torch.export import Dim
+from torch.fx.experimental import _config as shape_config
+from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+
+from onnx_fx import graphs
+from onnx_fx.compiler.structured import guards_are_checked
+from onnx_fx.deploy.exporting.opsets import upgrade
+from onnx_fx.deploy.exporting.piece import Entering, Piece, is_fixed
+from onnx_fx.errors import UnsupportedError
+from onnx_fx.runtime.module import OnnxModule
+
+_LIBRARIES = (Path(torch.__file__).parent, Path(graphs.__file__).parent)
+
+
+class Guard(NamedTuple):
+    """A condition on sizes that held for the example, and that the file does not check."""
+
+    condition: Any
+    place: str
+    is_users: bool  # it is a decision in the wrapper's own code
+
+
+class Axis(NamedTuple):
+    """A symbolic size of one of the piece's inputs."""
+
+    tensor: int
+    dim: int
+    symbol: Any
+    final: Any  # what the trace found it equal to: a number, another symbol or itself
+    name: str | None  # as a loaded model declares it
+    is_declared: bool  # as dynamic
+
+
+def _dynamic_dims(item: Entering) -> dict[int, Any]:
+    """All axes, but for those of a model's output that its file fixes."""
+    shape = item.example.shape
+    declared = item.port.shape if item.port and len(item.port.shape or ()) == len(shape) else None
+    # Files that were made dynamic afterwards often still declare a batch of 1 for their outputs.
+    return {
+        dim: Dim.AUTO
+        for dim, size in enumerate(shape)
+        if declared is None or not is_fixed(declared[dim], size) or (dim, size) == (0, 1)
+    }
+
+
+@set_onnx_exporting_flag
+def _program(piece: Piece) -> torch.export.ExportedProgram:
+    dims = tuple(_dynamic_dims(item) for item in piece.entering if item.stand_in is None)
+    # Otherwise a size of 0 or 1 in the example is taken to be constant.
+    with shape_config.patch(backed_size_oblivious=True), guards_are_checked(), torch.no_grad():  # type: ignore[attr-defined]
+        tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in piece.tensors())
+        return torch.export.export(piece, tensors, dynamic_shapes=(dims,), strict=False)
+
+
+def _translated(program: torch.export.ExportedProgram, opsets: dict[str, int]) -> ir.Model:
+    # The optimiser takes minutes on large graphs, and relies on sizes that were only assumed.
+    written = torch.onnx.export(program, opset_version=opsets[""], optimize=False, verbose=False)
+    assert written is not None
+    model = written.model
+    for step in (common.InlinePass(), common.RemoveUnusedNodesPass(), common.RemoveUnusedOpsetsPass()):
+        step(model)
+    for node in graphs.all_nodes(model.graph):
+        node.metadata_props.clear()  # stack traces, with the user's paths
+    model.graph.metadata_props.clear()
+    upgrade(model, opsets)
+    return model
+
+
+def _guard(condition: Any, origin: Any) -> Guard:
+    frame = origin.framework_loc
+    file = getattr(frame, "filename", "")
+    is_library = not file or any(map(Path(file).is_relative_to, _LIBRARIES))
+    return Guard(condition, f"{file}:{frame.lineno}" if file else str(frame), not is_library)
+
+
+class Trace:
+    def __init__(self, piece: Piece, opsets: dict[str, int]) -> None:
+        program = _program(piece)
+        for name in program.graph_signature.buffers_to_mutate.values():
+            raise UnsupportedError(f"a call changes the buffer {name!r}, but a file has no state")
+        passage = piece.last
+        self.results, self.arguments, self.paths = passage.results, passage.arguments, passage.paths
+        self.model = _translated(program, opsets)
+        self.names: dict[str, str] = {}
+        self._owners: dict[str, OnnxModule] = {}
+        declared = {}
+        for size, model, label in passage.labels:
+            if isinstance(size, torch.SymInt) and not (isinstance(label, int) and label > 0):
+                name = self._name(model, label)
+                declared[size.node._expr] = declared.get(size.node._expr) or name
+                if name and not size.node.expr.is_number:
+                    self.names.setdefault(str(size.node.expr), name)
+        nodes = [
+            (tensor, dim, size.node)
+            for tensor, shape in enumerate(passage.sizes)
+            for dim, size in enumerate(shape)
+            if isinstance(size, torch.SymInt)
+        ]
+        self.axes = [
+            Axis(tensor, dim, n._expr, n.expr, declared.get(n._expr), n._expr in declared)
+            for tensor, dim, n in nodes
+        ]
+        guards = nodes[0][2].shape_env.guards if nodes else []
+        self.guards = list({g.expr: _guard(g.expr, g.sloc) for g in reversed(guards)}.values())
+
+    def _name(self, model: OnnxModule, declared: int | str | None) -> str | None:
+        """Two models may use one name for different sizes."""
+        if not isinstance(declared, str) or not declared:
+            return None
+        while self._owners.setdefault(declared, model) is not model:
+            declared += "_2"
+        return declared

@@ -1,0 +1,59 @@
+"""Stand-ins for values that a trace cannot look into, and that a wrapper may only hand on.
+
+These are sequences, optionals, maps, strings and tensors whose rank may vary.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from onnx_fx.errors import UnsupportedError
+
+
+class _Whole:
+    _what: str
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"traced code looks into {self._what}. That would be right only for this example, "
+            "so it can only be passed to an unedited model, or returned"
+        )
+
+    __iter__ = __len__ = __bool__ = __getitem__ = __setitem__ = __contains__ = _refuse
+    __add__ = __radd__ = __mul__ = __rmul__ = __eq__ = __ne__ = __array__ = _refuse  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"<{self._what}>"
+
+
+class _WholeObject(_Whole):
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` answers as for the real value."""
+        return self._kind
+
+    __getattr__ = _Whole._refuse
+
+
+class _WholeTensor(_Whole, Tensor):  # type: ignore[misc]
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        next(filter(is_whole, pytree.tree_leaves((args, kwargs), is_whole)))._refuse()
+
+
+pytree.register_pytree_node(_WholeObject, _Whole._refuse, _Whole._refuse)
+
+
+def is_whole(value: Any) -> bool:
+    return issubclass(type(value), _Whole)
+
+
+def whole(kind: type, what: str) -> Any:
+    stand_in = torch.empty(0).as_subclass(_WholeTensor) if kind is Tensor else _WholeObject(kind)
+    stand_in._what = what
+    return stand_in

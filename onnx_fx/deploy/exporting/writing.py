@@ -1,0 +1,102 @@
+"""Any module as an ONNX file: what is unedited as it was, and the rest as torch traces it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from onnx_fx import graphs
+from onnx_fx.compiler.purity import is_watched
+from onnx_fx.deploy.exporting import names
+from onnx_fx.deploy.exporting.example import Example
+from onnx_fx.deploy.exporting.joining import Joiner
+from onnx_fx.deploy.exporting.originals import Originals, why_traced
+from onnx_fx.deploy.exporting.piece import Piece
+from onnx_fx.deploy.exporting.probing import Prober
+from onnx_fx.deploy.exporting.tracing import Trace
+from onnx_fx.deploy.files import Staging, staging
+from onnx_fx.deploy.save import SMALLEST_EXTERNAL_BYTES, save
+from onnx_fx.errors import Error, UnsupportedError
+from onnx_fx.read import to_proto
+from onnx_fx.read.external import replace_tensors, stored_tensors
+from onnx_fx.read.limits import MAX_FILE_BYTES
+from onnx_fx.runtime.module import OnnxModule
+
+# The share of a file's 2 GB that tensors may fill. The nodes need the rest.
+_ROOM_FOR_TENSORS = 0.9
+
+
+@contextmanager
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    modes = {child: child.training for child in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for child, mode in modes.items():
+            child.training = mode
+
+
+def _cause(error: BaseException) -> str:
+    """Torch wraps errors in pages of advice. Ours, or else the innermost, says what is wrong."""
+    while error.__cause__ is not None and not isinstance(error, Error):
+        error = error.__cause__
+    text = str(error).strip().partition("\n")[0]
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        return f"Python code depends on the values of a tensor, as in `if x.sum() > 0`. {text}"
+    return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
+
+
+def _model(example: Example, originals: Originals) -> ir.Model:
+    piece = Piece(example, originals.graphs)
+    trace = Trace(piece, originals.opsets)
+    joiner = Joiner(piece, trace)
+    inputs = names.input_names(piece, trace, joiner)
+    outputs = names.output_names(piece, trace, joiner, inputs)
+    if not outputs:
+        raise UnsupportedError("it returns no tensor")
+    labels = [*inputs, *(item.port.name for item in piece.entering[len(inputs) :] if item.port)]
+    traced = [label for label, item in zip(labels, piece.entering) if item.stand_in is None]
+    Prober(piece, trace, traced).check()
+    model = joiner.join([originals.graphs[call.model] for call in piece.calls], inputs, outputs)
+    names.settle(model, trace.names)
+    return model
+
+
+def _commit(model: ir.Model, files: Staging) -> None:
+    def move_out(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype.is_string() or tensor.nbytes < SMALLEST_EXTERNAL_BYTES:
+            return tensor
+        place = onnx.TensorProto(name=tensor.name, dims=tensor.shape, data_type=tensor.dtype)
+        files.add_external(place, tensor.nbytes, [tensor.tobytes()])
+        return ir.serde.TensorProtoTensor(place)
+
+    if sum(tensor.nbytes for tensor in stored_tensors(model)) > _ROOM_FOR_TENSORS * MAX_FILE_BYTES:
+        replace_tensors(model, move_out)
+    files.commit(to_proto(model))
+
+
+def write(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], path: Path) -> None:
+    with (
+        staging(path) as files,
+        tempfile.TemporaryDirectory(prefix=".onnx_fx-", dir=path.parent) as folder,
+        _in_eval_mode(module),
+        torch.random.fork_rng(devices=[]),
+    ):
+        example = Example(module, args, kwargs)
+        if isinstance(module, OnnxModule) and not is_watched(module) and not why_traced(module):
+            return save(module, path)
+        originals = Originals(module, Path(folder))
+        try:
+            model = _model(example, originals)
+        except Exception as error:
+            reasons = "; ".join(originals.traced.values())
+            note = f"\nA loaded model had to be traced, because {reasons}" if reasons else ""
+            raise UnsupportedError(f"cannot export the module: {_cause(error)}{note}") from error
+        return _commit(model, files)
