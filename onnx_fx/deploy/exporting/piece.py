@@ -74,14 +74,10 @@ def is_fixed(declared: int | str | None, size: Any) -> bool:
     return isinstance(declared, int) and declared == size
 
 
-class Piece(nn.Module):
-    """After a call, `results` and `arguments` say where each value that leaves comes from.
-
-    That is a position among the outputs, a list of such, a stand-in or None.
-    """
+class Piece:
+    """`entering` has the module's arguments, then the outputs of each call that is cut out."""
 
     def __init__(self, example: Example, spliced: Collection[OnnxModule]) -> None:
-        super().__init__()
         self.module, self.example, self.spliced = example.module, example, spliced
         self.calls = [call for call in example.calls if call.model in spliced]
         found = [_argument(example, index) for index in range(len(example.leaves))]
@@ -91,13 +87,12 @@ class Piece(nn.Module):
             for call in self.calls
             for port, value in zip(call.model._outputs, call.outputs)
         ]
-        # Not attributes of the module, which torch.export puts back as they were.
         self.last = Passage()
 
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(item.example for item in self.entering if item.stand_in is None)
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
         # Copies, since the wrapper may change them in place.
         return self.run(
@@ -127,7 +122,11 @@ def _check_inputs(model: OnnxModule, _: Any, *args: Any) -> Any:
 
 
 class Passage:
-    """What one call of a piece met."""
+    """What one call of a piece met.
+
+    `results` and `arguments` say where each value comes from that the module returns or gives to a
+    model: a position in `leaving`, a list of such, a stand-in or None.
+    """
 
     def begin(self, piece: Piece, values: list[Any]) -> None:
         self._spliced = piece.spliced

@@ -51,13 +51,22 @@ def _dynamic_dims(item: Entering) -> dict[int, Any]:
     }
 
 
+class _AsModule(torch.nn.Module):
+    def __init__(self, piece: Piece) -> None:
+        super().__init__()
+        self.module, self._piece = piece.module, piece
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self._piece(*tensors)
+
+
 @set_onnx_exporting_flag
 def _program(piece: Piece) -> torch.export.ExportedProgram:
     dims = tuple(_dynamic_dims(item) for item in piece.entering if item.stand_in is None)
     # Otherwise a size of 0 or 1 in the example is taken to be constant.
     with shape_config.patch(backed_size_oblivious=True), guards_are_checked(), torch.no_grad():  # type: ignore[attr-defined]
         tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in piece.tensors())
-        return torch.export.export(piece, tensors, dynamic_shapes=(dims,), strict=False)
+        return torch.export.export(_AsModule(piece), tensors, dynamic_shapes=(dims,), strict=False)
 
 
 def _translated(program: torch.export.ExportedProgram, opsets: dict[str, int]) -> ir.Model:
