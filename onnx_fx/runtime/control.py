@@ -9,12 +9,13 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from onnx_fx.compiler.loops import run_loop
 from onnx_fx.compiler.mode import native_if
 from onnx_fx.compiler.steps import Values
+from onnx_fx.ops.tracing import is_exporting
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.frames import eager_frame, not_a_frame
 from onnx_fx.runtime.generated import Body
 from onnx_fx.runtime.jit_trace import refusal
 
-# `onnx_fx.compiler.traced` is imported late, since it needs dynamo, which takes seconds to import.
+# What needs dynamo is imported late, since that takes seconds.
 
 
 @pickled_as("If")
@@ -28,6 +29,10 @@ class If(nn.Module):
 
     @not_a_frame
     def forward(self, condition: Tensor | bool, captured: Values) -> Values:
+        if is_exporting():
+            from onnx_fx.compiler.exported.calls import export_control
+
+            return export_control([self.then_branch, self.else_branch], condition, (captured,))
         if torch.compiler.is_dynamo_compiling() and isinstance(condition, Tensor):
             from onnx_fx.compiler.traced.calls import trace_branch
 
@@ -65,6 +70,10 @@ class Loop(nn.Module):
         tensors or lists have `count` rows. `empties` has, for each collected output, its value after
         zero trips, or None where the rows form a sequence and are not stacked.
         """
+        if is_exporting():
+            from onnx_fx.compiler.exported.calls import export_control
+
+            return export_control([self.body], start, (count, state, scanned, captured, empties))
         args = count, start, state, scanned, captured, empties
         if torch.compiler.is_dynamo_compiling():
             from onnx_fx.compiler.traced.calls import trace_loop

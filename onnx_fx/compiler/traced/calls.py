@@ -44,7 +44,7 @@ def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
     return tuple(operators.control(key, packed.tensors, packed.numbers))
 
 
-def _stacked(rows: Any) -> Any:
+def stacked_if_alike(rows: Any) -> Any:
     """A sequence whose elements are alike as one tensor, so that a step can index it."""
     if not isinstance(rows, list) or not rows or not isinstance(rows[0], Tensor):
         return rows
@@ -70,7 +70,10 @@ def trace_loop(
     is_number = count is not None and not isinstance(count, Tensor)
     if start is False or (is_number and guard_or_false(count <= 0)):
         return without_trips(state, empties)
-    scanned, captured = tuple(map(_stacked, scanned)), tuple(map(_stacked, captured))
+    scanned, captured = (
+        tuple(map(stacked_if_alike, scanned)),
+        tuple(map(stacked_if_alike, captured)),
+    )
     return _call([body], (count, start, state, scanned, captured, empties))
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import onnx_ir as ir
-from torch import Tensor
 
 from onnx_fx import graphs
 from onnx_fx.deploy.exporting.joining import Joiner
@@ -64,7 +63,9 @@ def input_names(piece: Piece, trace: Trace, joiner: Joiner) -> list[str]:
     found: list[str | None] = [None] * count
     for call in example.calls:
         for name, given in zip(call.model.input_names, call.given):
-            for index in [i for i, value in enumerate(passed) if value is given and not found[i]][:1]:
+            for index in [i for i, value in enumerate(passed) if value is given and not found[i]][
+                :1
+            ]:
                 found[index] = name
     for call, arguments in zip(piece.calls, trace.arguments):
         for name, source in zip(call.model.input_names, arguments):

@@ -109,7 +109,9 @@ def _grid_sample(node: ir.Node) -> None:
 _CHANGES: dict[str, dict[int, Callable[[ir.Node], None]]] = {
     "BatchNormalization": {14: _batch_norm},
     "DFT": {20: lambda node: _set(node, axis=node.attributes.get_int("axis", 1))},
-    "Dropout": {12: lambda node: _refuse(node) if any(map(graphs.is_used, node.outputs[1:])) else None},
+    "Dropout": {
+        12: lambda node: _refuse(node) if any(map(graphs.is_used, node.outputs[1:])) else None
+    },
     "GridSample": {20: _grid_sample},
     "Resize": {11: _resize_10, 13: _resize},
     "RoiAlign": {16: lambda node: _set(node, coordinate_transformation_mode="output_half_pixel")},

@@ -15,8 +15,8 @@ from onnx_fx.deploy import structure
 from onnx_fx.deploy.exporting.opsets import upgrade
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error
-from onnx_fx.read.protos import to_ir
 from onnx_fx.read.external import attach_external_data
+from onnx_fx.read.protos import to_ir
 from onnx_fx.runtime.module import OnnxModule
 
 # The opset for which torch's translations are written.
@@ -58,7 +58,7 @@ def loaded_models(module: nn.Module) -> list[OnnxModule]:
 
 
 class Originals:
-    """`graphs` has the models that need no tracing, all in `opsets`. `traced` says why the rest do."""
+    """`graphs` has the models that need no tracing, in `opsets`. `traced` says why others do."""
 
     def __init__(self, module: nn.Module, folder: Path) -> None:
         self.graphs: dict[OnnxModule, ir.Model] = {}

@@ -4,6 +4,7 @@ What those models return enters the piece as further inputs, and what they are g
 further outputs. So sizes that they compute are as symbolic as those of the real inputs.
 """
 
+import operator
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from onnx_fx.deploy.exporting.example import Call, Example, as_outputs, is_data, replacing
+from onnx_fx.deploy.exporting.example import Call, Example, as_outputs, eagerly, is_data, replacing
 from onnx_fx.deploy.exporting.whole import is_whole, whole
 from onnx_fx.errors import InputError, UnsupportedError
 from onnx_fx.runtime.control import If
@@ -29,7 +30,7 @@ class OtherCalls(UnsupportedError):
 class Entering(NamedTuple):
     example: Any
     stand_in: Any  # None for a tensor that is traced
-    port: Port | None  # the model's output that it is, or the optional input that it is passed to
+    port: Port | None  # the model's output that it is, or the input that it is passed to
 
 
 class Label(NamedTuple):
@@ -60,18 +61,37 @@ def _model_output(model: OnnxModule, port: Port, value: Any) -> Entering:
 def _argument(example: Example, index: int) -> Entering | None:
     """None for a setting, which the file fixes."""
     value = example.leaves[index]
-    for call in example.calls:
-        for port, given in zip(call.model._inputs, call.given):
-            if port.optional and given is example.passed[index]:
-                return Entering(value, whole(_kind(port), f"the optional {port.name!r}"), port)
+    passed = [pair for call in example.calls for pair in zip(call.model._inputs, call.given)]
+    port = next((port for port, given in passed if given is example.passed[index]), None)
+    if port is not None and port.optional:
+        return Entering(value, whole(_kind(port), f"the optional {port.name!r}"), port)
     if not is_data(value):
         return None
     what = f"the argument of type {type(value).__name__}"
-    return Entering(value, None if isinstance(value, Tensor) else whole(type(value), what), None)
+    return Entering(value, None if isinstance(value, Tensor) else whole(type(value), what), port)
 
 
-def is_fixed(declared: int | str | None, size: Any) -> bool:
+def is_fixed(declared: int | str | None, size: int) -> bool:
+    """An example may depart from a size that the file fixes, and that makes the size dynamic."""
     return isinstance(declared, int) and declared == size
+
+
+def _dynamic_dims(item: Entering, is_output: bool) -> list[int]:
+    shape = item.example.shape
+    declared = item.port.shape if item.port and len(item.port.shape or ()) == len(shape) else None
+    # Files that were made dynamic afterwards often still declare a batch of 1 for their outputs.
+    return [
+        dim
+        for dim, size in enumerate(shape)
+        if not (declared and is_fixed(declared[dim], size)) or (is_output and (dim, size) == (0, 1))
+    ]
+
+
+def resized(x: Tensor, dim: int, size: int) -> Tensor:
+    """The tensor, cut or repeated along an axis."""
+    if x.size(dim) == 0:
+        return x.new_zeros([*x.shape[:dim], size, *x.shape[dim + 1 :]])
+    return x.index_select(dim, torch.arange(size, device=x.device) % x.size(dim))
 
 
 class Piece:
@@ -88,15 +108,36 @@ class Piece:
             for port, value in zip(call.model._outputs, call.outputs)
         ]
         self.last = Passage()
+        traced = [(i, item) for i, item in enumerate(self.entering) if item.stand_in is None]
+        self.tensors = tuple(item.example for _, item in traced)
+        self.dynamic = [_dynamic_dims(item, i >= len(self.positions)) for i, item in traced]
+        self.samples = self._without_empty_axes()
 
-    def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(item.example for item in self.entering if item.stand_in is None)
+    def _without_empty_axes(self) -> tuple[Tensor, ...]:
+        """The tensors to trace with. Torch fails on many symbolic sizes that happen to be 0."""
+        grown = list(self.tensors)
+        for index, dims in enumerate(self.dynamic):
+            for dim in dims:
+                grown[index] = (
+                    resized(grown[index], dim, 2) if grown[index].size(dim) == 0 else grown[index]
+                )
+        if all(map(operator.is_, grown, self.tensors)):
+            return self.tensors
+        try:
+            with eagerly():
+                self(*grown)
+        except Exception:
+            return self.tensors
+        return tuple(grown)
 
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
         # Copies, since the wrapper may change them in place.
         return self.run(
-            [next(given).clone() if item.stand_in is None else item.stand_in for item in self.entering]
+            [
+                next(given).clone() if item.stand_in is None else item.stand_in
+                for item in self.entering
+            ]
         )
 
     def run(self, values: list[Any]) -> tuple[Tensor, ...]:

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from onnx_fx import graphs
 from onnx_fx.deploy.exporting.example import eagerly
-from onnx_fx.deploy.exporting.piece import OtherCalls, Piece
+from onnx_fx.deploy.exporting.piece import OtherCalls, Piece, resized
 from onnx_fx.deploy.exporting.tracing import Axis, Guard, Trace
 from onnx_fx.deploy.exporting.whole import is_whole
 from onnx_fx.errors import UnsupportedError
@@ -48,7 +48,8 @@ def _is_close(actual: Tensor, expected: Tensor, is_random: bool) -> bool:
 
 def _agree(actual: Any, expected: Any, is_random: bool) -> bool:
     sides = [
-        [x for x in pytree.tree_leaves(side) if isinstance(x, Tensor)] for side in (actual, expected)
+        [x for x in pytree.tree_leaves(side) if isinstance(x, Tensor)]
+        for side in (actual, expected)
     ]
     return len(sides[0]) == len(sides[1]) and all(_is_close(*x, is_random) for x in zip(*sides))
 
@@ -64,7 +65,7 @@ class Prober:
     def __init__(self, piece: Piece, trace: Trace, labels: list[str]) -> None:
         """`labels` name the piece's tensors in messages."""
         self._piece, self._trace, self._labels = piece, trace, labels
-        self._tensors, self._is_random = piece.tensors(), piece.example.is_random
+        self._tensors, self._is_random = piece.samples, piece.example.is_random
         self._translation = load(trace.model) if trace.model.graph.outputs else lambda *_: ()
         self._sizes = {a.symbol: self._tensors[a.tensor].size(a.dim) for a in trace.axes}
         self._outcome = cache(self._try)
@@ -84,12 +85,7 @@ class Prober:
     def _resized(self, probe: Probe) -> list[Tensor]:
         tensors, (group, size) = list(self._tensors), probe
         for axis in group:
-            x = tensors[axis.tensor]
-            if x.size(axis.dim) == 0:
-                tensors[axis.tensor] = x.new_zeros([*x.shape[: axis.dim], size, *x.shape[axis.dim + 1 :]])
-            else:
-                rows = torch.arange(size, device=x.device) % x.size(axis.dim)
-                tensors[axis.tensor] = x.index_select(axis.dim, rows)
+            tensors[axis.tensor] = resized(tensors[axis.tensor], axis.dim, size)
         return tensors
 
     def _compare(self, tensors: Iterable[Tensor]) -> bool | None:
@@ -190,7 +186,7 @@ class Prober:
         def resolved(value: Any, leaving: tuple[Tensor, ...]) -> Any:
             return leaving[value] if type(value) is int else examples.get(id(value))
 
-        expected = piece(*self._tensors)
+        expected = piece(*piece.tensors)
         results = [resolved(value, expected) for value in piece.last.results if value is not None]
         if not _agree(results, piece.example.results, self._is_random):
             raise UnsupportedError(
@@ -200,10 +196,14 @@ class Prober:
         optionals = [x for x in piece.entering if x.port is not None and x.port.optional]
         wiring = self._wiring(None)
         for absent in optionals:
-            tensors = iter(self._tensors)
-            values = [next(tensors).clone() if x.stand_in is None else x.stand_in for x in piece.entering]
+            tensors = iter(piece.tensors)
+            values = [
+                next(tensors).clone() if x.stand_in is None else x.stand_in for x in piece.entering
+            ]
             actual = piece.run([None if x is absent.stand_in else x for x in values])
-            if self._wiring(absent.stand_in) != wiring or not _agree(actual, expected, self._is_random):
+            if self._wiring(absent.stand_in) != wiring or not _agree(
+                actual, expected, self._is_random
+            ):
                 raise UnsupportedError(
                     f"the module branches in Python on whether {absent.stand_in!r} is present"
                 )
@@ -214,7 +214,10 @@ class Prober:
         traced = pytree.tree_leaves((self._trace.results, self._trace.arguments), is_whole)
         if len(found) != len(traced):
             return []
-        return [a is b or (a is None and b is absent) or (type(a) is type(b) is int and a == b) for a, b in zip(found, traced)]
+        return [
+            a is b or (a is None and b is absent) or (type(a) is type(b) is int and a == b)
+            for a, b in zip(found, traced)
+        ]
 
     def check(self) -> None:
         with eagerly():
@@ -228,5 +231,9 @@ class Prober:
             for group in self._units:
                 for size in (1, self._sizes[group[0].symbol] + 1):
                     is_free = not any(axis.final.is_number for axis in group)
-                    if is_free and self._fits((group, size)) and self._outcome((group, size)) is False:
+                    if (
+                        is_free
+                        and self._fits((group, size))
+                        and self._outcome((group, size)) is False
+                    ):
                         raise self._refusal(None, (group, size))

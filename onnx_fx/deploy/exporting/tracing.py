@@ -11,9 +11,9 @@ from torch.fx.experimental import _config as shape_config
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 
 from onnx_fx import graphs
-from onnx_fx.compiler.structured import guards_are_checked
+from onnx_fx.compiler.exported.branches import guards_are_checked
 from onnx_fx.deploy.exporting.opsets import upgrade
-from onnx_fx.deploy.exporting.piece import Entering, Piece, is_fixed
+from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.runtime.module import OnnxModule
 
@@ -39,18 +39,6 @@ class Axis(NamedTuple):
     is_declared: bool  # as dynamic
 
 
-def _dynamic_dims(item: Entering) -> dict[int, Any]:
-    """All axes, but for those of a model's output that its file fixes."""
-    shape = item.example.shape
-    declared = item.port.shape if item.port and len(item.port.shape or ()) == len(shape) else None
-    # Files that were made dynamic afterwards often still declare a batch of 1 for their outputs.
-    return {
-        dim: Dim.AUTO
-        for dim, size in enumerate(shape)
-        if declared is None or not is_fixed(declared[dim], size) or (dim, size) == (0, 1)
-    }
-
-
 class _AsModule(torch.nn.Module):
     def __init__(self, piece: Piece) -> None:
         super().__init__()
@@ -62,10 +50,10 @@ class _AsModule(torch.nn.Module):
 
 @set_onnx_exporting_flag
 def _program(piece: Piece) -> torch.export.ExportedProgram:
-    dims = tuple(_dynamic_dims(item) for item in piece.entering if item.stand_in is None)
+    dims = tuple(dict.fromkeys(dims, Dim.AUTO) for dims in piece.dynamic)
     # Otherwise a size of 0 or 1 in the example is taken to be constant.
     with shape_config.patch(backed_size_oblivious=True), guards_are_checked(), torch.no_grad():  # type: ignore[attr-defined]
-        tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in piece.tensors())
+        tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in piece.samples)
         return torch.export.export(_AsModule(piece), tensors, dynamic_shapes=(dims,), strict=False)
 
 
@@ -74,7 +62,11 @@ def _translated(program: torch.export.ExportedProgram, opsets: dict[str, int]) -
     written = torch.onnx.export(program, opset_version=opsets[""], optimize=False, verbose=False)
     assert written is not None
     model = written.model
-    for step in (common.InlinePass(), common.RemoveUnusedNodesPass(), common.RemoveUnusedOpsetsPass()):
+    for step in (
+        common.InlinePass(),
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+    ):
         step(model)
     for node in graphs.all_nodes(model.graph):
         node.metadata_props.clear()  # stack traces, with the user's paths

@@ -11,7 +11,6 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from onnx_fx import graphs
 from onnx_fx.compiler.purity import is_watched
 from onnx_fx.deploy.exporting import names
 from onnx_fx.deploy.exporting.example import Example
