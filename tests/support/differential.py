@@ -1,0 +1,190 @@
+"""Compare onnxruntime with each road that a random model can take through onnx_fx.
+
+For a long run: `python -m tests.support.differential --count 10000 --roads eager saved`.
+`--show SEED` prints a model.
+"""
+
+import argparse
+import collections
+import contextlib
+import functools
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import onnx
+import onnxruntime
+import torch
+
+import onnx_fx
+from onnx_fx.compiler import loops
+from onnx_fx.compiler.hoisting import chunks
+from tests.support.cases import as_outputs, assert_same, to_torch
+from tests.support.promises import checking_backend
+from tests.support.random_models import random_model
+
+
+class Refused(Exception):
+    """onnxruntime cannot run the model, so there is nothing to compare with."""
+
+
+def _run_as_written(data, feeds):
+    """onnxruntime's optimiser has faults of its own in nested graphs."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+    names = [value.name for value in session.get_inputs()]
+    return [session.run(None, dict(zip(names, inputs))) for inputs in feeds]
+
+
+class Trial:
+    def __init__(self, seed):
+        self.seed = seed
+        self.model, self.feeds = random_model(seed)
+        try:
+            self.expected = _run_as_written(self.model.SerializeToString(), self.feeds)
+        except Exception as error:
+            raise Refused(str(error)) from error
+
+    @functools.cached_property
+    def module(self):
+        return onnx_fx.load(self.model)
+
+    def check(self, run):
+        for inputs, expected in zip(self.feeds, self.expected):
+            given = to_torch(inputs)
+            originals = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, given)
+            with torch.no_grad():
+                assert_same(as_outputs(run(*given)), expected)
+            assert_same(given, originals, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def rearranging_short_loops():
+    """Short loops take the paths of long ones: they are hoisted, a few steps at a time."""
+    with (
+        mock.patch.object(loops, "MIN_HOISTED_STEPS", 1),
+        mock.patch.multiple(chunks, CHUNK_ELEMENTS=1, MIN_CHUNK_STEPS=4),
+    ):
+        yield
+
+
+def eager(trial):
+    with rearranging_short_loops() if trial.seed % 2 else contextlib.nullcontext():
+        trial.check(trial.module)
+
+
+def saved(trial):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.onnx"
+        onnx_fx.save(trial.module, path)
+        assert_same(_run_as_written(str(path), trial.feeds), trial.expected, rtol=0, atol=0)
+
+
+def scripted(trial):
+    trial.check(torch.jit.script(trial.module))
+
+
+def _compile(trial, backend, **options):
+    torch.compiler.reset()
+    dynamic = (None, True)[trial.seed % 2]
+    return torch.compile(trial.module, backend=backend, dynamic=dynamic, **options)
+
+
+def compiled(trial):
+    """As one graph if it can be, which a sequence whose length depends on the data cannot."""
+    try:
+        trial.check(_compile(trial, checking_backend, fullgraph=True))
+    except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
+        trial.check(_compile(trial, checking_backend))
+        return "agrees, in several graphs"
+
+
+def _gradients(run, module, inputs):
+    given = to_torch(inputs)
+    leaves = [*module.parameters()]
+    leaves += [x.requires_grad_() for x in _floats(given)]
+    terms = [(y.flatten() * torch.linspace(-1, 2, y.numel())).sum() for y in _floats(run(*given))]
+    loss = sum(terms, 0 * leaves[-1].sum())
+    return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+
+def _floats(values):
+    leaves = torch.utils._pytree.tree_leaves(values)
+    return [x for x in leaves if x is not None and x.is_floating_point()]
+
+
+def _check_gradients(trial, run, context=contextlib.nullcontext):
+    inputs = trial.feeds[1]
+    with mock.patch.object(loops, "MIN_HOISTED_STEPS", 2**63):
+        expected = _gradients(trial.module, trial.module, inputs)
+    with context():
+        assert_same(_gradients(run, trial.module, inputs), expected, atol=1e-3)
+
+
+def hoisted_gradients(trial):
+    _check_gradients(trial, trial.module, rearranging_short_loops)
+
+
+def compiled_gradients(trial):
+    _check_gradients(trial, _compile(trial, "aot_eager"))
+
+
+def inductor(trial):
+    trial.check(_compile(trial, "inductor"))
+
+
+def inductor_gradients(trial):
+    _check_gradients(trial, _compile(trial, "inductor"))
+
+
+_ROADS = (eager, saved, scripted, compiled, inductor)
+_ROADS += (hoisted_gradients, compiled_gradients, inductor_gradients)
+ROADS = {road.__name__: road for road in _ROADS}
+
+
+def _outcomes(seed, roads):
+    try:
+        trial = Trial(seed)
+    except Refused as error:
+        print(f"seed {seed}: onnxruntime: {error!s:.300}", flush=True)
+        yield "onnxruntime", "refuses"
+        return
+    for road in roads:
+        try:
+            yield road, ROADS[road](trial) or "agrees"
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where, what = f"{Path(frame.filename).name}:{frame.lineno}", " ".join(str(error).split())
+            print(f"seed {seed}: {road}: {where}: {type(error).__name__}: {what:.300}", flush=True)
+            yield road, "FAULT"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", help="these, in place of a range")
+    parser.add_argument("--roads", nargs="+", choices=ROADS, default=["eager", "saved"])
+    parser.add_argument("--show", type=int, metavar="SEED")
+    options = parser.parse_args()
+    if options.show is not None:
+        print(onnx.printer.to_text(random_model(options.show)[0]))
+        return
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", ".*torch.jit.script")
+    counts = collections.Counter()
+    for seed in options.seeds or range(options.first_seed, options.first_seed + options.count):
+        print(f"seed {seed}", end="\r", file=sys.stderr, flush=True)  # names a crash or a hang
+        counts.update(_outcomes(seed, options.roads))
+    for (road, outcome), count in sorted(counts.items()):
+        print(f"{road}: {outcome}: {count}")
+    sys.exit(any(outcome == "FAULT" for _, outcome in counts))
+
+
+if __name__ == "__main__":
+    main()
