@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import onnx
-import onnxruntime
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 import onnx_fx
 from benchmarks.workloads import Workload
+from onnx_fx.checking.reference import Reference
 from onnx_fx.checking.timing import race
 from tests.support import loop_models
 from tests.support.cases import as_outputs, assert_same, to_torch
@@ -23,14 +22,7 @@ Row = dict[str, float]
 
 
 def _onnxruntime(work: Workload) -> Callable[[], list]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 4
-    # Its threads would otherwise keep spinning into torch's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    model = work.model
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    session = Reference(work.model).session
     feeds = {port.name: value for port, value in zip(session.get_inputs(), work.inputs)}
     return partial(session.run, None, feeds)
 

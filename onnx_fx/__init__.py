@@ -1,6 +1,7 @@
 """Turn any ONNX model into a PyTorch module that compiles, trains and exports."""
 
 from onnx_fx import backend
+from onnx_fx.checking.verification import verify
 from onnx_fx.compatibility import convert
 from onnx_fx.deploy.exporting import export
 from onnx_fx.deploy.save import save
@@ -19,4 +20,5 @@ __all__ = [
     "load",
     "op",
     "save",
+    "verify",
 ]

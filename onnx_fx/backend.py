@@ -17,20 +17,20 @@ from onnx_fx.runtime.module import OnnxModule
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
 
-def _to_torch(value: Any, device: str) -> Any:
+def to_torch(value: Any, device: str = "cpu") -> Any:
     if value is None or isinstance(value, dict):
         return value
     if isinstance(value, list | tuple):
-        return [_to_torch(item, device) for item in value]
+        return [to_torch(item, device) for item in value]
     if isinstance(value, onnx.TensorProto):
         value = onnx.numpy_helper.to_array(value)
     tensor = dtypes.from_numpy(value)
     return tensor.to(device) if isinstance(tensor, torch.Tensor) else tensor
 
 
-def _to_numpy(value: Any, dtype: str | None) -> Any:
+def to_numpy(value: Any, dtype: str | None) -> Any:
     if isinstance(value, list):
-        return [_to_numpy(item, dtype) for item in value]
+        return [to_numpy(item, dtype) for item in value]
     if isinstance(value, torch.Tensor):
         # A copy, since the result may be a view of a weight.
         return dtypes.to_numpy(value, DataType[dtype] if dtype else None).copy()
@@ -47,14 +47,14 @@ class _Prepared(base.BackendRep):
         with torch.no_grad():
             if isinstance(inputs, Mapping):
                 results = module(
-                    **{name: _to_torch(value, device) for name, value in inputs.items()}
+                    **{name: to_torch(value, device) for name, value in inputs.items()}
                 )
             else:
                 results = module(
-                    *_to_torch([inputs] if isinstance(inputs, np.ndarray) else inputs, device)
+                    *to_torch([inputs] if isinstance(inputs, np.ndarray) else inputs, device)
                 )
         results = [results] if len(module._outputs) == 1 else results
-        arrays = [_to_numpy(result, port.dtype) for result, port in zip(results, module._outputs)]
+        arrays = [to_numpy(result, port.dtype) for result, port in zip(results, module._outputs)]
         return base.namedtupledict("Outputs", module.output_names)(*arrays)
 
 

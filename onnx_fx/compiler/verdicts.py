@@ -16,7 +16,7 @@ from onnx_fx.compiler.packing import Packed
 from onnx_fx.compiler.plans import plan_for
 from onnx_fx.compiler.steps import NO_LIMIT, Outcome, Values, run_steps
 
-_TRIAL_STEPS = 4
+TRIAL_STEPS = 4
 
 
 class Verdict(NamedTuple):
@@ -36,10 +36,10 @@ def _try_core(
         isinstance(value, list) and value and isinstance(value[0], Tensor) for value in captured
     ):
         raise NotStaged("the body reads strings, or a sequence whose elements differ in shape")
-    for offset, step in enumerate(steps[:_TRIAL_STEPS]):
+    for offset, step in enumerate(steps[:TRIAL_STEPS]):
         history.append(Arguments(state, scanned, packed))
         if growth := steady_growth(history):
-            numbers = (step, 0, _TRIAL_STEPS, *history[-1].sizes)
+            numbers = (step, 0, TRIAL_STEPS, *history[-1].sizes)
             growing = {position for position, by in enumerate(growth) if by}
             trace_step(Stager(core).run, history[-1].types, numbers, growth, growing)
             raise _Found(Verdict(True, "one compiled step, repeated without Python"))
@@ -47,7 +47,7 @@ def _try_core(
         state, _, stopped = run_steps(core, range(step, step + 1), state, rows, captured)
         if stopped:
             break
-    if len(history) < _TRIAL_STEPS:
+    if len(history) < TRIAL_STEPS:
         raise _Found(Verdict(None, "these inputs make too few trips to tell"))
     raise NotStaged("a carried value changes its rank, or does not grow by a fixed amount")
 

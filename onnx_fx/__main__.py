@@ -1,0 +1,3 @@
+from onnx_fx.cli import main
+
+raise SystemExit(main())

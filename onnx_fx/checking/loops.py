@@ -1,0 +1,140 @@
+"""Learn how a module's loops and branches would run under `torch.compile`."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, fx, nn
+
+from onnx_fx.checking.comparing import outputs_of
+from onnx_fx.checking.generating import CannotGenerate
+from onnx_fx.checking.reference import Feeds
+from onnx_fx.compiler.purity import graphs_in, why_impure
+from onnx_fx.compiler.verdicts import TRIAL_STEPS, Verdict, verdict
+from onnx_fx.conversion.scope import python_type
+from onnx_fx.errors import Error
+from onnx_fx.runtime.control import If, Loop
+from onnx_fx.runtime.module import OnnxModule
+
+# A run is stopped at this many trips of one loop, or when it has spent this long in loops.
+MAX_TRIPS = 10_000
+MAX_SECONDS = 10.0
+
+
+class _Endless(Exception):
+    pass
+
+
+def _calls(module: nn.Module) -> Iterator[tuple[fx.Node, Any]]:
+    for owner in graphs_in(module):
+        for node in owner.graph.find_nodes(op="call_module"):
+            if isinstance(child := owner.get_submodule(node.target), If | Loop):
+                yield node, child
+
+
+def graph_breaks(module: OnnxModule) -> dict[str, str]:
+    """By place, why a loop or a branch on data cannot be part of one compiled graph."""
+    found = {}
+    for node, child in _calls(module):
+        condition = node.args[0]
+        on_data = isinstance(condition, fx.Node) and python_type(condition) is Tensor
+        if isinstance(child, If) and not on_data:
+            continue
+        if reason := why_impure(child):
+            found[node.meta["onnx_node"]] = reason
+        elif np.ndarray in map(python_type, node.all_input_nodes):
+            found[node.meta["onnx_node"]] = "it is given strings"
+    return found
+
+
+@dataclass
+class _Call:
+    args: tuple[Any, ...]
+    trips: int = 0
+    finished: bool = False
+
+
+# The longest call of each loop in one eager run, and what ended the run early.
+_Run = tuple[dict[Loop, _Call], Exception | None]
+
+
+def _watch(hooks: ExitStack, loop: Loop, longest: dict[Loop, _Call], started: list[float]) -> None:
+    call = _Call(())
+
+    def enter(_: nn.Module, args: tuple[Any, ...]) -> None:
+        nonlocal call
+        call = _Call(args)
+        longest.setdefault(loop, call)
+        started[:] = started or [time.monotonic()]
+
+    def trip(*_: Any) -> None:
+        call.trips += 1
+        if call.trips > longest[loop].trips:
+            longest[loop] = call
+        if call.trips > MAX_TRIPS or time.monotonic() > started[0] + MAX_SECONDS:
+            raise _Endless
+
+    def leave(*_: Any) -> None:
+        call.finished = True
+
+    hooks.enter_context(loop.register_forward_pre_hook(enter))
+    hooks.enter_context(loop.body.register_forward_hook(trip))
+    hooks.enter_context(loop.register_forward_hook(leave))
+
+
+def _observe(module: OnnxModule, feeds: Feeds) -> _Run:
+    longest: dict[Loop, _Call] = {}
+    started: list[float] = []
+    with ExitStack() as hooks:
+        for loop in (child for child in module.modules() if isinstance(child, Loop)):
+            _watch(hooks, loop, longest, started)
+        try:
+            outputs_of(module, feeds)
+        except (Error, _Endless) as error:
+            return longest, error
+    return longest, None
+
+
+def _best_run(module: OnnxModule, candidates: Iterable[Feeds]) -> _Run:
+    """The first run that does not fail, or else the first of all."""
+    failed = None
+    try:
+        for feeds in candidates:
+            run = _observe(module, feeds)
+            if not isinstance(run[1], Error):
+                return run
+            failed = failed or run
+    except CannotGenerate as error:
+        return {}, error
+    return failed or ({}, None)
+
+
+def _ask(loop: Loop, call: _Call | None, ended: Exception | None) -> Verdict:
+    is_endless = isinstance(ended, _Endless)
+    # The verdict repeats the first trips, so it is safe only if they are known to end.
+    if call is not None and (call.finished or (is_endless and call.trips > TRIAL_STEPS)):
+        count, start, state, scanned, *rest = call.args
+        if not call.finished and count is not None and not scanned:
+            count = call.trips
+        return verdict(loop.body, count, start, state, scanned, *rest)
+    if is_endless:
+        return Verdict(None, "the run was stopped in a loop that may never end on these inputs")
+    if isinstance(ended, CannotGenerate):
+        return Verdict(None, str(ended))
+    if ended:
+        return Verdict(None, f"the model fails on these inputs: {ended}")
+    return Verdict(None, "these inputs do not reach it")
+
+
+def loop_verdicts(module: OnnxModule, candidates: Iterable[Feeds]) -> dict[str, Verdict]:
+    """By place, a `Verdict` for each loop, from the first inputs on which the model runs."""
+    loops = [(node, child) for node, child in _calls(module) if isinstance(child, Loop)]
+    longest, ended = _best_run(module, candidates) if loops else ({}, None)
+    found: dict[str, Verdict] = {}
+    for node, loop in loops:
+        # An old Scan becomes two loops at one place. The outer one comes first, and decides.
+        found.setdefault(node.meta["onnx_node"], _ask(loop, longest.get(loop), ended))
+    return found

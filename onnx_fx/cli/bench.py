@@ -1,0 +1,69 @@
+"""`onnx-fx bench`."""
+
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from onnx_fx.backend import to_torch
+from onnx_fx.checking.comparing import Tolerance
+from onnx_fx.checking.compiling import compile_module, require_compiler
+from onnx_fx.checking.reference import NoReference
+from onnx_fx.checking.timing import race
+from onnx_fx.checking.verification import Trial, Verification
+from onnx_fx.cli import verify
+from onnx_fx.cli.terminal import Report, progress, table
+
+
+def _report(result: Verification, times: dict[str, float], compiling: float | None) -> Report:
+    exit, text, data = verify.report(result)
+    threads = torch.get_num_threads()
+    rows = [
+        (name, f"{seconds * 1e3:10.3f} ms", f"{times['onnxruntime'] / seconds:6.2f}x")
+        for name, seconds in times.items()
+    ]
+    lines = [text]
+    if rows:
+        lines += [f"Time for a call, and speed against onnxruntime (threads: {threads})"]
+        lines += table(rows)
+    if compiling is not None:
+        lines.append(f"The first compiled call took {compiling:.1f} s.")
+    timings = {"threads": threads, "seconds": times, "compile_seconds": compiling}
+    return Report(exit, "\n".join(lines), data | timings)
+
+
+@torch.no_grad()
+def run(options: Namespace) -> Report:
+    """Time onnxruntime, the eager module and the compiled one, side by side."""
+    tolerance = Tolerance(options.rtol, options.atol)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    if not options.no_compile:
+        require_compiler()
+    try:
+        trial = Trial(options.model, options.inputs, verify.wishes(options), optimise=True)
+    except NoReference as error:
+        return _report(Verification("inconclusive", str(error)), {}, None)
+    del trial.sets[1:]
+    feeds = trial.sets[0][0]
+    inputs = to_torch(list(feeds.values()))
+    runs: dict[str, Callable[[], Any]] = {
+        "onnxruntime": partial(trial.reference.session.run, None, feeds),
+        "eager": partial(trial.module, *inputs),
+    }
+    result, compiling = trial.check(tolerance), None
+    if result.status != "mismatch" and not options.no_compile:
+        progress("Compiling, which can take minutes the first time")
+        start = time.perf_counter()
+        compiled = compile_module(trial.module)
+        runs["compiled"] = partial(compiled, *inputs)
+        runs["compiled"]()
+        compiling = time.perf_counter() - start
+        result = trial.check(tolerance, compiled) if result else result
+    if result.status == "mismatch":
+        return _report(result, {}, compiling)
+    progress("Timing")
+    return _report(result, race(runs, options.rounds), compiling)

@@ -1,0 +1,100 @@
+"""What the packages from `onnx-fx code --out` import.
+
+Users keep those packages, so the names here stay. Operators go by the stable names that pickles
+use. Bodies are plain modules, which a user may edit in any way, so loops run just as written.
+"""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onnx_fx.compiler.loops import without_trips
+from onnx_fx.compiler.steps import NO_LIMIT, Values, listed, run_steps, stacked
+from onnx_fx.pickles import resolve
+from onnx_fx.runtime.constants import Constants, ExactConstants
+from onnx_fx.runtime.frames import eager_frame, not_a_frame
+from onnx_fx.runtime.gradient import Gradient
+from onnx_fx.runtime.recurrent import GRU, LSTM, RNN
+from onnx_fx.runtime.signature import Port, bind, has_strings
+from onnx_fx.runtime.strings import OnCodes, OnHost, hidden, revealed
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Constants",
+    "Converted",
+    "ExactConstants",
+    "Gradient",
+    "If",
+    "Loop",
+    "OnCodes",
+    "OnHost",
+    "Port",
+    "hidden",
+    "operators",
+    "read",
+]
+
+
+def operators(**names: str) -> SimpleNamespace:
+    return SimpleNamespace(**{short: resolve(stable) for short, stable in names.items()})
+
+
+def read(beside: str, name: str) -> dict[str, Any]:
+    """A file of tensors and plain data in the package's folder."""
+    return torch.load(Path(beside).with_name(name), weights_only=True)
+
+
+class Converted(nn.Module):
+    """Takes and checks its inputs as a loaded module does."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @not_a_frame
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = super().__call__(*bind(self, self.inputs, args, kwargs))
+        return revealed(results) if has_strings(self.outputs) else results
+
+
+class If(nn.Module):
+    def __init__(self, then_branch: nn.Module, else_branch: nn.Module) -> None:
+        super().__init__()
+        self.then_branch, self.else_branch = then_branch, else_branch
+
+    @not_a_frame
+    def forward(self, condition: Tensor | bool, captured: Values) -> Values:
+        return self.then_branch(*captured) if condition else self.else_branch(*captured)
+
+
+class Loop(nn.Module):
+    """Has the arguments of `runtime.control.Loop`."""
+
+    def __init__(self, body: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+
+    @eager_frame
+    def forward(
+        self,
+        count: Tensor | int | None,
+        start: Tensor | bool,
+        state: Values,
+        scanned: Values,
+        captured: Values,
+        empties: Values,
+    ) -> Values:
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break(msg="a loop in an editable package runs in Python")
+        steps = range(NO_LIMIT if count is None else int(count))
+        if not (start and steps):
+            return without_trips(state, empties)
+        state, rows, _ = run_steps(self.body, steps, state, scanned, captured)
+        joined = [
+            listed(row) if empty is None else stacked(row) for row, empty in zip(rows, empties)
+        ]
+        return (*state, *joined)

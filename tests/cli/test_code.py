@@ -1,0 +1,118 @@
+import importlib
+import sys
+import uuid
+
+import numpy as np
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+import onnx_fx
+from tests.support import real_models
+from tests.support.cases import CASES, assert_same, check_case, model_path
+from tests.support.models import parse, run_module
+
+
+@pytest.fixture
+def package(cli, tmp_path, monkeypatch):
+    """Writes a model's package, lets `edit` change its source, and imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    name = f"written_{uuid.uuid4().hex}"
+
+    def write(model, *options, edit=str):
+        assert cli("code", model, "--out", tmp_path / name, *options).code == 0
+        source = tmp_path / name / "model.py"
+        source.write_text(edit(source.read_text()))
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield write
+    for module in (name, f"{name}.model"):
+        sys.modules.pop(module, None)
+
+
+def assert_same_weights(written, loaded):
+    assert list(written.state_dict()) == list(loaded.state_dict())
+    assert [*dict(written.named_parameters())] == [*dict(loaded.named_parameters())]
+    torch.testing.assert_close(written.state_dict(), loaded.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_package_is_the_same_model(package, case):
+    written = package(model_path(case)).load()
+    check_case(written, case)
+    assert_same_weights(written, onnx_fx.load(model_path(case)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", real_models.MODELS)
+def test_a_real_model(package, name):
+    written, loaded = package(real_models.path(name)).load(), onnx_fx.load(real_models.path(name))
+    assert_same_weights(written, loaded)
+    feeds = real_models.feeds(name, 0)
+    assert_same(run_module(written, feeds), run_module(loaded, feeds))
+
+
+COUNTING = parse("""g (int64 n, float[2] x) => (float[2] y) {
+    y = Loop(n, "", x) <body = b (int64 i, bool c, float[2] h) => (bool go, float[2] z) {
+        go = Identity(c)  z = Tanh(h) }>
+}""")
+
+
+def test_the_printed_source_has_the_bodies(cli):
+    source = cli("code", COUNTING).out
+    assert "class LoopBody(nn.Module):" in source
+    assert "z = torch.tanh(h)" in source
+    compile(source, "model.py", "exec")
+
+
+def test_an_edit_takes_effect_also_when_compiled(package):
+    model = package(COUNTING, edit=lambda text: text.replace("torch.tanh(h)", "h * 2")).load()
+    for call in (model, torch.compile(model, backend="eager")):
+        assert call(x=torch.ones(2), n=torch.tensor(20)).tolist() == [2**20] * 2
+
+
+def test_a_package_trains_and_changes_dtype(package):
+    case = "exported/torchscript_lstm_cell_loop"
+    models = package(model_path(case)).load().double(), onnx_fx.load(model_path(case)).double()
+    inputs = torch.randn(5, 2, 8), torch.randn(2, 16), torch.randn(2, 16)
+    for model in models:
+        model(*inputs)[0].sum().backward()
+    torch.testing.assert_close(*([weight.grad for weight in m.parameters()] for m in models))
+
+
+def test_text_from_the_model_never_becomes_code(package, tmp_path):
+    marker = tmp_path / "ran"
+    attack = f"\n'''\"\"\"')\nopen({str(marker)!r}, 'w')\n#\\"
+    model = parse("""g (string[n] s, float[2] nn, float[2] ops) => (int64[n] y, float[2] rt) {
+        y = ai.onnx.ml.CategoryMapper<cats_int64s = [5], cats_strings = ["a"]>(s)
+        a = Mul(nn, w)  b = Softmax(a)  rt = Add(b, ops)
+    }""")
+    graph = model.graph
+    graph.node[0].attribute[1].CopyFrom(helper.make_attribute("cats_strings", [attack]))
+    graph.node[0].name = graph.node[0].input[0] = graph.input[0].name = attack
+    graph.input[0].type.tensor_type.shape.dim[0].dim_param = attack
+    graph.node[1].input[1] = f"class.0.{attack}"
+    graph.initializer.append(numpy_helper.from_array(np.float32([1, 2]), graph.node[1].input[1]))
+    written = package(model).load()
+    feeds = [np.array([attack, "b"]), np.float32([1, 2]), np.float32([3, 4])]
+    assert_same(run_module(written, feeds), run_module(onnx_fx.load(model), feeds))
+    assert not marker.exists()
+
+
+def test_a_supplied_operator_is_imported(package, tmp_path):
+    (tmp_path / "warps.py").write_text(
+        "import onnx_fx\n@onnx_fx.op('Warp', domain='local')\ndef warp(x): return x + 1"
+    )
+    model = parse("g (float[1] warps) => (float[1] y) { y = local.Warp(warps) }")
+    assert package(model, "--import", "warps").load()(torch.ones(1)).item() == 2
+
+
+def test_nothing_is_overwritten(cli, tmp_path):
+    folder = tmp_path / "out"
+    folder.mkdir()
+    assert cli("code", COUNTING, "--out", folder).code == 0
+    (folder / "model.py").write_text("edited")
+    for target in (folder, folder / "model.py", folder / "model.py" / "inner"):
+        assert cli("code", COUNTING, "--out", target).code == 2
+    assert (folder / "model.py").read_text() == "edited"
