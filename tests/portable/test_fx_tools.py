@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 import onnx_fx
-from tests.portable.samples import Wrapper, check_equal, check_tagger, find, inputs
+from tests.portable.samples import Wrapper, check_equal, check_tagger, find, inputs, pickled
 from tests.support.cases import CASES, assert_same, check_case, model_path
 from tests.support.models import parse
 
@@ -26,7 +26,10 @@ def test_every_case_survives_lint_dead_code_removal_and_the_interpreter():
 
 
 def test_a_transformer(module):
-    check_tagger(fx.Transformer(module).transform())
+    transformed = fx.Transformer(module).transform()
+    check_tagger(transformed)
+    module.graph = transformed.graph
+    check_tagger(torch.jit.script(pickled(module)))
 
 
 def test_an_edit_of_a_body_takes_effect(module):

@@ -114,6 +114,12 @@ def test_the_result_of_convert():
     check_tagger(scripted_and_loaded(onnx_fx.convert(samples.tagger(), attach_onnx_mapping=True)))
 
 
+def test_torch_export_works_after_scripting():
+    module, x = onnx_fx.load(samples.quantiser()), torch.tensor([20.0])
+    torch.jit.script(module)
+    assert torch.export.export(module, (x,)).module()(x).item() == 199
+
+
 def test_text_from_the_file_stays_text():
     text = "'\"\n# type: (int) -> int\n{x}\\"
 
