@@ -16,7 +16,7 @@ import torch
 from torch.fx.node import _get_qualified_name
 
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.ops import creation, registry, sequence, sizes, text_codes
+from onnx_fx.ops import creation, precision, registry, sequence, sizes, text_codes
 
 VERSION = 1
 
@@ -32,12 +32,14 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "divide": sizes.divide,
     "divide_up": sizes.divide_up,
     "encode_strings": text_codes.encode,
+    "exact_matmul": precision.exact_matmul,
     "exactly": sizes.exactly,
     "get_sequence": sequence.get_sequence,
     "get_tensor": sequence.get_tensor,
     "integer_range": creation.integer_range,
     "length": sequence.length,
     "like_strings": text_codes.like,
+    "narrowed": precision.narrowed,
     "negate": sizes.negate,
     "parse_numbers": text_codes.parse_numbers,
     "part": sizes.part,

@@ -54,14 +54,6 @@ _READERS: dict[Any, Any] = {
 _FROM_NODE = ("device", "opset", "output_count", "output_dtype", "output_type")
 
 
-def _exactly(scope: Scope, symbol: Symbol) -> fx.Node | None:
-    """The symbol as a tensor; for a constant, one that keeps the file's dtype."""
-    exact, scope.exact = scope.exact, True
-    tensor = scope.value(symbol)
-    scope.exact = exact
-    return tensor
-
-
 def host_value(scope: Scope, symbol: Symbol, wants: Any) -> Any:
     """The symbol as Python numbers. A tensor is read only when there is no other way."""
     is_list = typing.get_origin(wants) is list
@@ -73,7 +65,7 @@ def host_value(scope: Scope, symbol: Symbol, wants: Any) -> Any:
     elif isinstance(symbol, Scalars) and element in (int, bool):
         items = [_scalar(scope, item, element) for item in symbol.items.flat]
     else:
-        return scope.call(_READERS[wants], _exactly(scope, symbol), returns=wants)
+        return scope.call(_READERS[wants], scope.exactly(symbol), returns=wants)
     if not is_list and len(items) != 1:
         raise ModelError(f"expected one number, but found {len(items)}")
     return items if is_list else items[0]
@@ -223,7 +215,7 @@ def call_operator(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Sym
     function = definition(node)
     assert function is not None
     signature = signature_of(function)
-    inputs = [_exactly(scope, x) if is_fixed(node, i) else x for i, x in enumerate(inputs)]
+    inputs = [scope.exactly(x) if is_fixed(node, i) else x for i, x in enumerate(inputs)]
     args, kwargs = bind(scope, node, inputs, signature)
     if not returns_several(node, function):
         returns = signature.returns if signature else Tensor

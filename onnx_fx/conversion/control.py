@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from onnx_fx import graphs
 from onnx_fx.conversion.binder import host_value
+from onnx_fx.conversion.exact import is_exact
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.strings import reorder
 from onnx_fx.conversion.symbols import Constant, Scalars, Symbol, as_scalars, scalars
@@ -76,12 +77,12 @@ def _if(scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGraph
 
 
 def _no_rows(scope: Scope, row: ir.Value, stacked: ir.Value) -> fx.Node | None:
-    """A collected output after zero trips. Like onnxruntime, it has 0 for sizes that are unknown."""
+    """A collected output after zero trips. Like onnxruntime, it has 0 for unknown sizes."""
     if isinstance(stacked.type, ir.SequenceType):
         return None
     dims = [n if isinstance(n, int) and n > 0 else 0 for n in graphs.expected_shape(row) or []]
     dtype = row.dtype or stacked.dtype or DataType.FLOAT
-    return scope.tensor(Constant(np.empty([0, *dims], dtype.numpy()), "no_rows"))
+    return scope.tensor(Constant(np.empty([0, *dims], dtype.numpy()), "no_rows", is_exact(stacked)))
 
 
 def _call_loop(

@@ -18,12 +18,13 @@ from onnx_fx.conversion.attributes import read_attributes
 from onnx_fx.conversion.binder import call_operator
 from onnx_fx.conversion.scope import Scope
 from onnx_fx.conversion.symbols import Constant, Scalars, Symbol, as_scalars, literals, scalars
-from onnx_fx.ops import creation, sequence
+from onnx_fx.ops import creation, precision, sequence
 from onnx_fx.ops.registry import is_standard
 
 _WIDE = dtypes.FLOATS | {DataType.INT64, DataType.INT32}
 _ORDINARY = _WIDE | {DataType.INT16, DataType.INT8, DataType.UINT8, DataType.BOOL}
 _LARGEST_HALF = torch.finfo(torch.float16).max
+_SMALLEST_HALF = 2.0**-24
 _MAX_SUBSCRIPTS = 8
 _BINARY: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
@@ -66,7 +67,21 @@ def _number(symbol: Symbol) -> Any:
 def _small_literal(symbol: Symbol) -> Any:
     """A 0-d constant that every float type can hold, as a Python number, or None."""
     number = _number(symbol) if isinstance(symbol, Constant) else None
-    return number if number is not None and abs(number) <= _LARGEST_HALF else None
+    fits = number is not None and abs(number) <= _LARGEST_HALF and not _is_epsilon(number)
+    return number if fits else None
+
+
+def _is_epsilon(number: Any) -> bool:
+    return isinstance(number, float) and 0 < abs(number) < _SMALLEST_HALF
+
+
+def _operand(node: ir.Node, symbol: Symbol) -> Any:
+    """Like `_number`, but masks and epsilons stay buffers, which `.half()` keeps within range."""
+    number = _number(symbol)
+    if not isinstance(number, float) or node.op_type == "Div":
+        return number
+    is_lost = _is_epsilon(number) and node.op_type != "Mul"
+    return None if is_lost or precision.is_mask(number) else number
 
 
 def _binary(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
@@ -74,9 +89,9 @@ def _binary(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None
     allowed = dtypes.FLOATS if node.op_type == "Div" else _WIDE
     if _dtype(node) not in allowed or _dtype(node, 1) != _dtype(node) or read_attributes(node):
         return None
-    if (number := _number(right)) is not None:
+    if (number := _operand(node, right)) is not None:
         return scope.call(function, scope.tensor(left), number)
-    if (number := _number(left)) is not None and function in _MIRRORED:
+    if (number := _operand(node, left)) is not None and function in _MIRRORED:
         return scope.call(_MIRRORED[function], scope.tensor(right), number)
     return scope.call(function, scope.tensor(left), scope.tensor(right))
 
@@ -90,11 +105,10 @@ def _where(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
 
 
 def _matmul(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
-    return (
-        scope.call(torch.matmul, *map(scope.tensor, inputs))
-        if _dtype(node) in dtypes.FLOATS
-        else None
-    )
+    if _dtype(node) not in dtypes.FLOATS:
+        return None
+    product: Any = precision.exact_matmul if scope.exact else torch.matmul
+    return scope.call(product, *map(scope.tensor, inputs))
 
 
 def _cast(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:

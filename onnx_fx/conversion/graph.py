@@ -1,6 +1,7 @@
 """The one walk that converts a graph, and through control flow calls itself for the bodies."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 import torch
@@ -17,12 +18,13 @@ from onnx_fx.conversion import (
     strings,
     structural,
 )
+from onnx_fx.conversion.exact import is_exact, is_float, mark_exact, reads_exactly
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.symbols import Constant, Symbol
 from onnx_fx.conversion.types import port, python_type_of
 from onnx_fx.errors import Error
 from onnx_fx.ops import sequence
-from onnx_fx.ops.registry import is_standard
+from onnx_fx.ops.registry import is_fixed, is_standard
 from onnx_fx.runtime.module import OnnxModule
 
 # Each returns None for a node that it leaves to the next. The operator's function takes the rest.
@@ -46,16 +48,32 @@ class _Converter:
         self._symbols.update(zip(graph.inputs, inputs))
         for node in graph:
             scope.place, scope.hint = graphs.place(node), node.outputs[0].name or node.op_type
-            scope.exact = node.meta.get("exact", False)
+            scope.exact = is_exact(node)
             try:
-                results = self._node(scope, node, [self._symbol(value) for value in node.inputs])
+                results = self._node(scope, node, self._read(scope, node, node.inputs))
             except Error as error:
                 if any(graphs.bodies(node)) and str(error).startswith(graphs.place(node)):
                     raise
                 raise type(error)(f"{graphs.place(node)}: {error}") from error
             self._symbols.update(zip(node.outputs, results))
         scope.exact = False
-        return [self._symbol(value) for value in graph.outputs]
+        return self._read(scope, graph, graph.outputs)
+
+    def _read(
+        self, scope: Scope, reader: ir.Node | ir.Graph, values: Sequence[ir.Value | None]
+    ) -> list[Symbol]:
+        """The values' symbols, with floats in the dtype that the reader computes in."""
+        symbols = [self._symbol(value) for value in values]
+        for index, (value, symbol) in enumerate(zip(values, symbols)):
+            if value is None or value.dtype is None or not is_float(value):
+                continue
+            exact = reads_exactly(reader, index)
+            if not isinstance(symbol, fx.Node):
+                # These become tensors on demand, in the dtype of the node that is being converted.
+                symbols[index] = scope.exactly(symbol) if exact and not scope.exact else symbol
+            elif exact is not None and exact != is_exact(value):
+                symbols[index] = scope.recast(symbol, value.dtype, exact)
+        return symbols
 
     def _symbol(self, value: ir.Value | None) -> Symbol:
         if value is None:
@@ -82,13 +100,29 @@ def _output(scope: Scope, symbol: Symbol) -> fx.Node | None:
     return node
 
 
+def _fixed_buffers(graph: ir.Graph) -> tuple[str, ...]:
+    """The keys of stored tensors that operators read only as scales or the like."""
+    reads = [
+        (node.attributes["path"].as_string(), use is not None and is_fixed(*use))
+        for node in graphs.all_nodes(graph)
+        if (node.domain, node.op_type) == (graphs.INTERNAL, "Weight")
+        for use in node.outputs[0].uses() or [None]
+    ]
+    return tuple(sorted({key for key, _ in reads} - {key for key, fixed in reads if not fixed}))
+
+
 def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
     scope = Scope(tree)
     inputs = [scope.parameter(value.name, python_type_of(value)) for value in graph.inputs]
     for value in graph.inputs:
         if value.dtype in dtypes.FLOATS:
             scope.dtype(value.dtype)  # stores the buffer that a call's float inputs follow
+    mark_exact(graph)
     outputs = [_output(scope, symbol) for symbol in _Converter().graph(scope, graph, inputs)]
     scope.finish(outputs[0] if len(outputs) == 1 else tuple(outputs))
-    input_ports = tuple(port(value, node.name) for value, node in zip(graph.inputs, inputs))
-    return OnnxModule(scope.graph, tree, input_ports, tuple(map(port, graph.outputs))).eval()
+    input_ports = tuple(
+        replace(port(value, node.name), exact=is_exact(value))
+        for value, node in zip(graph.inputs, inputs)
+    )
+    output_ports = tuple(map(port, graph.outputs))
+    return OnnxModule(scope.graph, tree, input_ports, output_ports, _fixed_buffers(graph)).eval()

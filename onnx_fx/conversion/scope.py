@@ -15,7 +15,7 @@ from onnx_fx.conversion.symbols import Constant, IntList, Quotients, Scalars, Sy
 from onnx_fx.conversion.types import python_type_of
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import Identifiers
-from onnx_fx.ops import sizes
+from onnx_fx.ops import precision, sizes
 from onnx_fx.runtime.constants import Constants, ExactConstants
 from onnx_fx.runtime.module import OnnxModule
 from onnx_fx.runtime.strings import hidden
@@ -119,11 +119,28 @@ class Scope:
         """The torch dtype for an ONNX type. Floats follow the module."""
         if dtype not in dtypes.FLOATS or self.exact:
             return dtypes.torch_dtype(dtype)
-        return self.call(getattr, self._anchor(dtype), "dtype", returns=torch.dtype)
+        return self._followed(dtype)
 
     def value(self, symbol: Symbol) -> fx.Node | None:
         """The symbol as operators see it: a tensor, a list of them or None."""
         return None if symbol is None else self.tensor(symbol)
+
+    def exactly(self, symbol: Symbol) -> fx.Node | None:
+        """Like `value`, but what is not yet a tensor becomes one that keeps the file's dtype."""
+        exact, self.exact = self.exact, True
+        tensor = self.value(symbol)
+        self.exact = exact
+        return tensor
+
+    def recast(self, tensor: fx.Node, dtype: DataType, exact: bool) -> fx.Node:
+        """Floats in the file's dtype, or else in the one that the module has made of it."""
+
+        def cast() -> fx.Node:
+            if exact:
+                return self.call("to", tensor, dtypes.torch_dtype(dtype))
+            return self.call(precision.narrowed, tensor, self._followed(dtype))
+
+        return self._once((tensor, exact), cast)
 
     def tensor(self, symbol: Symbol) -> fx.Node:
         if isinstance(symbol, fx.Node):
@@ -153,6 +170,9 @@ class Scope:
             self._known[key] = make()
         return self._known[key]
 
+    def _followed(self, dtype: DataType) -> fx.Node:
+        return self.call(getattr, self._anchor(dtype), "dtype", returns=torch.dtype)
+
     def _anchor(self, dtype: DataType) -> fx.Node:
         """An empty buffer, from which code learns what `.to()` has done to the module."""
         anchor = torch.empty(0, dtype=dtypes.torch_dtype(dtype))
@@ -173,10 +193,8 @@ class Scope:
 
     def _build(self, symbol: Scalars | Quotients | IntList) -> fx.Node:
         if isinstance(symbol, Quotients):
-            # Divided in the file's dtype, since half precision may hold the result but not its parts.
-            exact, self.exact = self.exact, True
-            parts = self.tensor(symbol.numerators), self.tensor(symbol.denominators)
-            self.exact = exact
+            # Divided in the file's dtype, since a half may hold the result but not its parts.
+            parts = self.exactly(symbol.numerators), self.exactly(symbol.denominators)
             return self.call("to", self.call(operator.truediv, *parts), self.dtype(symbol.dtype))
         options = self.dtype(symbol.dtype), self.device()
         if isinstance(symbol, IntList):

@@ -26,6 +26,7 @@ def _scatter_mean(data: Tensor, axis: int, positions: Tensor, updates: Tensor) -
 
 
 def _scatter(data: Tensor, axis: int, positions: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    updates = restored(updates, data)  # they differ under autocast
     if reduction == "none":
         return restored(carried(data).scatter(axis, positions, carried(updates)), data)
     if reduction == "add":
@@ -55,7 +56,8 @@ def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, reduction: str = 
     depth = len(coordinates)
     if depth > 0 and reduction in ("none", "add"):
         adds = reduction == "add"
-        result = torch.ops.aten.index_put(carried(data), coordinates, carried(updates), adds)
+        values = carried(restored(updates, data))
+        result = torch.ops.aten.index_put(carried(data), coordinates, values, adds)
         return restored(result, data)
     dims, tuples = list(data.shape), list(indices.shape)[:-1]
     rows, width, count = product(dims[:depth]), product(dims[depth:]), product(tuples)

@@ -5,7 +5,23 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from onnx_fx.ops.carriers import is_float8
+from onnx_fx.ops.precision import narrowed
 from onnx_fx.pickles import pickled_as
+
+Change = Callable[[Tensor], Tensor]
+
+
+def changed_buffer(change: Change, tensor: Tensor, keeps_dtype: bool) -> Tensor:
+    """What `.to()` or `.half()` makes of a tensor that does not train."""
+    changed = change(tensor)
+    if changed.dtype == tensor.dtype:
+        return changed
+    tensor = tensor.to(changed.device)
+    if keeps_dtype or is_float8(tensor):
+        return tensor
+    are_floats = tensor.is_floating_point() and changed.is_floating_point()
+    return narrowed(tensor, changed.dtype) if are_floats else changed
 
 
 @pickled_as("Constants")
@@ -17,9 +33,5 @@ class Constants(nn.Module):
 class ExactConstants(nn.Module):
     """Its floats keep the file's dtype, because sizes and counters are computed from them."""
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
-
-        return super()._apply(keep_dtype, recurse)
+    def _apply(self, fn: Change, recurse: bool = True) -> Self:
+        return super()._apply(lambda tensor: changed_buffer(fn, tensor, True), recurse)

@@ -1,13 +1,14 @@
 """The module that `load` returns."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._pytree import tree_leaves
 
 from onnx_fx.pickles import pickled_as
+from onnx_fx.runtime.constants import Change, changed_buffer
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.frames import not_a_frame
 from onnx_fx.runtime.generated import Generated
@@ -27,11 +28,18 @@ class OnnxModule(Generated):
     ]
 
     def __init__(
-        self, graph: fx.Graph, owned: nn.Module, inputs: tuple[Port, ...], outputs: tuple[Port, ...]
+        self,
+        graph: fx.Graph,
+        owned: nn.Module,
+        inputs: tuple[Port, ...],
+        outputs: tuple[Port, ...],
+        fixed_buffers: tuple[str, ...] = (),
     ) -> None:
+        """The buffers with the keys in `fixed_buffers` keep their dtype."""
         super().__init__(graph, owned, "OnnxModule")
         self._inputs = inputs
         self._outputs = outputs
+        self._fixed_buffers = fixed_buffers
 
     @property
     def input_names(self) -> list[str]:
@@ -42,6 +50,17 @@ class OnnxModule(Generated):
     def output_names(self) -> list[str]:
         """The ONNX names of the outputs, in order."""
         return [port.name for port in self._outputs]
+
+    def _apply(self, fn: Change, recurse: bool = True) -> Self:
+        fixed = set(getattr(self, "_fixed_buffers", ()))
+        keeps_dtype = {buffer: key in fixed for key, buffer in self.named_buffers()}
+
+        def change(tensor: Tensor) -> Tensor:
+            if tensor not in keeps_dtype:
+                return fn(tensor)
+            return changed_buffer(fn, tensor, keeps_dtype[tensor])
+
+        return super()._apply(change, recurse)
 
     def __prepare_scriptable__(self) -> "OnnxModule":
         from onnx_fx import torchscript  # which builds on all of the runtime

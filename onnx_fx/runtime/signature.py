@@ -29,6 +29,7 @@ class Port:
     optional: bool
     dtype: str | None  # the ONNX name of the element type: FLOAT, INT64, STRING; None for maps
     shape: tuple[int | str | None, ...] | None  # as the file declares it
+    exact: bool = False  # a float input that only gives sizes or limits, and ignores `.half()`
 
 
 @eager_frame
@@ -92,7 +93,7 @@ def _tensor(module: nn.Module, port: Port, value: Any) -> Any:
     if port.dtype is None:
         return value
     dtype = HELD_AS[port.dtype]
-    follows_module = port.dtype in ANCHORS
+    follows_module = port.dtype in ANCHORS and not port.exact
     if follows_module:
         dtype = module._modules["_constants"]._buffers[ANCHORS[port.dtype]].dtype  # type: ignore[union-attr]
     if isinstance(value, Tensor) and value.dtype == dtype:

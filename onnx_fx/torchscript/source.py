@@ -99,7 +99,7 @@ class Writer:
         if port.dtype is None:
             return
         dtype = literal(HELD_AS[port.dtype])
-        if port.dtype in ANCHORS:
+        if port.dtype in ANCHORS and not port.exact:
             dtype = f"self._constants.{ANCHORS[port.dtype]}.dtype"
         check, args = support.checked_inputs, f"{value.code}, {literal(value.code)}, {dtype}"
         if port.kind == "tensor":
