@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.graphs import INTERNAL
+from onnx_fx.ops.guards import known
 from onnx_fx.ops.registry import ignores, op
 
 
@@ -140,9 +141,12 @@ def split_to_sequence(
 def chunk(input: Tensor, position: int, size: int, axis: int) -> Tensor:
     """One element of `split_evenly`."""
     count = (input.size(axis) + size - 1) // size
-    if not -count <= position < count:
+    if known(position < -count) or known(position >= count):
         raise IndexError(f"cannot read element {position} of a sequence of {count}")
-    start = (position + count if position < 0 else position) * size
+    if not torch.jit.is_scripting():
+        torch._check(position >= -count)
+        torch._check(position < count)
+    start = (position if known(position >= 0) else position % count) * size
     return torch.ops.aten.slice(input, axis, start, start + size)
 
 
