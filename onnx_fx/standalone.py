@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_fx.compiler.loops import without_trips
+from onnx_fx.compiler.steps import without_trips
 from onnx_fx.compiler.steps import NO_LIMIT, Values, listed, run_steps, stacked
 from onnx_fx.pickles import resolve
 from onnx_fx.runtime.constants import Constants, ExactConstants

@@ -7,7 +7,24 @@ import onnx_fx
 from tests.support.cases import CASES, check_case, model_path
 
 # Why each cannot be one graph.
+_STRINGS = "strings are NumPy arrays"
+_RAGGED = "a loop reads or makes a sequence whose elements differ in shape"
+_POSITIONS = "the layout of a list depends on the data"
 IN_SEVERAL_GRAPHS = {
+    "corners/category_mapper_strings_to_ids_with_default": _STRINGS,
+    "corners/if_untaken_branch_would_fail": "a branch on data reads sizes from a tensor",
+    "corners/loop_append_leaves_initial_sequence_alone": "a loop carries a sequence",
+    "corners/sequence_insert_at_end_and_negative_positions": _POSITIONS,
+    "corners/sequence_map_with_tensor_input_and_capture": _RAGGED,
+    "corners/split_to_sequence_uneven_and_keepdims": _POSITIONS,
+    "exported/handmade_bidaf": _STRINGS,
+    "exported/onnxscript_sequence_map_resize": _RAGGED,
+    "exported/skl2onnx_category_pipeline": _STRINGS,
+    "exported/torchscript_detection_lists": _RAGGED,
+    "exported/torchscript_optional_cache": "the data decides whether an optional is present",
+    "reported/loop_appends_ragged_sequence": _RAGGED,
+    "reported/resize_asymmetric_with_runtime_scales": "sizes are computed from float inputs",
+    "reported/sequence_map_resize_then_stack": _RAGGED,
 }
 
 

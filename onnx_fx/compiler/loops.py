@@ -9,7 +9,16 @@ from onnx_fx.compiler.hoisting.schedule import Signature
 from onnx_fx.compiler.mode import is_native
 from onnx_fx.compiler.plans import Plan, plan_for
 from onnx_fx.compiler.purity import is_stock, is_watched
-from onnx_fx.compiler.steps import NO_LIMIT, Blocks, Values, is_uniform, listed, run_steps, stacked
+from onnx_fx.compiler.steps import (
+    NO_LIMIT,
+    Blocks,
+    Values,
+    is_uniform,
+    listed,
+    run_steps,
+    stacked,
+    without_trips,
+)
 
 # In eager mode, fewer steps do not repay the hoisting.
 MIN_HOISTED_STEPS = 16
@@ -34,10 +43,6 @@ def _joined(blocks: Blocks, empty: Any, stack_sequences: bool) -> Any:
     if empty is None and not (stack_sequences and is_uniform(blocks)):
         return listed(blocks)
     return stacked(blocks)
-
-
-def without_trips(state: Values, empties: Values) -> Values:
-    return (*state, *[[] if empty is None else empty for empty in empties])
 
 
 def run_loop(

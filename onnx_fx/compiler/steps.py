@@ -46,6 +46,10 @@ def run_steps(
     return Outcome(state, [[list(rows)] for rows in zip(*collected)], stopped)
 
 
+def without_trips(state: Values, empties: Values) -> Values:
+    return (*state, *[[] if empty is None else empty for empty in empties])
+
+
 def add_rows(rows: list[Blocks], more: list[Blocks]) -> list[Blocks]:
     for blocks, new in zip(rows, more):
         blocks.extend(new)

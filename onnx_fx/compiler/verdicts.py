@@ -41,7 +41,7 @@ def _try_core(
         if growth := steady_growth(history):
             numbers = (step, 0, TRIAL_STEPS, *history[-1].sizes)
             growing = {position for position, by in enumerate(growth) if by}
-            trace_step(Stager(core).run, history[-1].types, numbers, growth, growing)
+            trace_step(partial(Stager().run, core), history[-1].types, numbers, growth, growing)
             raise _Found(Verdict(True, "one compiled step, repeated without Python"))
         rows = tuple(rows[offset:] for rows in scanned)
         state, _, stopped = run_steps(core, range(step, step + 1), state, rows, captured)

@@ -17,7 +17,7 @@ def divide(a: int, b: int) -> int:
 
 
 def negate(condition: bool) -> bool:
-    if not torch.jit.is_scripting():
+    if not torch.jit.is_scripting() and condition is not True and condition is not False:
         return torch.sym_not(condition)
     return not condition
 

@@ -15,10 +15,9 @@ from tests.support.models import parse, run_module, run_onnxruntime
 
 pytestmark = pytest.mark.filterwarnings("error:a loop runs in Python")
 
-_QUICK = ("masked_lstm", "skipping_rnn", "causal_pooling", "tf2onnx_decode_cond")
-# Their trips do not follow the size of the inputs, or are no single step.
+_QUICK = ("masked_lstm", "skipping_rnn", "causal_pooling", "tf2onnx_decode_cond", "time_warping")
+# Their trips do not follow the size of the inputs.
 _OTHERS = ("onnxscript_function_loops", "torchscript_kv_cache_decoder", "torchscript_seq2seq_eos")
-_OTHERS += ("torchscript_detection_lists", "edit_distance")
 
 
 def _some_slow(names, quick):
@@ -50,7 +49,8 @@ def test_steps_run_without_python_and_other_lengths_compile_nothing(name):
     assert long - short < 200
 
 
-@pytest.mark.parametrize("name", _some_slow(_OTHERS, ["edit_distance"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", _OTHERS)
 def test_other_loops_match_onnxruntime(name):
     model, inputs = LOOPS[name]
     compiled = _compiled(model)[1]

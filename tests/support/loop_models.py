@@ -81,6 +81,19 @@ g (int64[N] a, int64[M] b) => (int64[K] last)
   }>
 }"""
 
+_TIME_WARPING = """
+g (float[N] a, float[M] b, float[M] first) => (float[M] last) <float far = {1000}> {
+  last = Scan(first, a) <num_scan_inputs = 1, body = rows (float[M] above, float ai)
+      => (float[M] below) {
+    l, d, below = Scan(far, far, above, b) <num_scan_inputs = 2,
+        body = cells (float left, float diagonal, float up, float bj)
+        => (float cell, float next, float row) {
+      gap = Sub(ai, bj)  cost = Abs(gap)  best = Min(left, diagonal, up)  cell = Add(cost, best)
+      next = Identity(up)  row = Identity(cell)
+    }>
+  }>
+}"""
+
 _HMM_FORWARD = f"""
 g (float[T, B, 12] scores, float[B, 12] start) => (float[B, 12] alpha)
 <{_weight("moves", 12, 12)}, int64[1] one = {{1}}, int64[1] two = {{2}}> {{
@@ -143,6 +156,7 @@ WRITTEN = {
     "biquad_filter": (parse(_BIQUAD), lambda n: [floats(n, 2), floats(2)]),
     "kalman_filter": (parse(_KALMAN), lambda n: [floats(n, 1, 1)]),
     "edit_distance": (parse(_EDIT_DISTANCE), lambda n: [integers(4, n // 8 + 2), integers(4, n)]),
+    "time_warping": (parse(_TIME_WARPING), lambda n: [floats(n // 8 + 2), *floats(2, 24)]),
     "hmm_forward": (parse(_HMM_FORWARD), lambda n: [floats(n, 2, 12), floats(2, 12)]),
     "beam_search": (parse(_BEAM_SEARCH), lambda n: [floats(4, 16), np.array(n)]),
     "skipping_rnn": (parse(_SKIPPING_RNN), lambda n: [floats(n, 1, 8), floats(1, 8)]),

@@ -10,9 +10,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 
 from onnx_fx.compiler.exported.branches import choose
 from onnx_fx.compiler.exported.operands import Operands, fresh, plain, read_size, scalar, tensors_in
-from onnx_fx.compiler.loops import without_trips
 from onnx_fx.compiler.purity import why_impure
-from onnx_fx.compiler.steps import Values, run_steps
+from onnx_fx.compiler.steps import Values, run_steps, without_trips
 from onnx_fx.compiler.traced.calls import stacked_if_alike
 from onnx_fx.errors import UnsupportedError
 

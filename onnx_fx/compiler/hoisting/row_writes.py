@@ -46,7 +46,9 @@ def _views_to_copy(state: fx.Node, update: fx.Node) -> list[fx.Node] | None:
         for user in version.users:
             uses: list[fx.Node] = []
             fx.map_arg((user.args, user.kwargs), uses.append)
-            if uses.count(version) > 1 or not (user is write or _is_read_early(user, version, write)):
+            if uses.count(version) > 1 or not (
+                user is write or _is_read_early(user, version, write)
+            ):
                 return None
             views += _last_views(user, write)
         if version is state:

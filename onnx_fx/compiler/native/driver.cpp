@@ -14,8 +14,8 @@ struct Tensors {
   int32_t (*data_ptr)(Handle, void**);
 };
 
-// An input or output is a position in the table. Input ~k is the k-th number, and output -1 is the
-// condition. The entry takes over the handles of its inputs.
+// An input or output is a position in the table. Input ~k is the k-th number. Output -1 is the
+// condition, and -2 a row that fits no buffer. The entry takes over the handles of its inputs.
 struct Kernel {
   void (*entry)(Handle*, Handle*);
   int64_t input_count;
@@ -64,12 +64,13 @@ class Boxes {
 
 }  // namespace
 
-// The table receives the final state. Returns the steps done, negated if the condition stopped them,
-// or 0 if one failed.
-extern "C" int64_t run_steps(const Program* program, Handle* table, int64_t table_size) try {
+// The table receives the final state, and `loose` the rows that fit no buffer. Returns the steps
+// done, negated if the condition stopped them, or 0 if one failed.
+extern "C" int64_t run_steps(const Program* program, Handle* table, int64_t table_size,
+                             Handle* loose) try {
   const Tensors& tensors = *program->tensors;
   Boxes boxes(*program);
-  std::vector<Handle> inputs(table_size + program->number_count), outputs(table_size + 1);
+  std::vector<Handle> inputs(table_size + program->number_count), outputs;
   int64_t done = 0;
   bool go_on = true, failed = false;
   for (; done < program->steps && go_on && !failed; ++done) {
@@ -78,12 +79,19 @@ extern "C" int64_t run_steps(const Program* program, Handle* table, int64_t tabl
       const int64_t at = kernel.inputs[k];
       tensors.new_handle(at >= 0 ? table[at] : boxes.at_step(~at, done), &inputs[k]);
     }
+    outputs.resize(kernel.output_count);
     kernel.entry(inputs.data(), outputs.data());
     for (int64_t k = 0; k < kernel.output_count; ++k) {
       const int64_t at = kernel.outputs[k];
-      if (at < 0) failed = tensors.item_bool(outputs[k], &go_on);
-      tensors.delete_handle(at < 0 ? outputs[k] : table[at]);
-      if (at >= 0) table[at] = outputs[k];
+      if (at >= 0) {
+        tensors.delete_handle(table[at]);
+        table[at] = outputs[k];
+      } else if (at == -1) {
+        failed = tensors.item_bool(outputs[k], &go_on);
+        tensors.delete_handle(outputs[k]);
+      } else {
+        *loose++ = outputs[k];
+      }
     }
   }
   return failed ? 0 : go_on ? done : -done;

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import PYFUNCTYPE, c_char_p, c_int64, c_void_p, py_object
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,14 @@ from onnx_fx.compiler.native import libraries
 _ENTRY = "_Z19inductor_entry_implPP16AtenTensorOpaqueS1_"
 _TENSORS = ("new_tensor_handle", "delete_tensor_object", "item_bool")
 _TENSORS += ("scalar_to_tensor_int64", "get_data_ptr")
-CONDITION = -1
+CONDITION, LOOSE_ROW = -1, -2
 
 # This kind of prototype keeps the GIL, which a kernel expects to have and then releases.
-_RUN_STEPS = PYFUNCTYPE(c_int64, c_void_p, c_void_p, c_int64)
+_RUN_STEPS = PYFUNCTYPE(c_int64, c_void_p, c_void_p, c_int64, c_void_p)
 _OPEN_TABLE = PYFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _CLOSE_TABLE = PYFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_int64)
-_handle_in = PYFUNCTYPE(c_int64, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-_put_handle = PYFUNCTYPE(ctypes.c_int, py_object, c_void_p)(
-    ("PyCapsule_SetPointer", ctypes.pythonapi)
-)
+_handle_in = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
 
 
 class StepFailed(Exception):
@@ -55,9 +54,10 @@ class Entry:
 
     def __init__(self, path: Path, inputs: list[int], outputs: list[int], on_cpu: bool) -> None:
         self.run_steps = _RUN_STEPS(("run_steps", libraries.driver()))
-        self.replaces = set(outputs) - {CONDITION}
+        self.replaces = set(outputs) - {CONDITION, LOOSE_ROW}
+        self.loose_count = outputs.count(LOOSE_ROW)
         self.real = _Binding(ctypes.CDLL(str(path)), inputs, outputs)
-        library = libraries.on_bare_memory(path) if on_cpu else None
+        library = libraries.on_bare_memory(path) if on_cpu and not self.loose_count else None
         self.bare = None if library is None else _Binding(library, inputs, outputs)
 
 
@@ -75,6 +75,7 @@ class Program:
         growth_by_state: Sequence[Sequence[int]],
     ) -> None:
         self._run_steps = entries[0].run_steps
+        self._loose = entries[0].loose_count * len(choices)
         self._replaced = [
             (i, growth_by_state[i]) for i in set().union(*(e.replaces for e in entries))
         ]
@@ -91,14 +92,14 @@ class Program:
         self._struct = _struct(bindings[0].tensors, kernels, *steps, first, growth, len(first))
 
     def _on_tensors(self, table: list[Tensor]) -> tuple[list[Tensor], int]:
-        """The table afterwards, and what `run_steps` returned."""
+        """The table afterwards, followed by the loose rows, and what `run_steps` returned."""
         capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(table)
-        handles = _integers([_handle_in(capsule, None) for capsule in capsules])
+        handles = (c_void_p * (len(table) + self._loose))(*map(_handle_in, capsules, repeat(None)))
+        loose = ctypes.byref(handles, len(table) * ctypes.sizeof(c_void_p))
         try:
-            done = self._run_steps(self._struct, handles, len(table))
+            done = self._run_steps(self._struct, handles, len(table), loose)
         finally:
-            for position, _ in self._replaced:
-                _put_handle(capsules[position], handles[position])
+            capsules = list(map(_capsule, filter(None, handles[:]), repeat(None), repeat(None)))
             table = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(capsules)
         return table, done
 
@@ -107,7 +108,7 @@ class Program:
         self._open(handles, _integers([tensor.itemsize for tensor in table]), len(table))
         results, copies = list(table), []
         try:
-            done = self._run_steps(self._struct, handles, len(table))
+            done = self._run_steps(self._struct, handles, len(table), None)
             for position, growth in self._replaced if done else ():
                 old = table[position]
                 shape = [size + abs(done) * by for size, by in zip(old.shape, growth)]

@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.fx.experimental import _config as shape_config
 
 from onnx_fx.compiler.native.arguments import CAPACITY, HEAD, SLOT, STEP, Types, split_numbers
 from onnx_fx.compiler.native.driver import Program
-from onnx_fx.compiler.native.kernel import Kernel
+from onnx_fx.compiler.native.kernel import Kernel, RowType
 from onnx_fx.compiler.native.staging import NotStaged
 from onnx_fx.compiler.native.tracing import Trace
 from onnx_fx.compiler.steps import Step
@@ -26,7 +26,7 @@ _COMPILING = threading.Lock()
 
 class Run(NamedTuple):
     program: Program
-    row_types: list[tuple[list[int], Any, Any]]
+    row_types: list[RowType]
     constants: list[Tensor]
 
 

@@ -100,11 +100,7 @@ class DifferentiableRunner:
     def __init__(self, core: fx.GraphModule, state_count: int, owned: list[int]) -> None:
         outputs: Any = core.graph.output_node().args[0]
         may_stop = outputs[0] is not True
-        self._core = core
-
-        def staged(*args: Any) -> Values:
-            return Stager(core).run(*args)
-
+        self._core, staged = core, partial(Stager().run, core)
         self.plain = NativeRunner(core.forward, staged, may_stop)
         recorders = (partial(_recording, step, state_count) for step in (core.forward, staged))
         self.recording = NativeRunner(*recorders, may_stop)
@@ -116,10 +112,7 @@ class DifferentiableRunner:
         key = counts, layout, wants
         if key not in self._reverse:
             back = _Reverse(*key)
-
-            def staged(*args: Any) -> Values:
-                return back(Stager(self._core, differentiable=True).run, *args)
-
+            staged = partial(back, partial(Stager(differentiable=True).run, self._core))
             self._reverse[key] = NativeRunner(partial(back, self._core.forward), staged, False)
         return self._reverse[key]
 

@@ -13,6 +13,9 @@ from onnx_fx.compiler.native import guards
 from onnx_fx.compiler.native.driver import Entry
 from onnx_fx.compiler.native.tracing import Trace
 
+# The shape, dtype and device of a collected row, or None if its shape varies.
+RowType = Any
+
 _OPTIONS = {
     "cpp_wrapper": True,
     # The guards have checked the sizes, and every argument is contiguous.
@@ -60,8 +63,8 @@ class Kernel:
         conditions = trace.conditions + guards.assumptions(trace.env, list(trace.positions))
         self._conditions = [guards.formula(condition, trace.positions) for condition in conditions]
         self._rows = [
-            ([guards.formula(size, trace.positions) for size in shape], dtype, device)
-            for shape, dtype, device in trace.rows
+            row and ([guards.formula(size, trace.positions) for size in row[0]], *row[1:])
+            for row in trace.rows
         ]
 
     def covers(self, first: Sequence[int], steps: int) -> np.ndarray:
@@ -75,5 +78,5 @@ class Kernel:
                     right &= condition(numbers)
         return right
 
-    def row_types(self, numbers: Sequence[int]) -> list[tuple[list[int], Any, Any]]:
-        return [([int(size(numbers)) for size in shape], *rest) for shape, *rest in self._rows]
+    def row_types(self, numbers: Sequence[int]) -> list[RowType]:
+        return [row and ([int(size(numbers)) for size in row[0]], *row[1:]) for row in self._rows]

@@ -31,16 +31,18 @@ def is_plain(tensor: object) -> bool:
 
 def _drive(run: Run, arguments: Arguments, capacity: int) -> tuple[Outcome, int]:
     buffers = [
-        torch.empty([capacity, *shape], dtype=dtype, device=device)
-        for shape, dtype, device in run.row_types
+        row and torch.empty([capacity, *row[0]], dtype=row[1], device=row[2])
+        for row in run.row_types
     ]
     table = [tensor.contiguous() for tensor in arguments.table]
-    table, done = run.program.run(table + buffers + run.constants)
-    if not done:
+    table += [buffer for buffer in buffers if buffer is not None] + run.constants
+    results, outcome = run.program.run(table)
+    if not outcome:
         raise StepFailed
-    done, stopped = abs(done), done < 0
-    rows = [[buffer if done == capacity else buffer[:done]] for buffer in buffers]
-    return Outcome(tuple(table[: arguments.types.state_count]), rows, stopped), done
+    done, loose, width = abs(outcome), results[len(table) :], run.row_types.count(None)
+    columns = (loose[column::width] for column in range(width))
+    rows = [[next(columns) if x is None else x if done == capacity else x[:done]] for x in buffers]
+    return Outcome(tuple(results[: arguments.types.state_count]), rows, outcome < 0), done
 
 
 class NativeRunner:

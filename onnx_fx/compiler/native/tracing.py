@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_sym
 
 from onnx_fx.compiler.native import products
 from onnx_fx.compiler.native.arguments import CAPACITY, HEAD, SLOT, STEP, Types, split_numbers
-from onnx_fx.compiler.native.driver import CONDITION
+from onnx_fx.compiler.native.driver import CONDITION, LOOSE_ROW
 from onnx_fx.compiler.native.staging import NotStaged
 from onnx_fx.compiler.packing import unpack
 from onnx_fx.compiler.steps import Step
@@ -51,7 +51,8 @@ class Trace:
         self.inputs = [*(~position for position in self._symbols), *range(len(table))]
         self.outputs: list[int] = []
         self.conditions: list[Any] = []
-        self.rows: list[tuple[list[Any], torch.dtype, torch.device]] = []
+        self.rows: list[tuple[list[Any], torch.dtype, torch.device] | None] = []
+        self.table_size = len(table)
         self._step = step
         with self.mode:
             trace = make_fx(self._flat_step, products.decompositions(), "symbolic")
@@ -95,47 +96,48 @@ class Trace:
 
     def _check_growth(self, state: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         growth = iter(self._growth[HEAD:])
-        for before, after in zip(state, results):
-            if (before.dim(), before.dtype, before.device) != (
-                after.dim(),
-                after.dtype,
-                after.device,
-            ):
+        for pair in zip(state, results):
+            if len({(tensor.dim(), tensor.dtype, tensor.device) for tensor in pair}) > 1:
                 raise NotStaged("a carried value changes its rank or type")
-            for old, new in zip(before.shape, after.shape):
-                self._check_known(new, "the size of a carried value depends on the data")
+            if not self.positions.keys() >= free_symbols(pair[1].shape):
+                raise NotStaged("the size of a carried value depends on the data")
+            for old, new in zip(pair[0].shape, pair[1].shape):
                 self.conditions.append(sympy.Eq(_expression(new), _expression(old) + next(growth)))
 
-    def _check_known(self, size: Any, reason: str, steady: bool = False) -> None:
-        for symbol in free_symbols(size):
-            if symbol not in self.positions or (steady and self._growth[self.positions[symbol]]):
-                raise NotStaged(reason)
+    def _is_steady(self, row: Tensor) -> bool:
+        steady = {symbol for symbol, i in self.positions.items() if not self._growth[i]}
+        return steady >= free_symbols(row.shape)
+
+    def _write_row(self, node: fx.Node, parameters: list[fx.Node]) -> None:
+        graph, row = self.module.graph, node.meta["val"]
+        slot = parameters[self.inputs.index(~SLOT)]
+        with graph.inserting_after(parameters[-1]):
+            parameters.append(graph.placeholder(f"rows_{len(self.rows)}"))
+        options: Any = {"dtype": torch.int64, "device": row.device}
+        index = graph.call_function(aten.full.default, ([1], slot), options)
+        written = graph.call_function(aten.unsqueeze.default, (node, 0))
+        graph.call_function(aten.index_put_.default, (parameters[-1], [index], written))
+        with self.mode:
+            self.examples.append(row.new_empty([self._numbers[CAPACITY], *row.shape]))
+        self.rows.append(([*map(_expression, row.shape)], row.dtype, row.device))
+        self.inputs.append(self.table_size)
+        self.table_size += 1
 
     def _finish(self) -> None:
-        """Turn rows into writes to buffers, and constants into inputs."""
+        """Rows of one shape are written to buffers. Others stay outputs, each a new tensor."""
         graph = self.module.graph
         output, parameters = graph.output_node(), graph.find_nodes(op="placeholder")
         results: Any = output.args[0]
-        slot = parameters[self.inputs.index(~SLOT)]
-        self.table_size = len(self._types.tensors)
-        for node in results[len(self.outputs) :]:
-            row = node.meta["val"]
-            for size in row.shape:
-                self._check_known(size, "the collected rows differ in shape", steady=True)
-            self.rows.append(([*map(_expression, row.shape)], row.dtype, row.device))
-            with self.mode:
-                example = row.new_empty([self._numbers[CAPACITY], *row.shape])
-            with graph.inserting_after(parameters[-1]):
-                parameters.append(graph.placeholder(f"rows_{len(self.rows)}"))
-            with graph.inserting_before(output):
-                options: Any = {"dtype": torch.int64, "device": row.device}
-                index = graph.call_function(aten.full.default, ([1], slot), options)
-                written = graph.call_function(aten.unsqueeze.default, (node, 0))
-                graph.call_function(aten.index_put_.default, (parameters[-1], [index], written))
-            self.examples.append(example)
-            self.inputs.append(self.table_size)
-            self.table_size += 1
-        output.args = (results[: len(self.outputs)],)
+        returned = list(results[: len(self.outputs)])
+        with graph.inserting_before(output):
+            for node in results[len(returned) :]:
+                if self._is_steady(node.meta["val"]):
+                    self._write_row(node, parameters)
+                else:
+                    self.rows.append(None)
+                    self.outputs.append(LOOSE_ROW)
+                    returned.append(graph.call_function(aten.clone.default, (node,)))
+        output.args = (returned,)
         graph.eliminate_dead_code()
         if not parameters[0].users:
             # Each number costs a little at every step, and most bodies ignore the step.

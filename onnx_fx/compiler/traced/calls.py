@@ -9,10 +9,9 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from onnx_fx.compiler.identity import digests
-from onnx_fx.compiler.loops import without_trips
 from onnx_fx.compiler.packing import Layout, Packed
 from onnx_fx.compiler.purity import is_watched
-from onnx_fx.compiler.steps import Values
+from onnx_fx.compiler.steps import Values, without_trips
 from onnx_fx.compiler.traced import operators, sites
 
 

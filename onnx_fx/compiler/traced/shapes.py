@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, guard_or_false
 
-from onnx_fx.compiler.loops import without_trips
-from onnx_fx.compiler.steps import Values
+from onnx_fx.compiler.interpreting import BodyRunner
+from onnx_fx.compiler.steps import Values, without_trips
 
 
 class ShapesUnknown(Exception):
@@ -38,7 +38,7 @@ def _check_alike(a: Any, b: Any) -> None:
         raise ShapesUnknown("a rank depends on the data")
 
 
-class ShapeFinder:
+class ShapeFinder(BodyRunner):
     """Sizes that depend on the data, or on the step, are unbacked symbols."""
 
     def __init__(self, env: ShapeEnv) -> None:
@@ -58,27 +58,15 @@ class ShapeFinder:
         sizes = zip(a.shape, b.shape)
         return _like(a, (m if guard_or_false(m == n) else self._unknown() for m, n in sizes))
 
-    def _run(self, body: fx.GraphModule, *args: Any) -> Values:
-        def call_child(target: str, args: Any, kwargs: Any) -> Values:
-            child: Any = body.get_submodule(target)
-            if hasattr(child, "body"):
-                return self.loop(child.body, *args)
-            return self.branch(child.then_branch, child.else_branch, *args)
-
-        interpreter = fx.Interpreter(body)
-        interpreter.extra_traceback = False
-        interpreter.call_module = call_child  # type: ignore[method-assign, assignment]
-        return interpreter.run(*args)
-
     def branch(self, first: Any, second: Any, condition: Any, captured: Values) -> Values:
         if not isinstance(condition, Tensor):
             for branch, taken in ((first, condition), (second, torch.sym_not(condition))):
                 if guard_or_false(taken):
-                    return self._run(branch, *captured)
+                    return self.run(branch, *captured)
         valid = []
         for branch in (first, second):
             try:
-                valid.append(self._run(branch, *captured))
+                valid.append(self.run(branch, *captured))
             except _UNDECIDED:
                 raise
             except Exception:
@@ -103,7 +91,7 @@ class ShapeFinder:
         for value in state:
             _check_alike(value, value)
         while True:
-            results, count = self._run(body, step, *general(), *rest), len(varying)
+            results, count = self.run(body, step, *general(), *rest), len(varying)
             for i, (before, after) in enumerate(zip(state, results[1:])):
                 _check_alike(before, after)
                 sizes = enumerate(zip(before.shape, after.shape))
@@ -111,16 +99,8 @@ class ShapeFinder:
             if len(varying) == count:
                 return general(), results
 
-    def loop(
-        self,
-        body: Any,
-        count: Any,
-        start: Any,
-        state: Values,
-        scanned: Values,
-        captured: Values,
-        empties: Values,
-    ) -> Values:
+    def loop(self, body: Any, count: Any, start: Any, *values: Values) -> Values:
+        state, scanned, captured, empties = values
         is_number = isinstance(count, int | torch.SymInt)
         if start is False or (is_number and guard_or_false(count <= 0)):
             return without_trips(state, empties)
