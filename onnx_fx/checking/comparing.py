@@ -43,10 +43,17 @@ class Difference(NamedTuple):
 
 def outputs_of(module: OnnxModule, feeds: Feeds, call: Callable[..., Any] | None = None) -> list:
     """Run the module, or its compiled form `call`, with NumPy in and out."""
+    call = module if call is None else call
     with torch.no_grad():
-        results = (call or module)(*to_torch([feeds[name] for name in module.input_names]))
+        results = call(*to_torch([feeds[name] for name in module.input_names]))
     results = [results] if len(module._outputs) == 1 else results
     return [to_numpy(result, port.dtype) for result, port in zip(results, module._outputs)]
+
+
+def explained(error: Exception) -> str:
+    """The first line of a failure, with the node's place also where that is in a note."""
+    message = str(error).strip().partition("\n")[0] or type(error).__name__
+    return " ".join([message, *getattr(error, "__notes__", ())])
 
 
 def summary(value: Any) -> str:

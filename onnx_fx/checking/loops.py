@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, fx, nn
 
-from onnx_fx.checking.comparing import outputs_of
+from onnx_fx.checking.comparing import explained, outputs_of
 from onnx_fx.checking.generating import CannotGenerate
 from onnx_fx.checking.reference import Feeds
 from onnx_fx.compiler.purity import graphs_in, why_impure
 from onnx_fx.compiler.verdicts import TRIAL_STEPS, Verdict, verdict
 from onnx_fx.conversion.scope import python_type
-from onnx_fx.errors import Error
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.module import OnnxModule
 
@@ -93,7 +92,7 @@ def _observe(module: OnnxModule, feeds: Feeds) -> _Run:
             _watch(hooks, loop, longest, started)
         try:
             outputs_of(module, feeds)
-        except (Error, _Endless) as error:
+        except Exception as error:
             return longest, error
     return longest, None
 
@@ -104,7 +103,7 @@ def _best_run(module: OnnxModule, candidates: Iterable[Feeds]) -> _Run:
     try:
         for feeds in candidates:
             run = _observe(module, feeds)
-            if not isinstance(run[1], Error):
+            if isinstance(run[1], _Endless | None):
                 return run
             failed = failed or run
     except CannotGenerate as error:
@@ -125,7 +124,7 @@ def _ask(loop: Loop, call: _Call | None, ended: Exception | None) -> Verdict:
     if isinstance(ended, CannotGenerate):
         return Verdict(None, str(ended))
     if ended:
-        return Verdict(None, f"the model fails on these inputs: {ended}")
+        return Verdict(None, f"the model fails on these inputs: {explained(ended)}")
     return Verdict(None, "these inputs do not reach it")
 
 

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from onnx_fx.checking.comparing import Tolerance, arrays_in, compare, outputs_of, summary
+from onnx_fx.checking.comparing import Tolerance, arrays_in, compare, explained, outputs_of, summary
 from onnx_fx.checking.compiling import compile_module
 from onnx_fx.checking.generating import Wishes, candidates
 from onnx_fx.checking.given import Inputs, data_sets
 from onnx_fx.checking.locating import first_difference
 from onnx_fx.checking.reference import Feeds, NoReference, OutOfTime, Reference, onnxruntime
-from onnx_fx.errors import Error, InputError
+from onnx_fx.errors import InputError
 from onnx_fx.loading import load
 from onnx_fx.read.source import Source, describe
 from onnx_fx.runtime.control import Loop
@@ -91,9 +91,9 @@ class Trial:
         self.sets = [(feeds, reference.run(feeds)) for feeds in given]
         self.sets = self.sets or [_generated(module, reference, wishes)]
 
-    def _is_random(self, feeds: Feeds, ours: list[Any]) -> bool:
+    def _is_random(self, feeds: Feeds) -> bool:
         """Whether the outputs depend on the numbers drawn. Inputs may turn a model's noise off."""
-        exactly = Tolerance(0, 0)
+        ours, exactly = outputs_of(self.module, feeds), Tolerance(0, 0)
         return any(
             compare(outputs_of(self.module, feeds), ours, exactly).problem
             for _ in range(_OTHER_SEEDS)
@@ -103,10 +103,14 @@ class Trial:
         before = torch.get_rng_state()
         try:
             ours = outputs_of(self.module, feeds, call)
-        except Error as error:
-            return Verification("mismatch", f"onnxruntime runs, but the module fails: {error}")
+        except Exception as error:
+            return Verification(
+                "mismatch", f"onnxruntime runs, but the module fails: {explained(error)}"
+            )
         drew = not torch.equal(before, torch.get_rng_state())
-        if drew and self._is_random(feeds, outputs_of(self.module, feeds) if call else ours):
+        if drew and self._is_random(
+            feeds,
+        ):
             reason = "the outputs depend on random numbers, and onnxruntime draws other ones"
             return Verification("inconclusive", reason)
         names = self.module.output_names
@@ -129,7 +133,7 @@ class Trial:
             largest = {k: max(gap, largest.get(k, 0)) for k, gap in result.differences.items()}
             if not result:
                 break
-        if result.status == "mismatch" and call:
+        if result.status == "mismatch" and call is not None:
             result = replace(result, reason=f"only when compiled, {result.reason}")
         elif result.status == "mismatch" and result.differences:
             progress("Looking for the first node that differs")

@@ -59,10 +59,9 @@ def run(options: Namespace) -> Report:
         progress("Compiling, which can take minutes the first time")
         start = time.perf_counter()
         compiled = compile_module(trial.module)
-        runs["compiled"] = partial(compiled, *inputs)
-        runs["compiled"]()
+        result = trial.check(tolerance, compiled)
         compiling = time.perf_counter() - start
-        result = trial.check(tolerance, compiled) if result else result
+        runs["compiled"] = partial(compiled, *inputs)
     if result.status == "mismatch":
         return _report(result, {}, compiling)
     progress("Timing")

@@ -48,7 +48,7 @@ def test_a_bad_file_is_named(cli, tmp_path, command):
         ("--value x=[1,", "is not like"),
         ("--value z=1", "no input 'z'"),
         ("--value x=[[1,2]]", "has the shape ['batch', 3]"),
-        ("--value x=[[1],[1,2]]", "cannot take that value"),
+        ("--value x=[[1],[1,2]]", "has the shape ['batch', 3]"),
         ('--value x="a"', "cannot take that value"),
         ("--inputs absent.npz", "cannot be read"),
         ("--rtol nan", "must be finite"),
