@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onnx_fx.compiler.steps import without_trips
-from onnx_fx.compiler.steps import NO_LIMIT, Values, listed, run_steps, stacked
+from onnx_fx.compiler.steps import NO_LIMIT, Values, listed, run_steps, stacked, without_trips
+from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import resolve
 from onnx_fx.runtime.constants import Constants, ExactConstants
-from onnx_fx.runtime.frames import eager_frame, not_a_frame
 from onnx_fx.runtime.gradient import Gradient
 from onnx_fx.runtime.recurrent import GRU, LSTM, RNN
 from onnx_fx.runtime.signature import Port, bind, has_strings

@@ -73,6 +73,12 @@ def graphs_in(module: nn.Module) -> list[fx.GraphModule]:
     return [child for child in module.modules() if isinstance(child, fx.GraphModule)]
 
 
+def calls_in(body: fx.GraphModule) -> list[Any]:
+    """What the body and those inside it call."""
+    nodes = [node for inner in graphs_in(body) for node in inner.graph.nodes]
+    return [node.target for node in nodes if node.op.startswith("call")]
+
+
 def why_impure(module: nn.Module) -> str | None:
     """The reason to run every body in the module just as it is written."""
     if any(

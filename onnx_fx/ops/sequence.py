@@ -7,16 +7,24 @@ share a shape may be one stacked tensor instead, so that its length can stay sym
 import torch
 from torch import Tensor
 
+from onnx_fx.frames import eager_frame, prefer_graph_break
 from onnx_fx.graphs import INTERNAL
 from onnx_fx.ops.guards import known
 from onnx_fx.ops.registry import ignores, op
+from onnx_fx.ops.tracing import certainly
+
+_MAX_TRACED_ELEMENTS = 32
 
 
 @op("SequenceCopy", domain=INTERNAL)
+@eager_frame
 def as_list(sequence: list[Tensor]) -> list[Tensor]:
     """A new list of the elements."""
-    if not torch.jit.is_scripting() and isinstance(sequence, Tensor):
-        return list(sequence.unbind(0))
+    if not torch.jit.is_scripting():
+        if not certainly(length(sequence) <= _MAX_TRACED_ELEMENTS):
+            prefer_graph_break("a graph would hold a node for each element of a sequence")
+        if isinstance(sequence, Tensor):
+            return list(sequence.unbind(0))
     return list(sequence)
 
 
@@ -51,6 +59,7 @@ def at(input_sequence: list[Tensor], position: int) -> Tensor:
 
 
 @op("SequenceInsert", since=11)
+@eager_frame
 def insert(
     input_sequence: list[Tensor], tensor: Tensor, position: int | None = None
 ) -> list[Tensor]:
@@ -73,6 +82,7 @@ def insert_in_place(
 
 
 @op("SequenceErase", since=11)
+@eager_frame
 def erase(input_sequence: list[Tensor], position: int = -1) -> list[Tensor]:
     elements = as_list(input_sequence)
     elements.pop(position)
@@ -80,6 +90,7 @@ def erase(input_sequence: list[Tensor], position: int = -1) -> list[Tensor]:
 
 
 @op("SequenceExtend", domain=INTERNAL)
+@eager_frame
 def extend(first: list[Tensor], rest: list[Tensor]) -> list[Tensor]:
     """A sequence followed by the rows that a loop collected."""
     if not torch.jit.is_scripting() and isinstance(rest, Tensor):

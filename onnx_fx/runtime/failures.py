@@ -3,7 +3,7 @@
 import traceback
 
 from onnx_fx.errors import Error
-from onnx_fx.runtime.frames import eager_frame
+from onnx_fx.frames import eager_frame
 from onnx_fx.runtime.generated import Generated
 
 

@@ -7,10 +7,10 @@ from torch import Tensor, fx, nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._pytree import tree_leaves
 
+from onnx_fx.frames import not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, changed_buffer
 from onnx_fx.runtime.failures import raise_with_place
-from onnx_fx.runtime.frames import not_a_frame
 from onnx_fx.runtime.generated import Generated
 from onnx_fx.runtime.jit_trace import nothing_frozen
 from onnx_fx.runtime.signature import Port, bind, has_strings, in_order

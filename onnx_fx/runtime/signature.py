@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from onnx_fx import dtypes
 from onnx_fx.errors import InputError
+from onnx_fx.frames import eager_frame
 from onnx_fx.pickles import pickled_as
-from onnx_fx.runtime.frames import eager_frame
 from onnx_fx.runtime.strings import Strings
 
 HELD_AS = {dtype.name: dtypes.torch_dtype(dtype) for dtype in dtypes.HELD}

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx import dtypes
+from onnx_fx.frames import eager_frame
 from onnx_fx.pickles import pickled_as
-from onnx_fx.runtime.frames import eager_frame
 
 
 @pickled_as("Strings")

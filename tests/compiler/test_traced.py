@@ -9,7 +9,7 @@ import onnx_fx
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import LOOPS
 from tests.support.loops import gradients
-from tests.support.models import run_module, run_onnxruntime
+from tests.support.models import parse, run_module, run_onnxruntime
 
 MODEL, INPUTS = LOOPS["torchscript_lstm_cell_loop"]
 
@@ -78,3 +78,36 @@ def test_no_tensor_is_made_on_a_fixed_device(name):
         results = run(*given)
         results = results if isinstance(results, tuple) else [results]
         assert [(y.device.type, y.shape) for y in results] == [("meta", s) for s in expected]
+
+
+def test_a_sequence_of_any_length_is_returned_by_the_same_graphs():
+    model = parse("""
+        g (float[T, 2] x) => (seq(float[2]) rows) {
+          steps = Shape<end = 1>(x)  none = SequenceEmpty()
+          rows = Loop(steps, , none) <body = step (int64 t, bool on, seq(float[2]) before)
+              => (bool go, seq(float[2]) after) {
+            go = Identity(on)  xt = Gather(x, t)  row = Neg(xt)  after = SequenceInsert(before, row)
+          }>
+        }""")
+    counter = CompileCounterWithBackend("eager")
+    compiled = torch.compile(onnx_fx.load(model), backend=counter)
+    for steps in (40, 3, 4, 50, 200):
+        x = torch.randn(steps, 2)
+        assert_same(compiled(x), list(-x))
+    assert counter.frame_count == 2
+    assert counter.op_count < 20
+
+
+@pytest.mark.parametrize(("length", "compiled_nodes"), [(2, 0), (30, 30)])
+def test_a_large_branch_on_data_is_compiled(length, compiled_nodes):
+    chain = " ".join(f"v{i + 1} = Sin(v{i})" for i in range(length))
+    model = parse(f"""
+        g (float[2] v0, bool c) => (float[2] y) {{
+          y = If(c) <then_branch = a () => (float[2] v{length}) {{ {chain} }},
+                     else_branch = b () => (float[2] other) {{ other = Neg(v0) }}>
+        }}""")
+    counter, module = CompileCounterWithBackend("eager"), onnx_fx.load(model)
+    inputs = torch.ones(2), torch.tensor(True)
+    assert_same(torch.compile(module, backend=counter)(*inputs), module(*inputs))
+    targets = [node.target for graph in counter.graphs for node in graph.graph.nodes]
+    assert targets.count(torch.sin) == compiled_nodes

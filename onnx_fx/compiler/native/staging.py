@@ -9,7 +9,7 @@ from torch._higher_order_ops.while_loop import while_loop_op
 
 from onnx_fx.compiler.interpreting import BodyRunner
 from onnx_fx.compiler.packing import Packed, unpack
-from onnx_fx.compiler.purity import graphs_in, module_of
+from onnx_fx.compiler.purity import calls_in, module_of
 from onnx_fx.compiler.steps import Values, stacked, without_trips
 from onnx_fx.ops import arithmetic, scattering, sizes
 
@@ -36,11 +36,6 @@ def _is_total(node: fx.Node) -> bool:
     if not home.startswith("onnx_fx."):
         return node.target is not torch.matmul
     return home.removeprefix("onnx_fx.ops.") in _TOTAL_FAMILIES or node.target in _TOTAL
-
-
-def _calls(body: fx.GraphModule) -> list[Any]:
-    nodes = [node for inner in graphs_in(body) for node in inner.graph.nodes]
-    return [node.target for node in nodes if node.op.startswith("call")]
 
 
 def _is_alike(a: Any, b: Any) -> bool:
@@ -111,14 +106,14 @@ class Stager(BodyRunner):
         if (
             is_counted
             and isinstance(count, int)
-            and count * len(_calls(body)) <= MAX_UNROLLED_NODES
+            and count * len(calls_in(body)) <= MAX_UNROLLED_NODES
         ):
             return self._unrolled(body, count, *values)
         if self._differentiable or not state or not all(isinstance(x, Tensor) for x in state):
             raise NotStaged(f"a nested loop is too long to unroll, {_BY_ITSELF}")
         if empties and not is_counted:
             raise NotStaged(f"a nested loop collects an unknown number of rows, {_BY_ITSELF}")
-        first, written = 0, state if scattering.scatter_nd in _calls(body) else ()
+        first, written = 0, state if scattering.scatter_nd in calls_in(body) else ()
         if empties:
             # The first step shows the shapes of the rows.
             results = self.run(body, 0, *state, *(x[0] for x in scanned), *captured)[1:]

@@ -8,11 +8,15 @@ from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from onnx_fx.compiler.identity import digests
+from onnx_fx.compiler.identity import digests, find
 from onnx_fx.compiler.packing import Layout, Packed
-from onnx_fx.compiler.purity import is_watched
+from onnx_fx.compiler.purity import calls_in, is_watched
 from onnx_fx.compiler.steps import Values, without_trips
 from onnx_fx.compiler.traced import operators, sites
+from onnx_fx.frames import prefer_graph_break
+
+# Inside the operator a branch runs eagerly. Above this size, compiling it repays a graph break.
+_MAX_UNCOMPILED_NODES = 16
 
 
 def is_inductor(backend: Any) -> bool:
@@ -24,6 +28,11 @@ def is_inductor(backend: Any) -> bool:
 def _key(bodies: tuple[tuple[str, ...], ...], layout: Layout) -> str | None:
     backend = InstructionTranslator.current_tx().output.compiler_fn
     return sites.register(bodies, layout, is_inductor(backend))
+
+
+@torch.compiler.assume_constant_result
+def _node_count(*bodies: tuple[str, ...]) -> int:
+    return max(len(calls_in(find(body))) for body in bodies)
 
 
 def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
@@ -77,4 +86,6 @@ def trace_loop(
 
 
 def trace_branch(bodies: list[fx.GraphModule], condition: Tensor, captured: Values) -> Values:
+    if _node_count(digests(bodies[0]), digests(bodies[1])) > _MAX_UNCOMPILED_NODES:
+        prefer_graph_break("a large branch on data is compiled as a graph of its own")
     return _call(bodies, (condition, captured))

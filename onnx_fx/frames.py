@@ -1,4 +1,4 @@
-"""Keep dynamo from compiling our shared functions as frames of their own.
+"""Steer where dynamo's graphs begin and end.
 
 Dynamo caches per code object and gives up after eight variants, so a function that all models run
 through must never be the top of a compiled frame. It is still inlined when its caller is traced.
@@ -7,6 +7,7 @@ through must never be the top of a compiled frame. It is still inlined when its 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch._C._dynamo import eval_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,3 +27,21 @@ def not_a_frame(function: F) -> F:
 def eager_frame(function: F) -> F:
     """The function runs as Python, and so does all that it calls."""
     return _skip(function, eval_frame._FrameAction.SKIP)
+
+
+def _allows_breaks() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)
+
+
+# What `torch.compiler.assume_constant_result` does, without its import of dynamo.
+_allows_breaks._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@eager_frame
+def prefer_graph_break(reason: str) -> None:
+    """Have the caller run between two graphs, unless one graph was asked for."""
+    if torch.compiler.is_dynamo_compiling() and _allows_breaks():
+        torch._dynamo.graph_break(reason)
