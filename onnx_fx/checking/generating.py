@@ -33,6 +33,7 @@ _MADE_UP_BY_EXPORTERS = re.compile(r"^(unk__|s|p2o\.DynamicDimension\.)\d+$")
 class _Sizes(NamedTuple):
     batch: int
     other: int
+    side: int  # of an image, which pooling must not bring down to nothing
     batch_first: bool  # whether each input's first dynamic axis is the batch, whatever its name
 
 
@@ -41,8 +42,8 @@ class _Values(NamedTuple):
     integers: range  # a single integer, which is often a trip count, is the last of these
 
 
-_SIZES = [_Sizes(2, 32, False), _Sizes(4, 4, False)]
-_SIZES += [_Sizes(1, size, True) for size in (64, 224, 512, 1)]
+_SIZES = [_Sizes(2, 32, 64, False), _Sizes(4, 4, 4, False)]
+_SIZES += [_Sizes(1, size, size, True) for size in (64, 224, 512, 1)]
 _VALUES = [_Values((-1, 1), range(1, 9)), _Values((1, 2), range(1, 3)), _Values((0, 1), range(1))]
 
 
@@ -107,11 +108,13 @@ def _shape(port: Port, wishes: Wishes, named: dict[Any, int], sizes: _Sizes) -> 
         return _dims(wanted)
     shape: list[Any] = [sizes.other] if port.shape is None else list(port.shape)
     dynamic = [axis for axis, size in enumerate(shape) if not _is_fixed(size)]
+    is_image = len(shape) == 4 and (shape[1] in (1, 3) or shape[3] in (1, 3))
+    other = sizes.side if is_image else sizes.other
     for axis in dynamic:
         name = shape[axis] if isinstance(shape[axis], str) else ""
         is_nameless = not name or _MADE_UP_BY_EXPORTERS.match(name)
         leads = axis == dynamic[0] if sizes.batch_first else axis == 0 and is_nameless
-        size = sizes.batch if leads or _BATCH.search(name) else sizes.other
+        size = sizes.batch if leads or _BATCH.search(name) else other
         shape[axis] = named.setdefault(name, size) if name else size
     return tuple(shape)
 

@@ -4,9 +4,11 @@ Both sides run a copy of the graph in which every value is an output. If the fir
 holds bodies, each becomes such a model in turn, and runs trip by trip on onnxruntime's values.
 """
 
+import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -28,10 +30,19 @@ _MAX_TRIPS = 2000
 Known = dict[ir.Value, Any]
 
 
-def _captures(graph: ir.Graph) -> list[ir.Value]:
-    inside = set(graphs.all_graphs(graph))
-    read = (value for node in graphs.all_nodes(graph) for value in node.inputs if value)
-    return list(dict.fromkeys(value for value in read if value.graph not in inside))
+class Culprit(NamedTuple):
+    place: str
+    # Whether it matches on onnxruntime's own operands, and so only magnifies earlier differences.
+    magnifies: bool = False
+
+
+def _read_from_outside(nodes: list[ir.Node]) -> list[ir.Value]:
+    bodies = [
+        g for node in nodes for _, body in graphs.bodies(node) for g in graphs.all_graphs(body)
+    ]
+    inside, made = set(bodies), {value for node in nodes for value in node.outputs}
+    read = [value for node in itertools.chain(nodes, *bodies) for value in node.inputs if value]
+    return [v for v in dict.fromkeys(read) if v.graph not in inside and v not in made]
 
 
 def _value_of(value: ir.Value | None, known: Known) -> Any:
@@ -39,22 +50,19 @@ def _value_of(value: ir.Value | None, known: Known) -> Any:
 
 
 class _Watched:
-    """A graph as a model of its own, whose outputs are all the values that are used."""
+    """Nodes as a model of their own, whose outputs are all the values that are used."""
 
-    def __init__(self, graph: ir.Graph, model: ir.Model) -> None:
-        captures = _captures(graph)
-        self.inputs = [*graph.inputs, *(value for value in captures if value.const_value is None)]
-        self.outputs = [v for node in graph for v in node.outputs if graphs.is_used(v)]
-        proto = ir.serde.serialize_graph(graph)
-        for name in ("input", "output", "value_info"):
-            proto.ClearField(name)
-        proto.name = "watched"
-        proto.input.extend(map(ir.serde.serialize_value, self.inputs))
+    def __init__(self, nodes: list[ir.Node], model: ir.Model) -> None:
+        self.inputs: list[ir.Value] = []
+        self.outputs = [value for node in nodes for value in node.outputs if graphs.is_used(value)]
+        proto = onnx.GraphProto(name="watched", node=map(ir.serde.serialize_node, nodes))
         proto.output.extend(onnx.ValueInfoProto(name=value.name) for value in self.outputs)
-        for declared in proto.input:
-            restore_map(declared.type)
-        for value in captures:
-            if value.const_value is not None:
+        for value in _read_from_outside(nodes):
+            if value.const_value is None:
+                self.inputs.append(value)
+                proto.input.append(ir.serde.serialize_value(value))
+                restore_map(proto.input[-1].type)
+            else:
                 proto.initializer.append(ir.serde.serialize_tensor(value.const_value))
                 proto.initializer[-1].name = value.name or ""
         imports = [onnx.helper.make_opsetid(*pair) for pair in model.opset_imports.items()]
@@ -107,8 +115,8 @@ def _calls(node: ir.Node, known: Known) -> Iterator[tuple[ir.Graph, list[Any]]]:
 
 class _Search:
     def __init__(self, model: ir.Model, tolerance: Tolerance) -> None:
-        self._watched = cache(lambda graph: _Watched(graph, model))
-        self._tolerance = tolerance
+        self._watched = cache(lambda graph: _Watched(list(graph), model))
+        self._model, self._tolerance = model, tolerance
         self._known: Known = {}
         self._trips = 0
         # A body may reuse outer names, which it cannot once it is a model. Nodes keep their place.
@@ -122,36 +130,41 @@ class _Search:
         for value in values:
             value.name = names.new(value.name)
 
-    def in_graph(self, graph: ir.Graph, inputs: list[Any]) -> str | None:
-        self._known.update(zip(graph.inputs, inputs))
-        if not len(graph):
-            return None
-        watched = self._watched(graph)
+    def _differing(self, watched: _Watched) -> ir.Node | None:
         feeds = {value.name or "": self._known[value] for value in watched.inputs}
         self._known.update(zip(watched.outputs, watched.reference.run(feeds)))
         for value, ours in zip(watched.outputs, outputs_of(watched.module, feeds)):
-            node = value.producer()
-            if node and compare(ours, self._known[value], self._tolerance).problem:
-                return self._in_bodies(node) or graphs.place(node)
+            if compare(ours, self._known[value], self._tolerance).problem:
+                return value.producer()
         return None
 
-    def _in_bodies(self, node: ir.Node) -> str | None:
+    def in_graph(self, graph: ir.Graph, inputs: list[Any]) -> Culprit | None:
+        self._known.update(zip(graph.inputs, inputs))
+        node = self._differing(self._watched(graph)) if len(graph) else None
+        if node is None:
+            return None
+        # Not every node or body can stand alone, and then no more is known.
+        with suppress(Error):
+            if self._differing(_Watched([node], self._model)) is None:
+                return Culprit(graphs.place(node), magnifies=True)
+            if inner := self._in_bodies(node):
+                return inner
+        return Culprit(graphs.place(node))
+
+    def _in_bodies(self, node: ir.Node) -> Culprit | None:
         if node.domain or node.op_type not in graphs.CONTROL_FLOW:
             return None
-        try:
-            for body, inputs in _calls(node, self._known):
-                self._trips += 1
-                if self._trips > _MAX_TRIPS:
-                    break
-                if place := self.in_graph(body, inputs):
-                    return place
-        except Error:
-            pass  # not every body can stand alone, and then the node that holds it is the answer
+        for body, inputs in _calls(node, self._known):
+            self._trips += 1
+            if self._trips > _MAX_TRIPS:
+                break
+            if culprit := self.in_graph(body, inputs):
+                return culprit
         return None
 
 
-def first_difference(source: Source, inputs: list[Any], tolerance: Tolerance) -> str | None:
-    """The place of the node. None if none differs alone, or if the copy cannot run."""
+def first_difference(source: Source, inputs: list[Any], tolerance: Tolerance) -> Culprit | None:
+    """None if no value of the copy differs, or if the copy cannot run."""
     model = read(source, None)[1]
     try:
         return _Search(model, tolerance).in_graph(model.graph, inputs)

@@ -21,6 +21,7 @@ from onnx_fx.runtime.module import OnnxModule
 # A run is stopped at this many trips of one loop, or when it has spent this long in loops.
 MAX_TRIPS = 10_000
 MAX_SECONDS = 10.0
+_MAX_RUNS = 3
 
 
 class _Endless(Exception):
@@ -97,18 +98,23 @@ def _observe(module: OnnxModule, feeds: Feeds) -> _Run:
     return longest, None
 
 
-def _best_run(module: OnnxModule, candidates: Iterable[Feeds]) -> _Run:
-    """The first run that does not fail, or else the first of all."""
-    failed = None
+def _best_run(module: OnnxModule, candidates: Iterable[Feeds], loop_count: int) -> _Run:
+    """The first run that shows every loop at work, or else the one that shows the most."""
+
+    def score(run: _Run) -> tuple[int, bool]:
+        return sum(call.trips > TRIAL_STEPS for call in run[0].values()), run[1] is None
+
+    runs: list[_Run] = []
     try:
         for feeds in candidates:
-            run = _observe(module, feeds)
-            if isinstance(run[1], _Endless | None):
-                return run
-            failed = failed or run
+            runs.append(run := _observe(module, feeds))
+            if isinstance(run[1], _Endless) or score(run) == (loop_count, True):
+                break
+            if sum(ended is None for _, ended in runs) == _MAX_RUNS:
+                break
     except CannotGenerate as error:
         return {}, error
-    return failed or ({}, None)
+    return max(runs, key=score)
 
 
 def _ask(loop: Loop, call: _Call | None, ended: Exception | None) -> Verdict:
@@ -131,7 +137,7 @@ def _ask(loop: Loop, call: _Call | None, ended: Exception | None) -> Verdict:
 def loop_verdicts(module: OnnxModule, candidates: Iterable[Feeds]) -> dict[str, Verdict]:
     """By place, a `Verdict` for each loop, from the first inputs on which the model runs."""
     loops = [(node, child) for node, child in _calls(module) if isinstance(child, Loop)]
-    longest, ended = _best_run(module, candidates) if loops else ({}, None)
+    longest, ended = _best_run(module, candidates, len(loops)) if loops else ({}, None)
     found: dict[str, Verdict] = {}
     for node, loop in loops:
         # An old Scan becomes two loops at one place. The outer one comes first, and decides.

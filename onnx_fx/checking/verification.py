@@ -24,6 +24,14 @@ from onnx_fx.runtime.module import OnnxModule
 MAX_LOOP_SECONDS = 10.0
 _OTHER_SEEDS = 8
 _GIVE_INPUTS = "the inputs were generated, so set their shapes or give real ones"
+_MAGNIFIES = (
+    "\nOn onnxruntime's own operands, the first node that differs is right, so it magnifies small "
+    "differences from earlier nodes. That is usual in quantised and in unstable models."
+)
+_NOT_LOCATED = (
+    "\nNo node could be named. One cause is a layer that stands for several nodes and rounds "
+    "differently, which a quantised or unstable model magnifies."
+)
 
 progress = logging.getLogger(__name__).info
 
@@ -137,8 +145,11 @@ class Trial:
             result = replace(result, reason=f"only when compiled, {result.reason}")
         elif result.status == "mismatch" and result.differences:
             progress("Looking for the first node that differs")
-            node = first_difference(self.source, [*feeds.values()], tolerance)
-            result = replace(result, node=node)
+            if culprit := first_difference(self.source, [*feeds.values()], tolerance):
+                reason = result.reason + _MAGNIFIES * culprit.magnifies
+                result = replace(result, node=culprit.place, reason=reason)
+            else:
+                result = replace(result, reason=result.reason + _NOT_LOCATED)
         described = {name: summary(value) for name, value in feeds.items()}
         return replace(result, inputs=described, differences=largest)
 

@@ -3,7 +3,6 @@
 import inspect
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -46,13 +45,13 @@ _SIGNATURES = {
 }
 
 
-def _layer_options(layer: nn.Module) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments that construct the layer. Torch's layers keep them as attributes."""
+def _arguments_of(thing: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments that make a layer or a port, both of which keep them as attributes."""
     args, kwargs = [], {}
-    for name, parameter in inspect.signature(type(layer)).parameters.items():
+    for name, parameter in inspect.signature(type(thing)).parameters.items():
         if name.startswith("_") or name in ("device", "dtype"):
             continue
-        value, default = getattr(layer, name), parameter.default
+        value, default = getattr(thing, name), parameter.default
         if isinstance(default, bool) and not isinstance(value, bool | int):
             value = value is not None  # a tensor that may be absent, such as a bias
         if default is parameter.empty:
@@ -90,7 +89,8 @@ class Source:
     def _ports(self, module: OnnxModule) -> list[str]:
         lines = ["    # Name, name in the code, kind, whether optional, element type, shape."]
         for name, ports in (("inputs", module._inputs), ("outputs", module._outputs)):
-            rows = [f"{_INDENT}rt.Port{self._speller.value(astuple(port))}," for port in ports]
+            arguments = [self._speller.arguments(*_arguments_of(port)) for port in ports]
+            rows = [wrapped("rt.Port(", items, "),", _INDENT) for items in arguments]
             lines += [f"    {name} = (", *rows, "    )"]
         return lines
 
@@ -157,7 +157,7 @@ class Source:
         ):
             raise UnsupportedError(f"{name!r} is a {kind.__name__}, whose source is not known")
         elif not _is_holder(child):
-            args, kwargs = _layer_options(child)
+            args, kwargs = _arguments_of(child)
             dtype = next((x.dtype for x in child.state_dict().values()), torch.float32)
             end = ")" if dtype == torch.float32 else f").to({dtype})"
         return f"{home}.{kind.__name__}(", self._speller.arguments(args, kwargs), end

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from onnx_fx.compiler.hoisting.chunks import run_schedule
 from onnx_fx.compiler.hoisting.schedule import Signature
@@ -80,6 +81,8 @@ def verdict(
             return Verdict(True, "all steps are computed at once")
         except _Found as found:
             return found.args[0]
+        except GuardOnDataDependentSymNode:
+            reason = "a size in the body depends on the values of a tensor"
         except Exception as error:
             reason = reason_for(error)
     return Verdict(False, reason)

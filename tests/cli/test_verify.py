@@ -35,6 +35,12 @@ def test_real_models_need_no_options(name):
     assert onnx_fx.verify(real_models.path(name))
 
 
+@pytest.mark.slow
+def test_a_real_model_with_its_noise_turned_off(cli):
+    options = ["--value", "scales=[0,1,0]", "--shape", "input=1x12"]
+    assert cli("verify", real_models.path("piper"), *options).code == 0
+
+
 def test_shapes_and_values(cli):
     for options, inputs in {
         "": {"x": "float32[2, 2]", "b": "float32[2]"},
@@ -78,6 +84,17 @@ def test_a_mismatch_names_the_node(cli):
     assert "The first node that differs is Softsign 's'" in run.out
     assert not onnx_fx.verify(CHAIN)
     assert onnx_fx.verify(CHAIN, atol=10)
+
+
+def test_a_node_that_only_magnifies_is_not_blamed():
+    model = parse("""g (float[n] x) => (float[n] y) <float k = {1000}> {
+        s = Softsign(x)  a = Mul(s, k)  y = Sin(a) }""")
+    onnx_fx.op("Softsign")(lambda input: input / (1.0005 + input.abs()))
+    result = onnx_fx.verify(model)
+    assert (result.status, result.node) == ("mismatch", "Sin 'y'")
+    assert "magnifies" in result.reason
+    break_softsign()
+    assert "magnifies" not in onnx_fx.verify(model).reason
 
 
 BODIES = {
