@@ -22,6 +22,7 @@ from onnx_fx import graphs
 from onnx_fx.layers import convolutions, dense, layer_norms, naming, norms, recurrent, tree
 from onnx_fx.layers.layout import Layout
 from onnx_fx.layers.matching import Context, Match, Matcher
+from onnx_fx.layers.quantised import thaw
 from onnx_fx.layers.stored import Stored
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.read.external import stored_tensors
@@ -96,7 +97,8 @@ def _alone_reads_gates(context: Context, calls: list[Match]) -> bool:
 def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) -> Tree:
     graph = model.graph
     in_file = list(stored_tensors(original))
-    context = Context(graph, in_file, trainable)
+    thawed = {id(item.floats): item for item in thaw(graph, in_file, trainable)}
+    context = Context(graph, [*in_file, *(item.floats for item in thawed.values())], trainable)
     layers = _choose(context, graph)
     wanted = [
         naming.layer_path(match.kind, match.node, [view.name for view in match.views])
@@ -131,7 +133,13 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
         if used and stored in layouts:
             tree.read_from_tree(stored, layouts[stored], shapes.get(stored, stored.shape))
     graphs.drop_dead_nodes(graph)
-    return Tree(tree.assemble(members), [(item.tensor, how) for item, how in layouts.items()])
+    held = []
+    for stored, layout in layouts.items():
+        if item := thawed.get(id(stored.tensor)):
+            held.append((item.levels, layout._replace(grid=tuple(item.grid))))
+        else:
+            held.append((stored.tensor, layout))
+    return Tree(tree.assemble(members), held)
 
 
 def _member(context: Context, stored: Stored) -> Tensor | None:

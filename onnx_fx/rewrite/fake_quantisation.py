@@ -23,7 +23,7 @@ def pass_gradients(graph: ir.Graph) -> None:
     twins: dict[ir.Value | None, ir.Value] = {}
     for node in graphs.all_nodes(graph):
         first = graphs.input_at(node, 0)
-        if _is(node, "QuantizeLinear"):
+        if is_built_in(node, "QuantizeLinear"):
             twins[node.outputs[0]] = _float_levels(node, list(node.inputs), Writer.before(node))
         elif is_standard(node, "DynamicQuantizeLinear") and len(node.outputs) == 3:
             inputs = [first, *node.outputs[1:]]
@@ -32,7 +32,7 @@ def pass_gradients(graph: ir.Graph) -> None:
             twins[node.outputs[0]] = _joined(node, twins)
         elif first not in twins:
             continue
-        elif _is(node, "DequantizeLinear"):
+        elif is_built_in(node, "DequantizeLinear"):
             node.replace_input_with(0, twins[first])
         elif is_standard(node, "Cast") and first and first.dtype == node.attributes.get_int("to"):
             twins[node.outputs[0]] = twins[first]
@@ -42,7 +42,8 @@ def pass_gradients(graph: ir.Graph) -> None:
             twins.update(zip(moved, copy.outputs))
 
 
-def _is(node: ir.Node, op_type: str) -> bool:
+def is_built_in(node: ir.Node, op_type: str) -> bool:
+    """Whether the node is this operator of ONNX, or onnxruntime's of the same name."""
     in_domain = node.domain in ("", graphs.MICROSOFT)
     return node.op_type == op_type and in_domain and not is_supplied(node)
 
