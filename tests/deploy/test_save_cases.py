@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import onnx_fx
+from onnx_fx.layers.layout import Grid
+from onnx_fx.ops.quantisation.linear import dequantize_linear
 from onnx_fx.read.protos import messages
 from tests.support import real_models
 from tests.support.cases import CASES, assert_same, data_sets, model_path
@@ -55,8 +57,13 @@ def check_round_trip(original, saved):
         np.testing.assert_array_equal(after, before, strict=True)
     change_weights(module)
     save_checked(module, original, saved)
-    again = onnx_fx.load(saved).state_dict()
-    torch.testing.assert_close(again, module.state_dict(), rtol=0, atol=0)
+    expected = module.state_dict()
+    for entry in module._origin["tensors"]:
+        if entry.get("grid"):  # the file holds the nearest levels
+            (key,), grid = entry["keys"], Grid(*entry["grid"])
+            levels = grid.levels(expected[key])
+            expected[key] = dequantize_linear(levels, *grid.parameters(), torch.float32, grid.axis)
+    torch.testing.assert_close(onnx_fx.load(saved).state_dict(), expected, rtol=0, atol=0)
     return module
 
 

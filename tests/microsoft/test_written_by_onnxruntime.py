@@ -180,6 +180,7 @@ def norm(tensors):
     [
         (Encoder, "fuse", 0.01),
         (Classifier, "optimise", 0.01),
+        (Classifier, "qdq_by_channel", 0.1),
         (Classifier, "qdq_float_weights", 0.1),
     ],
 )
@@ -188,8 +189,6 @@ def test_gradients_follow_those_of_the_original(
 ):
     path, feeds = write(exported(network), step, network.feeds, tmp_path), network.feeds(0)
     original, written = gradients(exported(network), feeds), gradients(path, feeds, dtype)
-    if step == "qdq_float_weights":  # the biases are stored as integers
-        original = [gradient for gradient in original if gradient.dim() > 1]
     assert sum(map(torch.numel, written)) == sum(map(torch.numel, original))
     assert norm(written) == pytest.approx(norm(original), rel=tolerance)
 

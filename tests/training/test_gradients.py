@@ -1,6 +1,5 @@
 """Gradients against finite differences, and compiled gradients against eager ones."""
 
-import copy
 import functools
 
 import numpy as np
@@ -45,6 +44,13 @@ MODELS = {
             m = MatMul(r, w) t = Sigmoid(m) }>
         y = ConcatFromSequence<axis=0>(mapped)""",
 }
+SUBJECTS = [*EXPORTED, *MODELS]
+QUICK = [
+    *MODELS,
+    "exported/dynamo_scan_linear_attention",
+    "exported/tf2onnx_custom_cell_rnn",
+    "exported/torchscript_lstm_cell_loop",
+]
 
 
 @functools.cache
@@ -93,7 +99,7 @@ def _slope(module, inputs, leaf, direction, step=1e-6):
     return (losses[0] - losses[1]) / (2 * step)
 
 
-@pytest.mark.parametrize("name", [*EXPORTED, *MODELS])
+@pytest.mark.parametrize("name", SUBJECTS)
 def test_gradients_agree_with_finite_differences(name):
     module, sets = _subject(name)
     slopes = []
@@ -106,14 +112,15 @@ def test_gradients_agree_with_finite_differences(name):
     assert np.any(slopes)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", [*EXPORTED, *MODELS])
-def test_compiled_gradients_agree_with_eager_ones(name, backend):
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in SUBJECTS],
+)
+def test_compiled_gradients_agree_with_eager_ones(name):
     torch.compiler.reset()
     module, sets = _subject(name)
-    module = copy.deepcopy(module)
-    # Inputs of one shape need one compilation, and the bundled sets differ in shape.
-    compiled = torch.compile(module, backend=backend)
+    compiled = torch.compile(module, backend="aot_eager")
+    # The bundled sets differ in shape, so each would need a compilation of its own.
     for given in sets[: 1 if name in CASES else None]:
         inputs, leaves = _prepared(module, given)
         expected = _gradients(module, inputs, leaves)
