@@ -6,7 +6,7 @@ use. Bodies are plain modules, which a user may edit in any way, so loops run ju
 
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from onnx_fx.compiler.steps import NO_LIMIT, Values, listed, run_steps, stacked, without_trips
 from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import resolve
-from onnx_fx.runtime.constants import Constants, ExactConstants
+from onnx_fx.runtime.constants import Change, Constants, ExactConstants, for_model
 from onnx_fx.runtime.gradient import Gradient
 from onnx_fx.runtime.recurrent import GRU, LSTM, RNN
 from onnx_fx.runtime.signature import Port, bind, has_strings
@@ -53,6 +53,10 @@ class Converted(nn.Module):
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    _fixed_buffers: tuple[str, ...] = ()
+
+    def _apply(self, fn: Change, recurse: bool = True) -> Self:
+        return super()._apply(for_model(self, fn), recurse)
 
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

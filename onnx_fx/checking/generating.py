@@ -156,7 +156,8 @@ class _Maker:
         if name == "scales" and self._values != _VALUES[0]:
             return 1
         # A single float is often a factor or a limit.
-        return self._random.uniform(*((1, 2) if is_single else self._values.floats), shape)
+        low, high = (1, 2) if is_single else self._values.floats
+        return self._random.uniform(low, high, shape)
 
     def make(self, port: Port, shape: tuple[int, ...], given: Any) -> Any:
         if port.kind not in ("tensor", "sequence") or port.dtype in (None, "UNDEFINED"):

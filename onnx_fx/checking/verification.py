@@ -122,7 +122,7 @@ class Trial:
             reason = "the outputs depend on random numbers, and onnxruntime draws other ones"
             return Verification("inconclusive", reason)
         names = self.module.output_names
-        found = {name: compare(*pair, tolerance) for name, *pair in zip(names, ours, expected)}
+        found = {name: compare(a, b, tolerance) for name, a, b in zip(names, ours, expected)}
         largest = {name: difference.largest for name, difference in found.items()}
         for name, difference in found.items():
             if difference.problem:

@@ -49,7 +49,7 @@ def _arguments_of(thing: Any) -> tuple[list[Any], dict[str, Any]]:
     """The arguments that make a layer or a port, both of which keep them as attributes."""
     args, kwargs = [], {}
     for name, parameter in inspect.signature(type(thing)).parameters.items():
-        if name.startswith("_") or name in ("device", "dtype"):
+        if name.startswith("_") or (name in ("device", "dtype") and parameter.default is None):
             continue
         value, default = getattr(thing, name), parameter.default
         if isinstance(default, bool) and not isinstance(value, bool | int):
@@ -92,6 +92,8 @@ class Source:
             arguments = [self._speller.arguments(*_arguments_of(port)) for port in ports]
             rows = [wrapped("rt.Port(", items, "),", _INDENT) for items in arguments]
             lines += [f"    {name} = (", *rows, "    )"]
+        if fixed := [f"{_INDENT}{key!a}," for key in module._fixed_buffers]:
+            lines += ["    # These keep their dtype.", "    _fixed_buffers = (", *fixed, "    )"]
         return lines
 
     def _class(self, title: str, module: fx.GraphModule, head: list[str]) -> str:
@@ -120,8 +122,8 @@ class Source:
             text = f"np.array({items}, {value.dtype.str!a}).reshape({list(value.shape)})"
             return Code(f"rt.hidden({text})" if isinstance(value, Strings) else text)
         if type(value) in (list, tuple, dict):
-            items = [*value, *value.values()] if isinstance(value, dict) else value
-            if len(value) > _MAX_LITERAL_ITEMS and set(map(type, items)) <= {str, int, float}:
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            if len(value) > _MAX_LITERAL_ITEMS and set(map(type, parts)) <= {str, int, float}:
                 return self._stored(name, value)
             if isinstance(value, dict):
                 return {key: self._constant(str(key), item) for key, item in value.items()}

@@ -130,7 +130,7 @@ class Speller:
             return f"{self.value(args[0])}{method}", self.arguments(args[1:], kwargs)
         if node.target is operator.getitem:
             return f"{self.value(args[0])}[{self._index(args[1])}]", None
-        if node.target is getattr and len(args) == 2 and is_name(args[1]):
+        if node.target is getattr and len(args) == 2 and is_name(str(args[1])):
             return f"{self.value(args[0])}.{args[1]}", None
         if node.target in SYNTAX and getattr(node.target, "__module__", "") == "_operator":
             operands = [f"({x})" if x[0] == "-" else x for x in map(self.value, args)]

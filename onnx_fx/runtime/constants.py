@@ -24,6 +24,19 @@ def changed_buffer(change: Change, tensor: Tensor, keeps_dtype: bool) -> Tensor:
     return narrowed(tensor, changed.dtype) if are_floats else changed
 
 
+def for_model(model: nn.Module, fn: Change) -> Change:
+    """What `.to()` or `.half()` makes of each of a model's tensors."""
+    fixed = set(getattr(model, "_fixed_buffers", ()))
+    keeps_dtype = {buffer: key in fixed for key, buffer in model.named_buffers()}
+
+    def change(tensor: Tensor) -> Tensor:
+        if tensor not in keeps_dtype:
+            return fn(tensor)
+        return changed_buffer(fn, tensor, keeps_dtype[tensor])
+
+    return change
+
+
 @pickled_as("Constants")
 class Constants(nn.Module):
     """Its floats follow the module's dtype."""

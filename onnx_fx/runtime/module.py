@@ -3,13 +3,13 @@
 from typing import Any, Self
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._pytree import tree_leaves
 
 from onnx_fx.frames import not_a_frame
 from onnx_fx.pickles import pickled_as
-from onnx_fx.runtime.constants import Change, changed_buffer
+from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.generated import Generated
 from onnx_fx.runtime.jit_trace import nothing_frozen
@@ -52,15 +52,7 @@ class OnnxModule(Generated):
         return [port.name for port in self._outputs]
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
-        fixed = set(getattr(self, "_fixed_buffers", ()))
-        keeps_dtype = {buffer: key in fixed for key, buffer in self.named_buffers()}
-
-        def change(tensor: Tensor) -> Tensor:
-            if tensor not in keeps_dtype:
-                return fn(tensor)
-            return changed_buffer(fn, tensor, keeps_dtype[tensor])
-
-        return super()._apply(change, recurse)
+        return super()._apply(for_model(self, fn), recurse)
 
     def __prepare_scriptable__(self) -> "OnnxModule":
         from onnx_fx import torchscript  # which builds on all of the runtime

@@ -1,4 +1,5 @@
 import importlib
+import runpy
 import sys
 import uuid
 
@@ -11,6 +12,7 @@ import onnx_fx
 from tests.support import real_models
 from tests.support.cases import CASES, assert_same, check_case, model_path
 from tests.support.models import parse, run_module
+from tests.support.node_suite import feeds_of, one_node_tests
 
 
 @pytest.fixture
@@ -79,6 +81,26 @@ def test_a_package_trains_and_changes_dtype(package):
     for model in models:
         model(*inputs)[0].sum().backward()
     torch.testing.assert_close(*([weight.grad for weight in m.parameters()] for m in models))
+
+
+def test_scales_keep_their_dtype_as_in_the_loaded_module(package):
+    model = parse("g (int8[2000] x) => (float[2000] y) { y = DequantizeLinear<axis = 0>(x, s) }")
+    model.graph.initializer.append(numpy_helper.from_array(np.full(2000, 1e-9, np.float32), "s"))
+    written = package(model).load().half()
+    assert_same_weights(written, onnx_fx.load(model).half())
+    assert written.s.dtype == torch.float32
+
+
+@pytest.mark.slow
+def test_a_model_of_each_operator(cli, pytestconfig, tmp_path):
+    for op_type, cases in one_node_tests(pytestconfig).items():
+        case, folder = cases[-1], tmp_path / op_type
+        assert cli("code", case.model, "--out", folder).code == 0, op_type
+        results = []
+        for model in (runpy.run_path(folder / "model.py")["load"](), onnx_fx.load(case.model)):
+            torch.manual_seed(0)
+            results.append(run_module(model, feeds_of(case)))
+        assert_same(*results, rtol=0, atol=0)
 
 
 def test_text_from_the_model_never_becomes_code(package, tmp_path):
