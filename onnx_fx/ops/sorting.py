@@ -6,6 +6,7 @@ from torch import Tensor
 from onnx_fx.ops.carriers import ordered, unordered
 from onnx_fx.ops.guards import known
 from onnx_fx.ops.indexing import gather
+from onnx_fx.ops.opaque import is_writing_onnx
 from onnx_fx.ops.registry import ignores, op
 from onnx_fx.ops.tracing import certainly
 
@@ -27,7 +28,10 @@ def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tens
     if known(k == 1):
         values, indices = keys.max(axis, True) if largest else keys.min(axis, True)
         return unordered(values, x), indices
-    # Ties go to the lower index, which `torch.topk` does not promise.
+    # Ties go to the lower index, which `torch.topk` does not promise, but its translation does.
+    if not torch.jit.is_scripting() and is_writing_onnx():
+        values, indices = keys.topk(k, axis, largest)
+        return unordered(values, x), indices
     if certainly(k > 1) and certainly(64 * k <= x.size(axis)):
         chosen = _choose(keys.detach().movedim(axis, -1), k, largest).movedim(-1, axis)
         values, order = keys.gather(axis, chosen).sort(dim=axis, descending=largest, stable=True)

@@ -49,16 +49,6 @@ def copied(values: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), values)
 
 
-def _is_random(run: Callable[[], None]) -> bool:
-    def state() -> list[Tensor]:
-        on_devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return [torch.get_rng_state(), *on_devices]
-
-    before = state()
-    run()
-    return not all(map(torch.equal, before, state()))
-
-
 class Example:
     """`leaves` are the arguments, taken apart as far as ONNX would."""
 
@@ -74,7 +64,7 @@ class Example:
         self.paths, self.leaves = [path for path, _ in found], [leaf for _, leaf in found]
         self.calls: list[Call] = []
         self.passed = copied(self.leaves)
-        self.is_random = _is_random(self._run)
+        self._run()
 
     def _run(self) -> None:
         given: list[tuple[Any, ...]] = []
@@ -98,9 +88,6 @@ class Example:
     def call(self, leaves: list[Any]) -> Any:
         args, kwargs = pytree.tree_unflatten(leaves, self.spec)
         return self.module(*args, **kwargs)
-
-    def with_leaves(self, leaves: list[Any]) -> "Example":
-        return Example(self.module, *pytree.tree_unflatten(leaves, self.spec))
 
 
 def is_data(value: Any) -> bool:

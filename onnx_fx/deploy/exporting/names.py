@@ -91,12 +91,20 @@ def output_names(piece: Piece, trace: Trace, joiner: Joiner, inputs: list[str]) 
     return [_unique(name, taken) for name in _completed(found, last, defaults)]
 
 
+def _axis(size: int | ir.SymbolicDim, names: dict[str, str]) -> int | str | None:
+    if isinstance(size, int):
+        return size
+    text = size.value or ""
+    # Torch writes a symbol that turned out to be a number as a name, which nobody would enforce.
+    return int(text) if text.isdigit() else names.get(text, size.value)
+
+
 def settle(model: ir.Model, axes: dict[str, str]) -> None:
     """Name the axes, and give every value and node a name that nothing else in the file has."""
     ends = [*model.graph.inputs, *model.graph.outputs]
     for value in ends:
         if value.shape is not None:
-            dims = [n if isinstance(n, int) else axes.get(n.value or "", n) for n in value.shape]
+            dims = [_axis(size, axes) for size in value.shape]
             value.shape = ir.Shape(dims)
     taken, settled = {value.name or "" for value in ends}, set(ends)
     nodes = graphs.all_nodes(model.graph)

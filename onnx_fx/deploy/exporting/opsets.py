@@ -4,7 +4,7 @@ onnx's version converter changes some results, so this does only what is known t
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from onnx_fx.errors import UnsupportedError
 from onnx_fx.ops import registry
 from onnx_fx.ops.versions import is_reviewed
 
+# The opset for which torch's translations are written.
+TORCH_OPSET = 18
 # Before this, operators broadcast by attributes.
 _OLDEST = 7
 _INPUT_FOR = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
@@ -162,13 +164,22 @@ def _upgrade(node: ir.Node, old: int, new: int) -> None:
         _attributes_to_inputs(node, schema)
 
 
+def newest_opsets(models: Iterable[ir.Model]) -> dict[str, int]:
+    opsets = {"": TORCH_OPSET}
+    for model in models:
+        for domain, version in model.opset_imports.items():
+            opsets[domain] = max(version, opsets.get(domain, version))
+    return opsets
+
+
 def upgrade(model: ir.Model, opsets: dict[str, int]) -> None:
     """Raise each opset that the model imports to the given one, if that is later."""
     imported = model.opset_imports
     for node in graphs.all_nodes(model.graph):
-        old, new = imported.get(node.domain), opsets.get(node.domain, 0)
+        old, new = node.version or imported.get(node.domain), opsets.get(node.domain, 0)
         if old is not None and old < new:
             if not node.domain and old < _OLDEST:
                 raise _refusal(node)
             _upgrade(node, old, new)
+            node.version = None
     imported.update({d: max(version, opsets.get(d, 0)) for d, version in imported.items()})

@@ -12,15 +12,12 @@ from torch import nn
 from onnx_fx import dtypes
 from onnx_fx.compiler.purity import is_watched
 from onnx_fx.deploy import structure
-from onnx_fx.deploy.exporting.opsets import upgrade
+from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error
 from onnx_fx.read.external import attach_external_data
 from onnx_fx.read.protos import to_ir
 from onnx_fx.runtime.module import OnnxModule
-
-# The opset for which torch's translations are written.
-TORCH_OPSET = 18
 
 
 def _has_file_dtypes(model: OnnxModule) -> bool:
@@ -58,12 +55,11 @@ def loaded_models(module: nn.Module) -> list[OnnxModule]:
 
 
 class Originals:
-    """`graphs` has the models that need no tracing, in `opsets`. `traced` says why others do."""
+    """`graphs` has the models that need no tracing, and `traced` says why others do."""
 
     def __init__(self, module: nn.Module, folder: Path) -> None:
         self.graphs: dict[OnnxModule, ir.Model] = {}
         self.traced: dict[OnnxModule, str] = {}
-        self.opsets = {"": TORCH_OPSET}
         for model in loaded_models(module):
             try:
                 if reason := why_traced(model):
@@ -72,12 +68,10 @@ class Originals:
                     self.graphs[model] = _with_current_weights(model, folder)
             except (Error, ir.passes.PassError, ValueError) as error:
                 self.traced[model] = str(error)
-        for original in self.graphs.values():
-            for domain, version in original.opset_imports.items():
-                self.opsets[domain] = max(version, self.opsets.get(domain, version))
+        opsets = newest_opsets(self.graphs.values())
         for model, original in list(self.graphs.items()):
             try:
-                upgrade(original, self.opsets)
+                upgrade(original, opsets)
             except Error as error:
                 self.traced[model] = str(error)
                 del self.graphs[model]

@@ -54,6 +54,17 @@ def _agree(actual: Any, expected: Any, is_random: bool) -> bool:
     return len(sides[0]) == len(sides[1]) and all(_is_close(*x, is_random) for x in zip(*sides))
 
 
+def _is_random(piece: Piece) -> bool:
+    def state() -> list[Tensor]:
+        on_devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [torch.get_rng_state(), *on_devices]
+
+    before = state()
+    with eagerly():
+        piece(*piece.tensors)
+    return not all(map(torch.equal, before, state()))
+
+
 def _grouped(axes: Iterable[Axis], key: Any) -> list[Group]:
     groups: dict[Any, list[Axis]] = {}
     for axis in axes:
@@ -65,7 +76,7 @@ class Prober:
     def __init__(self, piece: Piece, trace: Trace, labels: list[str]) -> None:
         """`labels` name the piece's tensors in messages."""
         self._piece, self._trace, self._labels = piece, trace, labels
-        self._tensors, self._is_random = piece.samples, piece.example.is_random
+        self._tensors, self._is_random = piece.samples, _is_random(piece)
         self._translation = load(trace.model) if trace.model.graph.outputs else lambda *_: ()
         self._sizes = {a.symbol: self._tensors[a.tensor].size(a.dim) for a in trace.axes}
         self._outcome = cache(self._try)

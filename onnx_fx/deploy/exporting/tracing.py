@@ -1,5 +1,6 @@
 """A piece as an ONNX model, with all that its trace assumed about sizes."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ import torch
 from onnx_ir.passes import common
 from torch.export import Dim
 from torch.fx.experimental import _config as shape_config
+from torch.onnx._internal.exporter import _core
 from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from onnx_fx import graphs
 from onnx_fx.compiler.exported.branches import guards_are_checked
-from onnx_fx.deploy.exporting.opsets import upgrade
+from onnx_fx.deploy.exporting.opsets import TORCH_OPSET
 from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.runtime.module import OnnxModule
@@ -54,14 +57,28 @@ def _program(piece: Piece) -> torch.export.ExportedProgram:
     # Otherwise a size of 0 or 1 in the example is taken to be constant.
     with shape_config.patch(backed_size_oblivious=True), guards_are_checked(), torch.no_grad():  # type: ignore[attr-defined]
         tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in piece.samples)
-        return torch.export.export(_AsModule(piece), tensors, dynamic_shapes=(dims,), strict=False)
+        return torch.export.export(
+            _AsModule(piece), tensors, dynamic_shapes=(dims,) if dims else None, strict=False
+        )
 
 
-def _translated(program: torch.export.ExportedProgram, opsets: dict[str, int]) -> ir.Model:
-    # The optimiser takes minutes on large graphs, and relies on sizes that were only assumed.
-    written = torch.onnx.export(program, opset_version=opsets[""], optimize=False, verbose=False)
-    assert written is not None
-    model = written.model
+@cache
+def _translations() -> ONNXRegistry:
+    return ONNXRegistry.from_torchlib(TORCH_OPSET)
+
+
+def _translated(program: torch.export.ExportedProgram) -> ir.Model:
+    # Unlike `torch.onnx.export`, this can leave out the change of opset, which fails on nested
+    # bodies. The optimiser takes minutes on large graphs, and relies on sizes that were assumed.
+    model = _core.export(program, registry=_translations(), optimize=False, verbose=False).model
+    newest = max(
+        [
+            TORCH_OPSET,
+            *(part.opset_imports.get("", 0) for part in (model, *model.functions.values())),
+        ]
+    )
+    for part in (model, *model.functions.values()):
+        part.opset_imports.update({"": newest} | {f.domain: 1 for f in model.functions.values()})
     for step in (
         common.InlinePass(),
         common.RemoveUnusedNodesPass(),
@@ -71,25 +88,28 @@ def _translated(program: torch.export.ExportedProgram, opsets: dict[str, int]) -
     for node in graphs.all_nodes(model.graph):
         node.metadata_props.clear()  # stack traces, with the user's paths
     model.graph.metadata_props.clear()
-    upgrade(model, opsets)
     return model
 
 
 def _guard(condition: Any, origin: Any) -> Guard:
     frame = origin.framework_loc
     file = getattr(frame, "filename", "")
-    is_library = not file or any(map(Path(file).is_relative_to, _LIBRARIES))
+    is_library = (
+        not file
+        or file.startswith("<eval_with_key")
+        or any(map(Path(file).is_relative_to, _LIBRARIES))
+    )
     return Guard(condition, f"{file}:{frame.lineno}" if file else str(frame), not is_library)
 
 
 class Trace:
-    def __init__(self, piece: Piece, opsets: dict[str, int]) -> None:
+    def __init__(self, piece: Piece) -> None:
         program = _program(piece)
         for name in program.graph_signature.buffers_to_mutate.values():
             raise UnsupportedError(f"a call changes the buffer {name!r}, but a file has no state")
         passage = piece.last
         self.results, self.arguments, self.paths = passage.results, passage.arguments, passage.paths
-        self.model = _translated(program, opsets)
+        self.model = _translated(program)
         self.names: dict[str, str] = {}
         self._owners: dict[str, OnnxModule] = {}
         declared = {}

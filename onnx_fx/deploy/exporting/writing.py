@@ -1,6 +1,7 @@
 """Any module as an ONNX file: what is unedited as it was, and the rest as torch traces it."""
 
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from onnx_fx.compiler.purity import is_watched
 from onnx_fx.deploy.exporting import names
 from onnx_fx.deploy.exporting.example import Example
 from onnx_fx.deploy.exporting.joining import Joiner
+from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
 from onnx_fx.deploy.exporting.originals import Originals, why_traced
 from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.deploy.exporting.probing import Prober
@@ -29,6 +31,7 @@ from onnx_fx.runtime.module import OnnxModule
 
 # The share of a file's 2 GB that tensors may fill. The nodes need the rest.
 _ROOM_FOR_TENSORS = 0.9
+_TORCH = Path(torch.__file__).parent
 
 
 @contextmanager
@@ -48,13 +51,18 @@ def _cause(error: BaseException) -> str:
         error = error.__cause__
     text = str(error).strip().partition("\n")[0]
     if type(error).__name__ == "GuardOnDataDependentSymNode":
-        return f"Python code depends on the values of a tensor, as in `if x.sum() > 0`. {text}"
+        frames = traceback.extract_tb(error.__traceback__)
+        last = [f for f in frames if not Path(f.filename).is_relative_to(_TORCH)][-1]
+        return f"Python code at {last.filename}:{last.lineno} decides on the values of a tensor"
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
 
 
 def _model(example: Example, originals: Originals) -> ir.Model:
     piece = Piece(example, originals.graphs)
-    trace = Trace(piece, originals.opsets)
+    trace = Trace(piece)
+    parts = [trace.model, *originals.graphs.values()]
+    for part in parts:
+        upgrade(part, newest_opsets(parts))
     joiner = Joiner(piece, trace)
     inputs = names.input_names(piece, trace, joiner)
     outputs = names.output_names(piece, trace, joiner, inputs)
