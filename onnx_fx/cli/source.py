@@ -121,6 +121,8 @@ class Source:
             items = spell(self._constant(name, np.asarray(value).ravel().tolist()))
             text = f"np.array({items}, {value.dtype.str!a}).reshape({list(value.shape)})"
             return Code(f"rt.hidden({text})" if isinstance(value, Strings) else text)
+        if isinstance(value, frozenset):
+            return Code(f"frozenset({spell(self._constant(name, sorted(value)))})")
         if type(value) in (list, tuple, dict):
             parts = [*value, *value.values()] if isinstance(value, dict) else value
             if len(value) > _MAX_LITERAL_ITEMS and set(map(type, parts)) <= {str, int, float}:

@@ -83,6 +83,18 @@ def test_a_package_trains_and_changes_dtype(package):
     torch.testing.assert_close(*([weight.grad for weight in m.parameters()] for m in models))
 
 
+def test_text_operators_and_maps(package):
+    model = parse("""g (string[n] s) => (string[m] kept, seq(map(string, float)) y) {
+        kept = StringNormalizer<stopwords = ["a", "b", "c", "d", "e"]>(s)
+        counts = TfIdfVectorizer<mode = "TF", min_gram_length = 1, max_gram_length = 1,
+            max_skip_count = 0, ngram_counts = [0], ngram_indexes = [0, 1],
+            pool_strings = ["x", "a"]>(kept)
+        y = ai.onnx.ml.ZipMap<classlabels_strings = ["xs", "as"]>(counts)
+    }""")
+    kept, counts = package(model).load()(np.array(["x", "a", "x"]))
+    assert (kept.tolist(), counts) == (["x", "x"], [{"xs": 2, "as": 0}])
+
+
 def test_scales_keep_their_dtype_as_in_the_loaded_module(package):
     model = parse("g (int8[2000] x) => (float[2000] y) { y = DequantizeLinear<axis = 0>(x, s) }")
     model.graph.initializer.append(numpy_helper.from_array(np.full(2000, 1e-9, np.float32), "s"))
