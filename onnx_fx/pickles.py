@@ -62,7 +62,7 @@ _HELPERS: dict[str, Callable[..., Any]] = {
 
 
 def _operators() -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for (domain, op_type), versions in sorted(registry.BUILT_IN.items()):
         for since, function in sorted(versions.items()):
             name = f"{domain}::{op_type}-{since}".removeprefix("::")

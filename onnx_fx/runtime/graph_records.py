@@ -25,7 +25,7 @@ class _Reference:
 
 
 def to_records(graph: fx.Graph) -> list[Record]:
-    references = {node: _Reference(position) for position, node in enumerate(graph.nodes)}
+    references: dict[fx.Node, Any] = {node: _Reference(i) for i, node in enumerate(graph.nodes)}
     records = []
     for node in graph.nodes:
         target = node.target

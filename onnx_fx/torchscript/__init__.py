@@ -21,7 +21,7 @@ from onnx_fx.runtime.signature import Port
 from onnx_fx.torchscript.source import Writer
 
 # The source spells out their calls, so to TorchScript they are only containers.
-_INLINED = (Body, If, Loop, Operator)
+_INLINED: tuple[type, ...] = (Body, If, Loop, Operator)
 _REVISIONS = itertools.count()
 
 
