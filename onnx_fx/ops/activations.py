@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnx_fx.ops import opaque
 from onnx_fx.ops.carriers import is_wide_unsigned, ordered, precise, restored, unordered
 from onnx_fx.ops.guards import known
 from onnx_fx.ops.registry import choices, op
@@ -142,13 +143,24 @@ def clip_by_attributes(
     return restored(precise(input).clamp(min, max), input)
 
 
+def kept_from_fusing(probabilities: Tensor) -> Tensor:
+    """The same values, which inductor no longer takes for a part of attention.
+
+    Its patterns overlook the axes of permutations and of the softmax. With keys permuted in one
+    step, as exporters write them, it then fails, or computes something else.
+    """
+    if not torch.jit.is_scripting() and opaque.is_needed():
+        return probabilities.clamp(min=0)
+    return probabilities
+
+
 @op("Softmax", since=13)
 def softmax(input: Tensor, axis: int = -1) -> Tensor:
     if input.dtype == torch.float16 and input.is_cpu and 0 < input.size(axis) <= 65504:
         # ONNX's definition rounds each step to float16. A longer sum could overflow.
         powers = (input - input.detach().amax(axis, True)).exp()
         return powers / powers.sum(axis, True)
-    return input.softmax(axis)
+    return kept_from_fusing(input.softmax(axis))
 
 
 @op("LogSoftmax", since=13)

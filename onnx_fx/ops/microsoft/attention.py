@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnx_fx.graphs import MICROSOFT
+from onnx_fx.ops.activations import kept_from_fusing
 from onnx_fx.ops.attention import join_heads, split_heads
 from onnx_fx.ops.guards import known
 from onnx_fx.ops.microsoft.integer import matmul_integer_to_float
@@ -234,4 +235,9 @@ def multi_head_attention(
         return output, present_key, present_value, output
     scores = scaled_scores(query, keys, scale)
     scores = scores if added is None else scores + added
-    return join_heads(scores.softmax(3) @ values), present_key, present_value, scores
+    return (
+        join_heads(kept_from_fusing(scores.softmax(3)) @ values),
+        present_key,
+        present_value,
+        scores,
+    )

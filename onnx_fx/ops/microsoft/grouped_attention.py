@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from onnx_fx.graphs import MICROSOFT
 from onnx_fx.ops import attention
+from onnx_fx.ops.activations import kept_from_fusing
 from onnx_fx.ops.attention import join_heads, share_heads, split_heads
 from onnx_fx.ops.microsoft.attention import scaled_scores
 from onnx_fx.ops.registry import choices, fixed, ignores, op
@@ -84,7 +85,7 @@ def _attend(
     scores = scaled_scores(query, share_heads(key, query.size(1)), scale)
     scores = (scores if softcap == 0 else softcap * torch.tanh(scores / softcap)) + bias
     if sink is None:
-        weights = scores.softmax(3)
+        weights = kept_from_fusing(scores.softmax(3))
     else:
         sinks = sink.reshape([-1, 1, 1]).expand_as(scores[:, :, :, :1])
         weights = torch.cat([sinks, scores], 3).softmax(3)[:, :, :, 1:]
