@@ -4,10 +4,15 @@ from typing import Any, Self
 
 import torch
 from torch import fx, nn
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._pytree import tree_leaves
 
-from onnx_fx.frames import not_a_frame
+from onnx_fx.compiler.feed_forward.pieces import in_pieces
+from onnx_fx.compiler.feed_forward.substitution import with_stand_ins
+from onnx_fx.compiler.purity import is_watched
+from onnx_fx.frames import eager_frame, not_a_frame
+from onnx_fx.ops.tracing import is_exporting
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.failures import raise_with_place
@@ -15,6 +20,11 @@ from onnx_fx.runtime.generated import Generated
 from onnx_fx.runtime.jit_trace import nothing_frozen
 from onnx_fx.runtime.signature import Port, bind, has_strings, in_order
 from onnx_fx.runtime.strings import revealed
+
+
+@eager_frame
+def _may_bypass_forward(module: nn.Module) -> bool:
+    return not is_exporting() and not is_watched(module)
 
 
 @pickled_as("OnnxModule")
@@ -54,6 +64,12 @@ class OnnxModule(Generated):
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         return super()._apply(for_model(self, fn), recurse)
 
+    def recompile(self) -> Any:
+        code = super().recompile()
+        # Like `forward`, it belongs to the class that fx makes for this one instance.
+        type(self)._forward_to_compile = in_pieces(with_stand_ins(self, self.graph))
+        return code
+
     def __prepare_scriptable__(self) -> "OnnxModule":
         from onnx_fx import torchscript  # which builds on all of the runtime
 
@@ -85,9 +101,15 @@ class OnnxModule(Generated):
     @not_a_frame
     def _run(self, values: list[Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return nn.Module._call_impl(self, *values)
+            return self._call_forward(values, True)
         try:
-            return nn.Module._call_impl(self, *values)
+            return self._call_forward(values, bool(get_eval_frame_callback()))
         except Exception as error:
             raise_with_place(error)
             raise
+
+    @not_a_frame
+    def _call_forward(self, values: list[Any], is_compiled: bool) -> Any:
+        if is_compiled and _may_bypass_forward(self):
+            return self._forward_to_compile(*values)
+        return nn.Module._call_impl(self, *values)

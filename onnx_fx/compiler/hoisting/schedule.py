@@ -11,6 +11,7 @@ from onnx_fx.compiler.hoisting.kinds import Kind, Kinds, holds_tensor
 from onnx_fx.compiler.hoisting.parts import ancestors, cut
 from onnx_fx.compiler.hoisting.recurrences import recognise
 from onnx_fx.compiler.hoisting.row_writes import write_in_place
+from onnx_fx.compiler.products import speed_up_under_vmap
 from onnx_fx.ops import linear_algebra
 
 _PRODUCTS = (torch.matmul, linear_algebra.matmul, linear_algebra.gemm, linear_algebra.einsum)
@@ -113,6 +114,8 @@ class Schedule:
         self._wanted.update(wanted)
         ends = [node for node in dict.fromkeys(wanted) if node not in self._given_rows]
         self.batch = self._cut([], self._given_rows, ends) if ends else None
+        if self.batch:
+            speed_up_under_vmap(self.batch.module)
         ends += [node for solved in self.solved for node in solved.operands.outputs]
         sized = ancestors(ends, self._invariants | self._given_rows) - self._given_rows
         sized = {node for node in sized if self.is_batched(node) and holds_tensor(node)}

@@ -24,10 +24,13 @@ def is_inductor(backend: Any) -> bool:
     return getattr(innermost_backend(backend), "compiler_name", None) == "inductor"
 
 
+def traces_for_inductor() -> bool:
+    return is_inductor(InstructionTranslator.current_tx().output.compiler_fn)
+
+
 @torch.compiler.assume_constant_result
 def _key(bodies: tuple[tuple[str, ...], ...], layout: Layout) -> str | None:
-    backend = InstructionTranslator.current_tx().output.compiler_fn
-    return sites.register(bodies, layout, is_inductor(backend))
+    return sites.register(bodies, layout, traces_for_inductor())
 
 
 @torch.compiler.assume_constant_result

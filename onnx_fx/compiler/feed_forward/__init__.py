@@ -1,0 +1,1 @@
+"""The `forward` that `torch.compile` sees: faster forms of heavy operators, in short functions."""

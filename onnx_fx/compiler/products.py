@@ -1,0 +1,108 @@
+"""The fastest matrix product for this CPU, where no gradient is needed.
+
+torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+from onnx_fx.compiler.purity import is_watched
+from onnx_fx.ops.tracing import certainly
+
+_CPU = torch.cpu.get_capabilities()
+HAS_AVX512 = bool(_CPU.get("avx512_f")) and torch.backends.mkldnn.is_available()
+_MKL_IS_SLOW = HAS_AVX512 and bool(_CPU.get("sse4a"))  # which only AMD has
+
+# Smaller products do not repay oneDNN's setup and its copy of the weight.
+_MIN_MULTIPLICATIONS = 2**21
+_MIN_SIDE = 16
+
+
+def is_inference(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary float32 tensors on the CPU, and only values are asked for."""
+    if torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+        return False
+    for x in tensors:
+        if x is not None and not (
+            type(x) in (Tensor, nn.Parameter)
+            and x.device.type == "cpu"
+            and x.dtype == torch.float32
+            and x.layout == torch.strided
+            and not (x.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return True
+
+
+def suits_onednn(rows: int, weight: Tensor) -> bool:
+    """A number of rows that a trace leaves open counts as large."""
+    return (
+        _MKL_IS_SLOW
+        and not certainly(weight.size(0) < _MIN_SIDE)
+        and not certainly(rows < _MIN_SIDE)
+        and not certainly(rows * weight.numel() < _MIN_MULTIPLICATIONS)
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`torch.nn.functional.linear` for tensors that pass `is_inference`."""
+    if not (torch.backends.mkldnn.enabled and suits_onednn(x.shape[:-1].numel(), weight)):
+        return nn.functional.linear(x, weight, bias)
+    if not weight.is_contiguous() and not weight.t().is_contiguous():
+        weight = weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether the shapes are those of a linear layer. torch reports or broadcasts any others."""
+    return (
+        weight.dim() == 2
+        and x.dim() > 0
+        and certainly(x.size(-1) == weight.size(1))
+        and (bias is None or (bias.dim() == 1 and certainly(bias.size(0) == weight.size(0))))
+    )
+
+
+def _for_all_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """One product for the whole batch of `torch.vmap`, which has no rule for oneDNN's."""
+    if not _functorch.is_batchedtensor(x) or not fits(x, weight, bias):
+        return None
+    rows = _functorch.get_unwrapped(x)
+    tensors = [tensor for tensor in (rows, weight, bias) if tensor is not None]
+    if any(map(_functorch.is_functorch_wrapped_tensor, tensors)) or not is_inference(*tensors):
+        return None
+    result = linear(rows.movedim(_functorch.maybe_get_bdim(x), 0), weight, bias)
+    return _functorch._add_batch_dim(result, 0, _functorch.maybe_get_level(x))
+
+
+def _batched_layer(layer: nn.Module, *args: Any) -> Any:
+    if type(layer) is not nn.Linear or is_watched(layer):
+        return layer(*args)
+    result = _for_all_rows(args[0], layer.weight, layer.bias)
+    return layer(*args) if result is None else result
+
+
+def _batched_matmul(a: Tensor, b: Tensor) -> Tensor:
+    result = _for_all_rows(a, b.t(), None) if b.dim() == 2 else None
+    return a @ b if result is None else result
+
+
+_UNDER_VMAP: dict[Any, Any] = {torch.matmul: _batched_matmul, "__call__": _batched_layer}
+
+
+def speed_up_under_vmap(module: fx.GraphModule) -> None:
+    """Change the products of a part of a body that runs for many steps at once."""
+    if not _MKL_IS_SLOW:
+        return
+    graph = module.graph
+    for node in graph.nodes:
+        if faster := _UNDER_VMAP.get(node.target):
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.call_function(faster, node.args, node.kwargs))
+            graph.erase_node(node)
+    module.recompile()

@@ -1,0 +1,218 @@
+"""When `torch.compile` takes the faster forms, and how it goes through long graphs."""
+
+import copy
+import operator
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from onnx import numpy_helper
+from torch import nn
+from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
+
+import onnx_fx
+from onnx_fx.compiler import products
+from onnx_fx.compiler.feed_forward import pieces
+from onnx_fx.compiler.traced import calls
+from tests.support.cases import assert_same, to_torch
+from tests.support.loop_models import floats, integers
+from tests.support.models import parse, run_module, run_onnxruntime
+
+
+def _model(text, **weights):
+    model = parse(text)
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
+DENSE = _model(
+    "g (float[n, 256] x) => (float[n, 256] y) { p = MatMul(x, w)  y = Tanh(p) }",
+    w=floats(256, 256) / 16,
+)
+MIXED = _model(
+    """g (int64[n, h, w, 1] ids) => (float[n, 1, a, b] y) {
+        hot = Equal(ids, classes)
+        rows = Cast<to=1>(hot)
+        embedded = MatMul(rows, table)
+        image = Transpose<perm=[0, 3, 1, 2]>(embedded)
+        mixed = Conv(image, pointwise)
+        active = Tanh(mixed)
+        larger = ConvTranspose<strides=[2, 2]>(active, tiles)
+        y = Conv<pads=[1, 2, 1, 2]>(larger, narrow)
+    }""",
+    classes=np.arange(9),
+    table=floats(9, 64),
+    pointwise=floats(64, 64, 1, 1) / 8,
+    tiles=floats(64, 8, 2, 2) / 8,
+    narrow=floats(1, 8, 3, 5),
+)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """A quick backend that gets the graphs that inductor would, on a CPU that has all forms."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("no oneDNN")
+    monkeypatch.setattr(calls, "traces_for_inductor", lambda: True)
+    monkeypatch.setattr(products, "_MKL_IS_SLOW", True)
+    monkeypatch.setattr(products, "HAS_AVX512", True)
+    return EagerAndRecordGraphs()
+
+
+def _has_our_product(recorder):
+    return "onnx_fx.linear" in recorder.graphs[-1].code
+
+
+def _linear(module):
+    return next(pair for pair in module.named_modules() if isinstance(pair[1], nn.Linear))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_all_forms_in_one_graph(recorder, dynamic):
+    compiled = torch.compile(onnx_fx.load(MIXED), backend=recorder, fullgraph=True, dynamic=dynamic)
+    for shape in ((2, 20, 24), (3, 22, 26)):
+        feeds = [integers(11, *shape, 1, low=-2)]
+        assert_same(run_module(compiled, feeds), run_onnxruntime(MIXED, feeds))
+        code = recorder.graphs[-1].code
+        assert _has_our_product(recorder) and "embedding" in code and "chunk" in code
+        assert "conv_transpose" not in code and "tanh" not in code
+
+
+def test_a_changed_weight_or_layer_takes_effect(recorder):
+    module, feeds = onnx_fx.load(DENSE), [floats(64, 256)]
+    compiled, (name, layer) = torch.compile(module, backend=recorder), _linear(module)
+    results = [run_module(compiled, feeds)]
+    for change in (
+        lambda: layer.weight.data.mul_(2),
+        lambda: setattr(layer.weight, "data", torch.randn(256, 256) / 16),
+        lambda: module.set_submodule(name, nn.Sequential(layer, nn.ReLU())),
+    ):
+        assert _has_our_product(recorder)
+        change()
+        results.append(run_module(compiled, feeds))
+        assert_same(results[-1], run_module(module, feeds))
+        assert not torch.equal(*results[-1], *results[-2])
+
+
+@pytest.mark.parametrize("on_root", [False, True])
+def test_hooks_fire(recorder, on_root):
+    module, feeds = onnx_fx.load(DENSE), [floats(64, 256)]
+    (module if on_root else _linear(module)[1]).register_forward_hook(lambda _, x, y: -y)
+    compiled = torch.compile(module, backend=recorder)
+    assert_same(run_module(compiled, feeds), [-run_onnxruntime(DENSE, feeds)[0]])
+
+
+def _gradient(module, x):
+    return torch.autograd.grad(module(x).sum(), next(module.parameters()))[0]
+
+
+@torch.no_grad()
+def _under_autocast(module, x):
+    with torch.autocast("cpu"):
+        return module(x)
+
+
+@pytest.mark.parametrize("use", [_gradient, _under_autocast])
+def test_other_uses_keep_torchs_operators(recorder, use):
+    module, x = onnx_fx.load(DENSE), torch.randn(64, 256)
+    assert torch.equal(use(torch.compile(module, backend=recorder), x), use(module, x))
+    assert not _has_our_product(recorder)
+
+
+@torch.no_grad()
+def test_function_transforms_keep_torchs_operators(recorder):
+    module, x = onnx_fx.load(DENSE), torch.randn(2, 64, 256)
+    for transformed in (
+        torch.vmap(lambda row: module(row)),
+        lambda x: torch.func.jvp(lambda row: module(row), (x[0],), (x[1],))[1],
+    ):
+        assert torch.equal(torch.compile(transformed, backend=recorder)(x), transformed(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_holds_nothing_of_ours(recorder, strict):
+    program = torch.export.export(onnx_fx.load(DENSE), (torch.randn(64, 256),), strict=strict)
+    called = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert called == [torch.ops.aten.linear.default, torch.ops.aten.tanh.default]
+
+
+@torch.no_grad()
+def test_copies_wrappers_and_edited_graphs(recorder):
+    first, x = onnx_fx.load(DENSE), torch.randn(64, 256)
+    second, third = copy.deepcopy(first), pickle.loads(pickle.dumps(first))
+    second.graph.find_nodes(op="call_function", target=torch.tanh)[0].target = operator.neg
+    second.recompile()
+    wrapper = nn.Sequential(first, second, third)
+    assert_same([torch.compile(wrapper, backend=recorder, fullgraph=True)(x)], [wrapper(x)])
+    assert recorder.graphs[-1].code.count("onnx_fx.linear(") == 3
+
+
+def _with_selections(count, between):
+    steps = "".join(
+        f"""above{i} = Greater(x{i}, zero)
+        found{i} = NonZero(above{i})
+        places{i} = Transpose(found{i})
+        picked{i} = GatherND(x{i}, places{i})
+        sum{i} = ReduceMean(picked{i})
+        less{i} = Sub(x{i}, sum{i})
+        x{i + 1} = {between.format(f"less{i}")}
+        """
+        for i in range(count)
+    )
+    text = f"g (float[n, 4] x0) => (float[n, 4] y) {{ {steps} y = Add(x{count}, x0) }}"
+    return _model(text, zero=np.float32(0), w=floats(4, 4))
+
+
+@pytest.mark.parametrize(
+    ("count", "between", "fullgraph", "graphs"),
+    [(12, "Neg({})", False, 2), (3, "MatMul({}, w)", False, 4), (3, "Neg({})", True, 1)],
+)
+def test_only_heavy_work_between_breaks_gets_a_graph(count, between, fullgraph, graphs):
+    model, counter, feeds = _with_selections(count, between), CompileCounter(), [floats(9, 4)]
+    compiled = torch.compile(onnx_fx.load(model), backend=counter, fullgraph=fullgraph)
+    assert_same(run_module(compiled, feeds), run_onnxruntime(model, feeds))
+    assert counter.frame_count == graphs
+
+
+def test_pieces_without_breaks_make_one_graph(monkeypatch):
+    monkeypatch.setattr(pieces, "MAX_PIECE_NODES", 2)
+    module, counter, feeds = onnx_fx.load(MIXED), CompileCounter(), [integers(9, 1, 3, 4, 1)]
+    assert_same(
+        run_module(torch.compile(module, backend=counter), feeds), run_module(module, feeds)
+    )
+    assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+def test_all_forms_under_inductor():
+    compiled = torch.compile(onnx_fx.load(MIXED), fullgraph=True)
+    for shape in ((2, 20, 24), (3, 22, 26), (2, 2, 2)):
+        feeds = [integers(11, *shape, 1, low=-2)]
+        assert_same(run_module(compiled, feeds), run_onnxruntime(MIXED, feeds))
+
+
+@pytest.mark.slow
+def test_attention_with_as_many_heads_as_positions():
+    """Inductor's pattern would take the keys' permutation for a plain transpose."""
+    model = _model(
+        """g (float[b,h,n,d] q, float[b,n,h,d] k, float[b,h,n,d] v, float[n,n] m)
+        => (float[b,h,n,d] y) {
+            keys = Transpose<perm=[0, 2, 3, 1]>(k)
+            scores = MatMul(q, keys)
+            scaled = Div(scores, scale)
+            masked = Add(scaled, m)
+            weights = Softmax(masked)
+            y = MatMul(weights, v)
+        }""",
+        scale=np.float32(3),
+    )
+    inputs = [torch.randn(shape).numpy() for shape in [(1, 4, 4, 8)] * 3 + [(4, 4)]]
+    compiled = torch.compile(onnx_fx.load(model))
+    assert_same([compiled(*to_torch(inputs))], run_onnxruntime(model, inputs))
