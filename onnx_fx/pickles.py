@@ -31,6 +31,7 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "decode_strings": text_codes.decode,
     "divide": sizes.divide,
     "divide_up": sizes.divide_up,
+    "each_narrowed": precision.each_narrowed,
     "encode_strings": text_codes.encode,
     "exact_matmul": precision.exact_matmul,
     "exactly": sizes.exactly,

@@ -19,6 +19,9 @@ from onnx_fx.rewrite.editing import loops
 # Where a value is read: an input of a node, or an output of a graph.
 Edge = tuple[ir.Node | ir.Graph, int]
 
+_SIZE_READERS = ("SequenceLength", "Shape", "Size")
+# What the rewrites write in place of operators on sequences.
+_MOVING = ("Chunk", "PadRows", "SequenceCopy", "SequenceExtend", "SequenceInsertInPlace")
 _WHOLE = ("Ceil", "Floor", "Round")
 # Where a size may meet a real number, as in `floor(width * ratio)` or `step < limit`.
 _ARITHMETIC = (
@@ -37,16 +40,19 @@ class _Slot(NamedTuple):
 
 
 def is_float(value: ir.Value | None) -> bool:
-    return _is_tensor(value) and value is not None and value.dtype in dtypes.FLOATS
+    """Whether the value is a tensor of floats, or a sequence of such."""
+    return _is_typed(value) and value is not None and value.dtype in dtypes.FLOATS
 
 
-def _is_tensor(value: ir.Value | None) -> bool:
-    is_tensor = value is not None and isinstance(value.type, ir.TensorType)
-    return is_tensor and value is not None and value.dtype != ir.DataType.UNDEFINED
+def _is_typed(value: ir.Value | None) -> bool:
+    """Whether the value is a tensor, or a sequence of them, of a known type."""
+    kind = None if value is None else value.type
+    kind = kind.elem_type if isinstance(kind, ir.SequenceType) else kind
+    return isinstance(kind, ir.TensorType) and kind.dtype != ir.DataType.UNDEFINED
 
 
 def _may_hold_floats(value: ir.Value | None) -> bool:
-    return value is not None and (is_float(value) or not _is_tensor(value))
+    return value is not None and (is_float(value) or not _is_typed(value))
 
 
 def _read_at(edge: Edge) -> ir.Value | None:
@@ -66,14 +72,12 @@ def _size_inputs(node: ir.Node) -> Iterable[int]:
 def _takes_any_dtype(node: ir.Node, index: int) -> bool:
     if is_standard(node, "Range"):
         return False
-    return (
-        is_standard(node, "Shape", "Size") or index in _size_inputs(node) or is_fixed(node, index)
-    )
+    return is_standard(node, *_SIZE_READERS) or index in _size_inputs(node) or is_fixed(node, index)
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:
     """The floats that the results' values are computed from."""
-    if is_standard(node, "Shape", "Size"):
+    if is_standard(node, *_SIZE_READERS):
         return []
     inputs = node.inputs[:1] if is_standard(node, "CastLike") else node.inputs
     sizes = _size_inputs(node)
@@ -115,8 +119,9 @@ def _closure(
 def _is_plain(node: ir.Node) -> bool:
     """Whether the node computes in whichever float type it is given, and its types are known."""
     values = [*filter(None, node.inputs), *filter(graphs.is_used, node.outputs)]
-    has_bodies = any(graphs.bodies(node))
-    return is_standard(node, node.op_type) and not has_bodies and all(map(_is_tensor, values))
+    is_ours = node.domain == graphs.INTERNAL and node.op_type in _MOVING
+    is_known = is_ours or is_standard(node, node.op_type)
+    return is_known and not any(graphs.bodies(node)) and all(map(_is_typed, values))
 
 
 class _Analysis:

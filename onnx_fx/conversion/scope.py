@@ -132,15 +132,16 @@ class Scope:
         self.exact = exact
         return tensor
 
-    def recast(self, tensor: fx.Node, dtype: DataType, exact: bool) -> fx.Node:
+    def recast(self, floats: fx.Node, dtype: DataType, exact: bool) -> fx.Node:
         """Floats in the file's dtype, or else in the one that the module has made of it."""
 
         def cast() -> fx.Node:
-            if exact:
-                return self.call("to", tensor, dtypes.torch_dtype(dtype))
-            return self.call(precision.narrowed, tensor, self._followed(dtype))
+            to = dtypes.torch_dtype(dtype) if exact else self._followed(dtype)
+            if python_type(floats) == list[Tensor]:
+                return self.call(precision.each_narrowed, floats, to, returns=list[Tensor])
+            return self.call("to" if exact else precision.narrowed, floats, to)
 
-        return self._once((tensor, exact), cast)
+        return self._once((floats, exact), cast)
 
     def tensor(self, symbol: Symbol) -> fx.Node:
         if isinstance(symbol, fx.Node):

@@ -28,6 +28,12 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where((x.abs() < smallest) & (x != 0), x.sign() * smallest, x).to(dtype)
 
 
+def each_narrowed(xs: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    if len(xs) == 0 or xs[0].dtype == dtype or not xs[0].is_floating_point():
+        return xs
+    return [narrowed(x, dtype) for x in xs]
+
+
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     """A product that autocast does not round, since it leaves float64 alone."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)

@@ -145,6 +145,17 @@ COUNTS = {
         top = Scan(zero, floats) <num_scan_inputs = 1, body = b (float k, float r) => (float next) {
             next = Max(k, r) }>
         y = Range(zero, top, one)""",
+    "a size in a sequence that is data too": """
+        f = Cast<to=1>(n) both = SequenceConstruct(f, third) size = SequenceAt(both, start)
+        more = SequenceInsert(both, r0) all = ConcatFromSequence<axis=0, new_axis=1>(more)
+        least = ReduceMin(all) steps = Range(zero, size, one) y = Mul(steps, least)""",
+    "counts that a loop appends": """
+        none = SequenceEmpty()
+        counts = Loop(n, yes, none) <body = b (int64 i, bool c, seq(float) s)
+            => (bool d, seq(float) t) {
+                d = Identity(c) f = Cast<to=1>(i) t = SequenceInsert(s, f) }>
+        all = ConcatFromSequence<axis=0, new_axis=1>(counts) top = ReduceMax<keepdims=0>(all)
+        y = Range(zero, top, one)""",
     "a float range": "f = Cast<to=1>(n) r = Range(zero, f, third) y = Mul(r, r0)",
     "a scale from sizes": """
         dims = Unsqueeze(n, first) f = Cast<to=1>(dims) scales = Mul(f, third)
@@ -207,7 +218,9 @@ def test_counts_under_autocast(name):
     ],
     ids=["pickled", "scripted", "compiled"],
 )
-@pytest.mark.parametrize("name", ["a float counter", "a size times an input"])
+@pytest.mark.parametrize(
+    "name", ["a float counter", "a size times an input", "a size in a sequence that is data too"]
+)
 def test_counts_in_other_modes(name, change):
     torch.compiler.reset()
     model, feeds = _counting_model(name), _feeds(259)
