@@ -5,7 +5,7 @@ from weakref import WeakSet
 
 from torch import fx, nn
 
-from onnx_fx.compiler.purity import graphs_in
+from onnx_fx.compiler.purity import graphs_in, is_watched
 
 _BODIES: WeakSet[fx.GraphModule] = WeakSet()
 
@@ -23,4 +23,6 @@ def digests(body: nn.Module) -> tuple[str, ...]:
 
 
 def find(wanted: tuple[str, ...]) -> fx.GraphModule:
-    return next(b for b in list(_BODIES) if b.digest == wanted[0] and digests(b) == wanted)
+    """A body with this content, preferably without hooks: they may be another model's."""
+    equal = [b for b in list(_BODIES) if b.digest == wanted[0] and digests(b) == wanted]
+    return min(equal, key=lambda body: any(map(is_watched, body.modules())))
