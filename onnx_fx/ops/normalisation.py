@@ -27,7 +27,7 @@ def _normalise_batch(
 ) -> Tensor:
     # torch's kernel takes one type, and gives the statistics no gradient.
     fused = x.dim() > 1 and scale.dim() == 1 and not (mean.requires_grad or var.requires_grad)
-    if fused and x.dtype == scale.dtype and x.dtype == mean.dtype:
+    if fused and all([x.dtype == other.dtype for other in [scale, b, mean, var]]):  # noqa: C419
         return torch.batch_norm(x, scale, b, mean, var, False, 0.0, epsilon, True)
     factor = scale * (at_least_float32(var) + epsilon).rsqrt()
     centred = at_least_float32(x) - _by_channel(mean, x)
@@ -165,7 +165,7 @@ def layer_norm(
 ) -> Tensor:
     shape = [x.size(index) for index in _last_axes(x, axis)]
     fused = stash_type == 1 and x.dtype == scale.dtype and _has_shape(scale, shape)
-    if fused and (b is None or _has_shape(b, shape)):
+    if fused and (b is None or (b.dtype == x.dtype and _has_shape(b, shape))):
         return torch.layer_norm(x, shape, scale, b, epsilon)
     y = torch.layer_norm(_stashed(x, stash_type), shape, None, None, epsilon).to(x.dtype) * scale
     return y if b is None else y + b

@@ -85,6 +85,17 @@ def test_case_under_autocast(case):
         _check_like(actual, expected, None, shapes=case not in DECIDED_BY_VALUES)
 
 
+@pytest.mark.parametrize(
+    "norm", ["LayerNormalization(x, w, b)", "BatchNormalization(x, w, b, w, w)"]
+)
+def test_autocast_may_narrow_a_computed_bias_alone(norm):
+    text = f"g (float[3, 4] x) => (float[] y) {{ b = MatMul(w, v) y = {norm} }}"
+    model, feeds = with_weights(text, {"w": np.abs(normal(4)), "v": (4, 4)}), [normal(3, 4)]
+    with torch.autocast("cpu"):
+        actual = run_module(onnx_fx.load(model), feeds)
+    assert_same(actual, run_onnxruntime(model, feeds), 0.02, 0.02)
+
+
 @pytest.mark.parametrize("case", ON_META)
 def test_case_on_the_meta_device(case):
     module = copy.deepcopy(_loaded(case)).to("meta", torch.float16)
