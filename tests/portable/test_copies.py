@@ -10,6 +10,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn.utils import parametrize
 
 import onnx_fx
+from onnx_fx.compiler import identity
 from onnx_fx.compiler.identity import digests
 from tests.portable.samples import (
     FEEDS,
@@ -109,6 +110,13 @@ def test_hooks(module, again):
     other_recorder = again(recorder)
     check_equal(other_recorder.module, module)
     assert other_recorder.calls == recorder.calls == len(FEEDS)
+
+
+def test_the_hooks_of_a_copy_do_not_reach_compiled_code_of_the_original(module):
+    copies = [copy.deepcopy(module) for _ in range(20)]
+    for other in copies:
+        other.repeat.body.choose.register_forward_hook(double_first)
+    assert identity.find(digests(module.repeat.body)) not in [other.repeat.body for other in copies]
 
 
 def test_edits_and_replaced_layers(module, again):

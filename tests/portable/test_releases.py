@@ -22,7 +22,7 @@ from tests.support.models import run_module, run_onnxruntime
 
 FROZEN = json.loads(NAMES.read_text())
 # Conversion calls these itself. They never become part of a graph.
-CALLED_AT_LOAD = {"code_table"}
+CALLED_AT_LOAD = {"code_table", "is_mask"}
 
 
 @pytest.mark.parametrize("name", ["tagger", "words", "converted"])
