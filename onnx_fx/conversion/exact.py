@@ -193,7 +193,7 @@ class _Analysis:
         casts = [node for node in self._plain if is_standard(node, "Cast", "CastLike")]
         start = [n.outputs[0] for n in casts if n.inputs[0] and not is_float(n.inputs[0])]
         start += filter(self._is_free, self._slot_of)
-        return _closure(filter(is_float, start), later)
+        return _closure([value for value in start if is_float(value)], later)
 
     def _is_free(self, value: ir.Value) -> bool:
         return value not in self._real
@@ -211,8 +211,9 @@ class _Analysis:
         is_sized = self._is_inert_arithmetic(node) and not self._counted.isdisjoint(operands)
         if not is_sized and not all(map(self._is_free, operands)):
             return []
-        for marked in (node, *node.outputs):
-            marked.meta["exact"] = True
+        node.meta["exact"] = True
+        for output in node.outputs:
+            output.meta["exact"] = True
         return operands
 
     def _demands(self) -> Iterator[ir.Value | None]:

@@ -103,10 +103,10 @@ def _output(scope: Scope, symbol: Symbol) -> fx.Node | None:
 def _fixed_buffers(graph: ir.Graph) -> tuple[str, ...]:
     """The keys of stored tensors that operators read only as scales or the like."""
     reads = [
-        (node.attributes["path"].as_string(), use is not None and is_fixed(*use))
+        (node.attributes["path"].as_string(), is_fixed(*use))
         for node in graphs.all_nodes(graph)
         if (node.domain, node.op_type) == (graphs.INTERNAL, "Weight")
-        for use in node.outputs[0].uses() or [None]
+        for use in node.outputs[0].uses()
     ]
     return tuple(sorted({key for key, _ in reads} - {key for key, fixed in reads if not fixed}))
 

@@ -31,7 +31,8 @@ class Thawed(NamedTuple):
 
 
 def _grid_at(node: ir.Node, dtype: DataType) -> Grid | None:
-    if not is_built_in(node, "DequantizeLinear") or node.attributes.get_int("block_size", 0):
+    block_size = node.attributes.get("block_size")
+    if not is_built_in(node, "DequantizeLinear") or (block_size is not None and block_size.value):
         return None
     scale, given = graphs.constant(graphs.input_at(node, 1)), graphs.input_at(node, 2)
     if scale is None or (given is not None and given.const_value is None):
