@@ -1,6 +1,9 @@
 """What people do to a model before they export it."""
 
 import importlib.util
+import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -163,3 +166,11 @@ def test_missing_extra_is_named(path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(onnx_fx.UnsupportedError, match=r"onnx-fx\[export\]"):
         onnx_fx.export(encoder(), torch.randn(2, 3, 4), path)
+
+
+def test_round_trip_example(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "round_trip.py"))
+    printed = capsys.readouterr().out
+    first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert last < first / 4
+    assert printed.count("matches in onnxruntime") == 2

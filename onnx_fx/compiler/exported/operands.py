@@ -11,7 +11,14 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from onnx_fx.compiler.packing import FlatLayer
 from onnx_fx.compiler.steps import Values
+
+pytree.register_pytree_node(
+    FlatLayer,
+    lambda layer: (layer.tensors, layer.layout),
+    lambda tensors, layout: FlatLayer(layout, list(tensors)),
+)
 
 
 def fresh(x: Tensor) -> Tensor:
