@@ -4,8 +4,11 @@ No ONNX operator changes a list that it is given. While a model is traced, a seq
 share a shape may be one stacked tensor instead, so that its length can stay symbolic.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
 
 from onnx_fx.frames import eager_frame, prefer_graph_break
 from onnx_fx.graphs import INTERNAL
@@ -26,6 +29,29 @@ def as_list(sequence: list[Tensor]) -> list[Tensor]:
         if isinstance(sequence, Tensor):
             return list(sequence.unbind(0))
     return list(sequence)
+
+
+def as_optional_list(sequence: list[Tensor] | None) -> list[Tensor] | None:
+    return None if sequence is None else as_list(sequence)
+
+
+def stacked_if_alike(rows: Any) -> Any:
+    """A sequence whose elements share a shape as one tensor, which a symbol can index."""
+    if not isinstance(rows, list) or not rows or not isinstance(rows[0], Tensor):
+        return rows
+    for row in rows:
+        if row.dim() != rows[0].dim():
+            return rows
+        if not all([guard_or_false(m == n) for m, n in zip(row.shape, rows[0].shape)]):  # noqa: C419
+            return rows
+    return torch.stack(rows)
+
+
+def _literal(position: int) -> int:
+    """Dynamo cannot change a list at a position that is a symbol."""
+    if not torch.jit.is_scripting():
+        return guard_scalar(position)  # type: ignore[return-value]
+    return position
 
 
 def length(sequence: list[Tensor]) -> int:
@@ -53,8 +79,11 @@ def length_tensor(input_sequence: list[Tensor], device: torch.device) -> Tensor:
 
 @op("SequenceAt", since=11)
 def at(input_sequence: list[Tensor], position: int) -> Tensor:
-    if not torch.jit.is_scripting() and isinstance(input_sequence, Tensor):
-        return input_sequence.select(0, position)
+    if not torch.jit.is_scripting():
+        if torch.compiler.is_dynamo_compiling() and not has_static_value(position):
+            input_sequence = stacked_if_alike(input_sequence)
+        if isinstance(input_sequence, Tensor):
+            return input_sequence.select(0, position)
     return input_sequence[position]
 
 
@@ -75,7 +104,7 @@ def insert_in_place(
     if position is None:
         input_sequence.append(tensor)
     elif -count <= position <= count:
-        input_sequence.insert(position, tensor)
+        input_sequence.insert(_literal(position), tensor)
     else:
         raise IndexError(f"cannot insert at {position} in a sequence of {count} elements")
     return input_sequence
@@ -85,7 +114,7 @@ def insert_in_place(
 @eager_frame
 def erase(input_sequence: list[Tensor], position: int = -1) -> list[Tensor]:
     elements = as_list(input_sequence)
-    elements.pop(position)
+    elements.pop(_literal(position))
     return elements
 
 

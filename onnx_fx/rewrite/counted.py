@@ -10,13 +10,31 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnx_fx import graphs
-from onnx_fx.rewrite.editing import Carried, LoopEditor, Writer, loops, made_by, scalar, source
+from onnx_fx.ops.registry import is_standard
+from onnx_fx.rewrite.editing import (
+    Carried,
+    LoopEditor,
+    Writer,
+    loops,
+    made_by,
+    scalar,
+    source,
+    upstream,
+)
 
 _COUNTERS = (DataType.INT32, DataType.INT64)
 # tf2onnx compares integers as floats.
 _COMPARABLE = (*_COUNTERS, DataType.FLOAT, DataType.DOUBLE)
 _INT64 = DataType.INT64
 _NO_LIMIT = 2**63 - 1
+# More trips than any loop makes, and clear of overflow.
+_FAR = 2**61
+_SMALL = 2**16
+# A counter that moves no faster needs a million trips to reach numbers that float32 rounds.
+_MAX_NARROW_STEP = 16
+_SIZES = ("Shape", "Size", "SequenceLength")
+_ARITHMETIC = ("Add", "Cast", "Div", "Gather", "Identity", "Mul", "Reshape", "Slice", "Squeeze")
+_ARITHMETIC += ("Sub", "Unsqueeze")  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -26,6 +44,9 @@ class _Counter:
     initial: ir.Value | None
     offset: int
     step: int
+
+
+_TRIP = _Counter(None, 0, 1)
 
 
 def _integer(value: ir.Value | None) -> int | None:
@@ -53,29 +74,56 @@ def _uncast(value: ir.Value) -> ir.Value:
         inner = node.inputs[0]
         if inner is None or inner.dtype not in _COUNTERS:
             break
-        if inner.dtype == _INT64 and value.dtype == DataType.INT32 and not _is_small(inner):
+        if inner.dtype == _INT64 and value.dtype == DataType.INT32 and not _is_trip(inner):
             break
         value = inner
     return source(value)
 
 
-def _is_small(value: ir.Value) -> bool:
-    """Whether it is a body's iteration number, which fits any counter's type."""
-    return value.is_graph_input() and value.graph is not None and value.graph.inputs[0] is value
+def _is_trip(value: ir.Value) -> bool:
+    """Whether it is a Loop's iteration number, which fits any counter's type."""
+    return value.meta.get("is_trip", False)
+
+
+def _is_modest(start: ir.Value | None) -> bool:
+    """Whether it is made of sizes and small constants, and so is far from the ends of its type."""
+
+    def is_computed(value: ir.Value) -> bool:
+        return is_standard(value.producer(), *_ARITHMETIC)
+
+    def is_small(value: ir.Value) -> bool:
+        number = scalar(value)
+        if isinstance(number, int | float):
+            return abs(number) < _SMALL
+        return value.const_value is not None and value.const_value.size == 0
+
+    return all(
+        is_computed(value) or is_small(value) or _is_trip(value) or made_by(value, *_SIZES)
+        for value in upstream([start], is_computed)
+    )
+
+
+def _is_exact(counter: _Counter, compared: ir.Value) -> bool:
+    """Whether the counter neither wraps around as an int32, nor rounds as a float."""
+    if abs(counter.offset) >= _SMALL:
+        return False
+    if compared.dtype == _INT64 and (counter.initial or compared).dtype == _INT64:
+        return True
+    return abs(counter.step) <= _MAX_NARROW_STEP and _is_modest(counter.initial)
 
 
 def _step(carried: Carried) -> int | None:
     increment = _plus_constant(carried.after)
     if carried.initial is None or increment is None or increment[0] is not carried.before:
         return None
-    return increment[1] if 0 < abs(increment[1]) < 2**16 else None
+    return increment[1] if 0 < abs(increment[1]) < _SMALL else None
 
 
 class _Recogniser:
     def __init__(self, loop: LoopEditor) -> None:
         self.loop = loop
         self.outside = Writer.before(loop.node)
-        self.counters = {loop.body.inputs[0]: _Counter(None, 0, 1)}
+        self.counters = {loop.body.inputs[0]: _TRIP}
         for carried in loop.carried:
             if (step := _step(carried)) is not None:
                 self.counters[carried.before] = _Counter(carried.initial, 0, step)
@@ -93,15 +141,10 @@ class _Recogniser:
         """An integer that the loop does not change, as a value of the outer graph."""
         value = _uncast(value)
         number = scalar(value)
-        if number is not None and float(number).is_integer() and abs(number) < 2**62:
+        if number is not None and float(number).is_integer() and abs(number) < 2**63:
             return self.outside.constant(int(number))
         if value.dtype in _COUNTERS and not self.loop.is_inside(value):
-            limit = self.whole(value)
-            if (
-                value.dtype == _INT64
-            ):  # Keep clear of overflow: INT64_MAX is a way to say "no limit".
-                limit = self.compute("Max", self.compute("Min", limit, 2**61), -(2**61))
-            return limit
+            return self.whole(value)
         # `i < len(x)`, with the length taken inside the body.
         size = made_by(value, "Size", "SequenceLength")
         if size and size.inputs[0] and not self.loop.is_inside(source(size.inputs[0])):
@@ -116,6 +159,20 @@ class _Recogniser:
         operand = self.outside.constant(right) if isinstance(right, int) else right
         return self.outside.value(op_type, [left, operand], _INT64)
 
+    def clamp(self, value: ir.Value, low: ir.Value | int, high: ir.Value | int) -> ir.Value:
+        return self.compute("Max", self.compute("Min", value, high), low)
+
+    def gap(self, counter: _Counter, limit: ir.Value) -> ir.Value:
+        """`limit - initial`, without overflow: INT64_MAX is a way to say "no limit"."""
+        if counter.initial is None:
+            return limit if _is_modest(limit) else self.clamp(limit, -_FAR, _FAR)
+        initial = self.whole(counter.initial)
+        if _is_modest(counter.initial):
+            return self.compute("Sub", self.gap(_TRIP, limit), initial)
+        low = self.compute("Sub", self.compute("Max", initial, 0), _NO_LIMIT)
+        high = self.compute("Add", self.compute("Min", initial, 0), _NO_LIMIT)
+        return self.clamp(self.compute("Sub", self.clamp(limit, low, high), initial), -_FAR, _FAR)
+
     def trips(self, condition: ir.Value) -> ir.Value | None:
         """The trips of a loop that has begun, if `condition` compares a counter with a limit."""
         node = made_by(condition, "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
@@ -126,10 +183,11 @@ class _Recogniser:
             low, high = high, low
         for moving, fixed, sign in ((low, high, 1), (high, low, -1)):
             counter = self.counter(moving)
-            if counter is None or counter.step * sign < 0 or (gap := self.limit(fixed)) is None:
+            if counter is None or counter.step * sign < 0 or not _is_exact(counter, moving):
                 continue
-            if counter.initial is not None:
-                gap = self.compute("Sub", gap, self.whole(counter.initial))
+            if (limit := self.limit(fixed)) is None:
+                continue
+            gap = self.gap(counter, limit)
             gap = (
                 self.compute("Sub", gap, counter.offset)
                 if sign > 0
@@ -201,7 +259,9 @@ def _derive_counters(recogniser: _Recogniser) -> None:
 
 
 def recognise_counted(graph: ir.Graph) -> None:
-    for loop in loops(graph, "Loop"):
+    # Outer loops come first, since an inner counter may start at an outer one.
+    for loop in reversed(list(loops(graph, "Loop"))):
+        loop.body.inputs[0].meta["is_trip"] = True
         recogniser = _Recogniser(loop)
         _count_trips(recogniser)
         _derive_counters(recogniser)

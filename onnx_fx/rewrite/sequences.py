@@ -72,14 +72,19 @@ def _branch_inserts(carried: Carried, order: dict[ir.Node, int]) -> list[ir.Node
     if choice not in order or choice is None or readers(source(carried.after)) != [None]:
         return None
     index = source(carried.after).index()
-    ends = [source(body.outputs[index]) for _, body in graphs.bodies(choice)]  # type: ignore[index]
-    inserts = [node for end in ends if (node := made_by(end, "SequenceInsert"))]
+    ends = {body: source(body.outputs[index]) for _, body in graphs.bodies(choice)}  # type: ignore[index]
+    # An insert outside its branch runs even if the If then chooses the old list.
+    inserts = [
+        node
+        for body, end in ends.items()
+        if (node := made_by(end, "SequenceInsert")) and node.graph is body
+    ]
     if any(
         source(node.inputs[0]) is not carried.before or readers(node.outputs[0]) != [None]
         for node in inserts
     ):  # type: ignore[arg-type]
         return None
-    passing = sum(end is carried.before for end in ends)
+    passing = sum(end is carried.before for end in ends.values())
     others = [r for r in readers(carried.before) if r not in inserts]
     early = [
         r

@@ -159,7 +159,10 @@ def _outcomes(seed, roads):
             yield road, ROADS[road](trial) or "agrees"
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            where, what = f"{Path(frame.filename).name}:{frame.lineno}", " ".join(str(error).split())
+            where, what = (
+                f"{Path(frame.filename).name}:{frame.lineno}",
+                " ".join(str(error).split()),
+            )
             print(f"seed {seed}: {road}: {where}: {type(error).__name__}: {what:.300}", flush=True)
             yield road, "FAULT"
 

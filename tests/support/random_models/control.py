@@ -107,7 +107,9 @@ class _Counter:
         if scope.chance(0.25):
             first = self.first = tensors.integer(scope)
         end = scope.op("Mul", scope.op("Sub", trips, int(self._inclusive)), self.stride)
-        self.initial, self._end = (self._typed(scope, x) for x in (first, scope.op("Add", end, first)))
+        self.initial, self._end = (
+            self._typed(scope, x) for x in (first, scope.op("Add", end, first))
+        )
 
     def _typed(self, scope, number):
         if isinstance(number, int):
