@@ -24,6 +24,7 @@ C = TypeVar("C", bound=type)
 
 # The functions that graphs call, apart from operators.
 _HELPERS: dict[str, Callable[..., Any]] = {
+    "as_optional_list": sequence.as_optional_list,
     "broadcast_choose": sizes.where,
     "broadcast_combine": sizes.combine,
     "choose": sizes.choose,

@@ -41,7 +41,7 @@ from onnx_fx.conversion.types import python_type_of
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import snake_case
 from onnx_fx.ops import sizes
-from onnx_fx.ops.registry import Exact, is_fixed
+from onnx_fx.ops.registry import Exact, is_fixed, is_supplied
 
 _VARIADIC = onnx.defs.OpSchema.FormalParameterOption.Variadic
 _READERS: dict[Any, Any] = {
@@ -161,6 +161,8 @@ def bind(
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments for the node's function."""
     attributes = read_attributes(node)
+    if is_supplied(node):
+        inputs = list(map(scope.listed, inputs))
     if signature is None:
         return [scope.value(symbol) for symbol in inputs], {}
     assigned = _assign_inputs(node, inputs, signature, attributes)

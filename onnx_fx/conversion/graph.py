@@ -23,7 +23,6 @@ from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.symbols import Constant, Symbol
 from onnx_fx.conversion.types import port, python_type_of
 from onnx_fx.errors import Error
-from onnx_fx.ops import sequence
 from onnx_fx.ops.registry import is_fixed, is_standard
 from onnx_fx.runtime.module import OnnxModule
 
@@ -92,9 +91,7 @@ class _Converter:
 
 
 def _output(scope: Scope, symbol: Symbol) -> fx.Node | None:
-    node = scope.value(symbol)
-    if node is not None and python_type(node) == list[Tensor]:
-        return scope.call(sequence.as_list, node, returns=list[Tensor])
+    node = scope.value(scope.listed(symbol))
     if node is not None and node.op == "get_attr" and python_type(node) is Tensor:
         return scope.call(torch.clone, node)  # or the caller could change the model through it
     return node

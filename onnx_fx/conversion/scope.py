@@ -15,7 +15,7 @@ from onnx_fx.conversion.symbols import Constant, IntList, Quotients, Scalars, Sy
 from onnx_fx.conversion.types import python_type_of
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import Identifiers
-from onnx_fx.ops import precision, sizes
+from onnx_fx.ops import precision, sequence, sizes
 from onnx_fx.runtime.constants import Constants, ExactConstants
 from onnx_fx.runtime.module import OnnxModule
 from onnx_fx.runtime.strings import hidden
@@ -142,6 +142,15 @@ class Scope:
             return self.call("to" if exact else precision.narrowed, floats, to)
 
         return self._once((floats, exact), cast)
+
+    def listed(self, symbol: Symbol) -> Symbol:
+        """For code that is not ours, which must not get a sequence as one stacked tensor."""
+        holds = python_type(symbol) if isinstance(symbol, fx.Node) else None
+        if holds == list[Tensor]:
+            return self.call(sequence.as_list, symbol, returns=holds)
+        if holds == list[Tensor] | None:
+            return self.call(sequence.as_optional_list, symbol, returns=holds)
+        return symbol
 
     def tensor(self, symbol: Symbol) -> fx.Node:
         if isinstance(symbol, fx.Node):

@@ -47,7 +47,7 @@ def _last_reader(value: ir.Value, node: ir.Node, order: dict[ir.Node, int]) -> b
 
 
 def _inserts(value: ir.Value, order: dict[ir.Node, int]) -> list[ir.Node] | None:
-    """The nodes that alone turn a list into a graph's output, if they are inserts and Ifs of inserts."""
+    """The nodes that alone turn a list into a graph's output, if they are all inserts."""
     takers = [
         r
         for r in readers(value)

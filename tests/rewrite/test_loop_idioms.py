@@ -11,7 +11,7 @@ from onnx_fx.ops import sequence
 from tests.support.cases import assert_same, model_path
 from tests.support.loop_models import floats
 from tests.support.loops import loops_of
-from tests.support.models import parse, run_module, run_onnxruntime
+from tests.support.models import check_model, parse, run_module, run_onnxruntime
 
 
 def _is_counted(loop):
@@ -23,12 +23,16 @@ def _targets(module):
     return [node.target for graph in graphs for node in graph.nodes]
 
 
-def _counting(comparison, step, kind, cast):
+def _counting(comparison, step, kind, cast, first):
+    """Without `first`, the counter starts at an input."""
+    given, stored = (
+        (f"{kind} first,", "") if first is None else ("", f", {kind} first = {{{first}}}")
+    )
     operands = "low = Cast<to = 1>(j)  high = Cast<to = 1>(limit)" if cast else ""
     return parse(f"""
-        g ({kind} first, {kind} limit, bool start) => ({kind} last, {kind}[T] seen)
-        <{kind} by = {{{step}}}> {{
-          last, seen = Loop(, start, first) <body = step (int64 t, bool on, {kind} i)
+        g ({given} {kind} limit, bool start) => ({kind} last, {kind}[T] seen)
+        <{kind} by = {{{step}}}, int64 most = {{20}} {stored}> {{
+          last, seen = Loop(most, start, first) <body = step (int64 t, bool on, {kind} i)
               => (bool go, {kind} j, {kind} row) {{
             j = Add(i, by)  row = Identity(i)  {operands}
             go = {comparison}({"low, high" if cast else "j, limit"})
@@ -42,12 +46,49 @@ def _counting(comparison, step, kind, cast):
     [("Less", 1), ("Less", 3), ("LessOrEqual", 2), ("Greater", -1), ("GreaterOrEqual", -3)],
 )
 def test_a_counter_compared_with_a_limit_is_a_trip_count(comparison, step, kind, cast):
-    model = _counting(comparison, step, kind, cast)
-    module = onnx_fx.load(model)
-    assert _is_counted(*loops_of(module))
-    for first, limit, start in itertools.product([-7, 0, 5], [-8, -1, 0, 6], [True, False]):
-        inputs = [np.array(first, kind), np.array(limit, kind), np.array(start)]
-        assert_same(run_module(module, inputs), run_onnxruntime(model, inputs))
+    for first in (-7, 0, 5):
+        model = _counting(comparison, step, kind, cast, first)
+        module = onnx_fx.load(model)
+        assert _is_counted(*loops_of(module))
+        for limit, start in itertools.product([-8, -1, 0, 6], [True, False]):
+            inputs = [np.array(limit, kind), np.array(start)]
+            assert_same(run_module(module, inputs), run_onnxruntime(model, inputs))
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+@pytest.mark.parametrize(
+    ("comparison", "step", "kind", "cast", "first", "limit"),
+    [
+        pytest.param("Less", 2, "int32", False, 2**31 - 4, 2**31 - 1, id="int32 wraps"),
+        pytest.param("Greater", -2, "int32", False, 3 - 2**31, -(2**31), id="int32 wraps down"),
+        pytest.param("Less", 1, "int32", True, 2**26, 2**26 + 7, id="floats round"),
+        pytest.param("LessOrEqual", 1, "int64", True, 2**26, 2**26 + 1, id="floats tie"),
+        pytest.param("Less", 1, "int64", False, 2**62, 2**62 + 5, id="large"),
+        pytest.param("Greater", -1, "int64", False, -(2**62), -(2**62) - 5, id="large down"),
+        pytest.param("LessOrEqual", 3, "int64", False, -5, 2**63 - 1, id="no limit"),
+        pytest.param("Greater", -3, "int64", False, 5, -(2**63), id="no limit down"),
+        pytest.param("Less", 1, "int64", False, 2**62, -(2**63), id="far past the limit"),
+    ],
+)
+def test_a_counter_at_the_edge_of_its_type(comparison, step, kind, cast, first, limit, is_input):
+    model = _counting(comparison, step, kind, cast, None if is_input else first)
+    inputs = [np.array(first, kind)] * is_input + [np.array(limit, kind), np.array(True)]
+    check_model(model, inputs)
+
+
+def test_an_int64_counter_may_start_at_an_input():
+    assert _is_counted(*loops_of(onnx_fx.load(_counting("Less", 1, "int64", False, None))))
+
+
+def test_a_limit_that_is_cast_to_int32_loses_its_high_bits():
+    model = parse("""
+        g (int64 limit) => (int32 last) <int32 first = {0}, int32 one = {1}, int64 most = {9}> {
+          last = Loop(most, , first) <body = step (int64 t, bool on, int32 i) => (bool go, int32 j)
+          {
+            j = Add(i, one)  low = Cast<to = 6>(limit)  go = Less(j, low)
+          }>
+        }""")
+    check_model(model, [np.array(2**32 + 3)])
 
 
 @pytest.mark.parametrize(
@@ -71,7 +112,8 @@ def test_weights_that_are_carried_unchanged_are_no_state():
 
 
 _APPENDS = """
-    g (float[T, 2] x, seq(float[2]) given) => (seq(float[2]) rows, int64 length) <float zero = {0}> {
+    g (float[T, 2] x, seq(float[2]) given) => (seq(float[2]) rows, int64 length)
+    <float zero = {0}> {
       steps = Shape<end = 1>(x)
       rows = Loop(steps, , given) <body = step (int64 t, bool on, seq(float[2]) before)
           => (bool go, seq(float[2]) after) {
@@ -96,6 +138,14 @@ _READS_LAST = "end = SequenceLength(before)  back = Sub(end, end)  head = Sequen
               then_branch = a () => (seq(float[2]) more) { more = SequenceInsert(before, xt) },
               else_branch = b () => (seq(float[2]) same) { same = Identity(before) }>""",
             sequence.insert_in_place,
+        ),
+        (
+            """total = ReduceSum<keepdims = 0>(xt)  keep = Greater(total, zero)
+            longer = SequenceInsert(before, xt)
+            after = If(keep) <
+              then_branch = a () => (seq(float[2]) more) { more = Identity(longer) },
+              else_branch = b () => (seq(float[2]) same) { same = Identity(before) }>""",
+            sequence.insert,
         ),
         (
             """longer = SequenceInsert(before, xt)  stale = ConcatFromSequence<axis = 0>(before)

@@ -8,6 +8,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import gc
 import sys
 import tempfile
 import traceback
@@ -18,6 +19,9 @@ from unittest import mock
 import onnx
 import onnxruntime
 import torch
+from torch._dynamo import exc
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx_fx
 from onnx_fx.compiler import loops
@@ -25,6 +29,8 @@ from onnx_fx.compiler.hoisting import chunks
 from tests.support.cases import as_outputs, assert_same, to_torch
 from tests.support.promises import checking_backend
 from tests.support.random_models import random_model
+
+_NOT_ONE_GRAPH = (exc.Unsupported, exc.UserError, GuardOnDataDependentSymNode)
 
 
 class Refused(Exception):
@@ -57,7 +63,7 @@ class Trial:
     def check(self, run):
         for inputs, expected in zip(self.feeds, self.expected):
             given = to_torch(inputs)
-            originals = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, given)
+            originals = tree_map_only(torch.Tensor, torch.clone, given)
             with torch.no_grad():
                 assert_same(as_outputs(run(*given)), expected)
             assert_same(given, originals, rtol=0, atol=0)
@@ -99,7 +105,7 @@ def compiled(trial):
     """As one graph if it can be, which a sequence whose length depends on the data cannot."""
     try:
         trial.check(_compile(trial, checking_backend, fullgraph=True))
-    except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
+    except _NOT_ONE_GRAPH:
         trial.check(_compile(trial, checking_backend))
         return "agrees, in several graphs"
 
@@ -114,8 +120,7 @@ def _gradients(run, module, inputs):
 
 
 def _floats(values):
-    leaves = torch.utils._pytree.tree_leaves(values)
-    return [x for x in leaves if x is not None and x.is_floating_point()]
+    return [x for x in tree_leaves(values) if x is not None and x.is_floating_point()]
 
 
 def _check_gradients(trial, run, context=contextlib.nullcontext):
@@ -179,6 +184,7 @@ def main():
         print(onnx.printer.to_text(random_model(options.show)[0]))
         return
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection goes through all of torch
     warnings.filterwarnings("ignore", ".*torch.jit.script")
     counts = collections.Counter()
     for seed in options.seeds or range(options.first_seed, options.first_seed + options.count):

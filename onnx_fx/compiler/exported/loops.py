@@ -12,8 +12,8 @@ from onnx_fx.compiler.exported.branches import choose
 from onnx_fx.compiler.exported.operands import Operands, fresh, plain, read_size, scalar, tensors_in
 from onnx_fx.compiler.purity import why_impure
 from onnx_fx.compiler.steps import Values, run_steps, without_trips
-from onnx_fx.compiler.traced.calls import stacked_if_alike
 from onnx_fx.errors import UnsupportedError
+from onnx_fx.ops.sequence import stacked_if_alike
 
 _CHANGING_STATE = "torch cannot export a loop whose carried values change shape or are no tensors"
 

@@ -14,6 +14,7 @@ from onnx_fx.compiler.purity import calls_in, is_watched
 from onnx_fx.compiler.steps import Values, without_trips
 from onnx_fx.compiler.traced import operators, sites
 from onnx_fx.frames import prefer_graph_break
+from onnx_fx.ops.sequence import stacked_if_alike
 
 # Inside the operator a branch runs eagerly. Above this size, compiling it repays a graph break.
 _MAX_UNCOMPILED_NODES = 16
@@ -53,18 +54,6 @@ def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
             "This loop or branch must run in Python. See `onnx-fx inspect` for the reason."
         )
     return tuple(operators.control(key, packed.tensors, packed.numbers))
-
-
-def stacked_if_alike(rows: Any) -> Any:
-    """A sequence whose elements are alike as one tensor, so that a step can index it."""
-    if not isinstance(rows, list) or not rows or not isinstance(rows[0], Tensor):
-        return rows
-    for row in rows:
-        if row.dim() != rows[0].dim():
-            return rows
-        if not all([guard_or_false(m == n) for m, n in zip(row.shape, rows[0].shape)]):  # noqa: C419
-            return rows
-    return torch.stack(rows)
 
 
 def trace_loop(

@@ -99,7 +99,7 @@ class Scope:
         return self.rng.choices(found, weights)[0] if found else None
 
     def knows(self, shape):
-        """Whether these sizes can be read here, which says that an inner loop cannot change them."""
+        """Whether these sizes can be read here, and so no inner loop changes them."""
         sizes = {size for value in self.visible("tensor") for size in value.shape}
         return all(isinstance(size, int) or size in sizes for size in shape)
 

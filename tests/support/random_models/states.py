@@ -25,7 +25,12 @@ def _start(scope):
 
 
 def _row(body, before):
-    return tensors.tame(body, tensors.tensor_like(body, before.shape[body.one_of(0, 0, 0, 1) :]))
+    """What a step adds to a state. It mostly depends on something that the body computed."""
+    row = tensors.tensor_like(body, before.shape[body.one_of(0, 0, 0, 1) :])
+    own = body.pick("tensor", lambda value: value in body.values)
+    if own and row not in body.values and body.chance(0.8):
+        row = row.but(name=body.op("Add", row, body.op("ReduceMax", own, keepdims=0)))
+    return tensors.tame(body, row)
 
 
 def recurrent(scope):
@@ -70,7 +75,7 @@ def selected(scope):
         row = _row(body, before)
         tests = ["Less", "Greater"] + ["LessOrEqual", "GreaterOrEqual"] * (body.opset >= 12)
         pairs = (before, row), (row, before)
-        if body.chance(0.6):
+        if body.chance(0.5):
             takes = body.op(body.one_of(*tests), *body.one_of(*pairs))
         else:
             takes = tensors.above(body, _row(body, before))
