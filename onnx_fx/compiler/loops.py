@@ -7,6 +7,7 @@ from torch import Tensor, fx, nn
 
 from onnx_fx.compiler.hoisting.schedule import Signature
 from onnx_fx.compiler.mode import is_native
+from onnx_fx.compiler.operands import for_kernels
 from onnx_fx.compiler.plans import Plan, plan_for
 from onnx_fx.compiler.purity import is_stock, is_watched
 from onnx_fx.compiler.steps import (
@@ -35,10 +36,6 @@ def why_as_written(body: nn.Module, state: Values, captured: Values) -> str | No
     return "autocast is on" if torch._C._is_any_autocast_enabled() else None
 
 
-def stack_if_uniform(value: Any) -> Any:
-    return torch.stack(value) if isinstance(value, list) and is_uniform([value]) else value
-
-
 def _joined(blocks: Blocks, empty: Any, stack_sequences: bool) -> Any:
     if empty is None and not (stack_sequences and is_uniform(blocks)):
         return listed(blocks)
@@ -65,7 +62,7 @@ def run_loop(
         if plan is None and not why_as_written(body, state, captured):
             plan = plan_for(body, Signature(len(state), len(scanned), count is not None))
         if plan is not None and not plan.impurity:
-            given = tuple(map(stack_if_uniform, captured)) if native else captured
+            given = tuple(map(for_kernels, captured)) if native else captured
             outcome = plan.run(native, limit, state, scanned, given)
     state, rows, _ = outcome or run_steps(body, range(limit), state, scanned, captured)
     return (*state, *[_joined(*pair, stack_sequences) for pair in zip(rows, empties)])

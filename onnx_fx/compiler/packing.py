@@ -32,17 +32,17 @@ class FlatLayer:
         self.layout, self.tensors = layout, tensors
 
     @cached_property
-    def _forward(self) -> Any:
+    def module(self) -> nn.Module:
         _, module, name, settings, slots = self.layout
         kind, given = getattr(importlib.import_module(module), name), iter(self.tensors)
         layer = kind.__new__(kind)
         nn.Module.__init__(layer)
         vars(layer).update(settings, training=False)
         vars(layer).update((slot, next(given) if is_there else None) for slot, is_there in slots)
-        return layer.forward
+        return layer
 
     def __call__(self, *args: Any) -> Any:
-        return self._forward(*args)
+        return self.module.forward(*args)
 
 
 class Packed:
@@ -77,10 +77,16 @@ class Packed:
         kind = type(layer)
         constants = getattr(kind, "__constants__", ())
         settings = [(name, _fixed(getattr(layer, name))) for name in constants]
-        held = [(name, getattr(layer, name)) for name in (*layer._parameters, *layer._buffers)]
+        held = [*layer._parameters.items(), *layer._buffers.items()]
         self.tensors.extend([tensor for _, tensor in held if tensor is not None])
         slots = [(name, tensor is not None) for name, tensor in held]
         return ("layer", kind.__module__, kind.__name__, tuple(settings), tuple(slots))
+
+
+def flat(layer: nn.Module) -> FlatLayer:
+    """For a stock layer."""
+    packed = Packed(layer)
+    return FlatLayer(packed.layout, packed.tensors)
 
 
 def _unpack(layout: Layout, tensors: Iterator[Any], numbers: Iterator[Any]) -> Any:

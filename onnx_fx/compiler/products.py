@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from onnx_fx.compiler.packing import FlatLayer
 from onnx_fx.compiler.purity import is_watched
 from onnx_fx.ops.tracing import certainly
 
@@ -80,7 +81,8 @@ def _for_all_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | No
     return _functorch._add_batch_dim(result, 0, _functorch.maybe_get_level(x))
 
 
-def _batched_layer(layer: nn.Module, *args: Any) -> Any:
+def _batched_layer(layer: Any, *args: Any) -> Any:
+    layer = layer.module if isinstance(layer, FlatLayer) else layer
     if type(layer) is not nn.Linear or is_watched(layer):
         return layer(*args)
     result = _for_all_rows(args[0], layer.weight, layer.bias)

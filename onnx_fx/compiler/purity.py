@@ -7,11 +7,10 @@ from torch import fx, nn
 
 from onnx_fx.ops.registry import TRAITS
 
-_STATELESS = (
-    *(nn.Linear, nn.Embedding, nn.PReLU, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Identity),
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
-)
+_STATELESS = (nn.Linear, nn.PReLU, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Identity)
+_CONVOLUTIONS: tuple[type, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CONVOLUTIONS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _PURE_IN_EVAL = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Dropout)
 _PURE_MODULES = ("onnx_fx.", "torch", "_operator", "builtins", "math")
 
@@ -38,13 +37,13 @@ def is_stock(layer: nn.Module) -> bool:
         return False
     if kind in _PURE_IN_EVAL:
         return not layer.training
-    return (
-        (kind in _STATELESS or kind.__module__ == "onnx_fx.runtime.recurrent")
-        and getattr(layer, "max_norm", None) is None
-        and getattr(layer, "padding_mode", "zeros") == "zeros"
-        and not getattr(layer, "track_running_stats", False)
-        and not getattr(layer, "sparse", False)
-    )
+    if kind in _CONVOLUTIONS:
+        return layer.padding_mode == "zeros"
+    if kind in _INSTANCE_NORMS:
+        return not layer.track_running_stats
+    if kind is nn.Embedding:
+        return layer.max_norm is None and not layer.sparse
+    return kind in _STATELESS or kind.__module__ == "onnx_fx.runtime.recurrent"
 
 
 def module_of(target: Any) -> str:

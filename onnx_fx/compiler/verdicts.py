@@ -9,10 +9,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from onnx_fx.compiler.hoisting.chunks import run_schedule
 from onnx_fx.compiler.hoisting.schedule import Signature
-from onnx_fx.compiler.loops import stack_if_uniform, why_as_written
+from onnx_fx.compiler.loops import why_as_written
 from onnx_fx.compiler.native.arguments import Arguments, steady_growth
 from onnx_fx.compiler.native.family import reason_for, trace_step
 from onnx_fx.compiler.native.staging import NotStaged, Stager
+from onnx_fx.compiler.operands import for_kernels, stack_if_uniform
 from onnx_fx.compiler.packing import Packed
 from onnx_fx.compiler.plans import plan_for
 from onnx_fx.compiler.steps import NO_LIMIT, Outcome, Values, run_steps
@@ -72,7 +73,7 @@ def verdict(
         return Verdict(None, "these inputs make no trips")
     if not all(isinstance(stack_if_uniform(rows), Tensor) for rows in scanned):
         return Verdict(False, "it maps over strings, or over elements that differ in shape")
-    given = tuple(map(stack_if_uniform, captured))
+    given = tuple(map(for_kernels, captured))
     reason = ""
     for schedule, _ in plan.ways(True, state + scanned, given):
         try:

@@ -35,16 +35,20 @@ def as_optional_list(sequence: list[Tensor] | None) -> list[Tensor] | None:
     return None if sequence is None else as_list(sequence)
 
 
+def are_alike(a: Any, b: Any) -> bool:
+    """Whether a trace knows these for tensors of one shape and type."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return False
+    if a.dim() != b.dim() or a.dtype != b.dtype:
+        return False
+    return all(guard_or_false(m == n) for m, n in zip(a.shape, b.shape))
+
+
 def stacked_if_alike(rows: Any) -> Any:
     """A sequence whose elements share a shape as one tensor, which a symbol can index."""
-    if not isinstance(rows, list) or not rows or not isinstance(rows[0], Tensor):
+    if not isinstance(rows, list) or not rows:
         return rows
-    for row in rows:
-        if row.dim() != rows[0].dim():
-            return rows
-        if not all([guard_or_false(m == n) for m, n in zip(row.shape, rows[0].shape)]):  # noqa: C419
-            return rows
-    return torch.stack(rows)
+    return torch.stack(rows) if all(are_alike(row, rows[0]) for row in rows) else rows
 
 
 def _literal(position: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._C import _functorch
 
 from onnx_fx.compiler.hoisting.kinds import Read
 from onnx_fx.compiler.hoisting.schedule import Part, Schedule
@@ -33,29 +34,40 @@ def _read_rows(read: Read, known: Known, count: int) -> Tensor:
     return rows.index_select(0, positions % len(rows) if min(first, last) < 0 else positions)
 
 
-def _for_all_rows(part: Part, known: Known, steps: Tensor) -> Sequence[Tensor]:
+def _for_all_rows(part: Part, known: Known, count: int) -> Sequence[Tensor]:
     if part.outputs == part.rows:
         return [known[node] for node in part.rows]
-    rows, fixed = ([known[node] for node in nodes] for nodes in (part.rows, part.fixed))
-    return torch.vmap(lambda _, *row: part.module.forward(*row, *fixed))(steps, *rows)
+    # `torch.vmap` without its handling of nested arguments, which takes longer than a small batch.
+    level = _functorch._vmap_increment_nesting(count, "error")
+    try:
+        rows = [_functorch._add_batch_dim(known[node], 0, level) for node in part.rows]
+        results = part.module.forward(*rows, *map(known.__getitem__, part.fixed))
+        return [_functorch._remove_batch_dim(result, level, count, 0) for result in results]
+    finally:
+        _functorch._vmap_decrement_nesting()
 
 
-def _chunk_steps(probe: Part, known: Known, rows: Known) -> int:
-    first = [rows[node][0] if node in rows else known[node] for node in probe.rows]
-    with torch.no_grad():
-        samples = probe.module.forward(*first, *(known[node] for node in probe.fixed))
-    return max(MIN_CHUNK_STEPS, CHUNK_ELEMENTS // max(1, *(x.numel() for x in samples)))
+def _chunk_steps(schedule: Schedule, probe: Part, known: Known, rows: Known) -> int:
+    shapes = [rows[node].shape[1:] if node in rows else known[node].shape for node in probe.rows]
+    shapes += [getattr(known[node], "shape", None) for node in probe.fixed]
+    seen, width = schedule.widest
+    if shapes != seen:
+        first = [rows[node][0] if node in rows else known[node] for node in probe.rows]
+        with torch.no_grad():
+            samples = probe.module.forward(*first, *(known[node] for node in probe.fixed))
+        width = max(1, *(sample.numel() for sample in samples))
+        schedule.widest = shapes, width
+    return max(MIN_CHUNK_STEPS, CHUNK_ELEMENTS // width)
 
 
 def _hoist(schedule: Schedule, known: Known, state: Known, count: int) -> None:
     """Add a chunk's hoisted rows to `known`, and advance the solved states."""
-    steps = torch.empty(count, 0)
     for solved in schedule.solved:
-        operands = _for_all_rows(solved.operands, known, steps)
-        known[solved.state] = solved.form(state[solved.state], *operands or [steps])
+        operands = _for_all_rows(solved.operands, known, count)
+        known[solved.state] = solved.form(state[solved.state], *operands or [count])
     batch, made = schedule.batch, {}
     if batch:
-        made = dict(zip(batch.outputs, _for_all_rows(batch, known, steps)))
+        made = dict(zip(batch.outputs, _for_all_rows(batch, known, count)))
     # A state may be set to an invariant, which the core must still get as it is.
     known.update((node, rows) for node, rows in made.items() if schedule.is_batched(node))
     for solved in schedule.solved:
@@ -81,7 +93,7 @@ def run_schedule(
         state[node] = state[node].clone(memory_format=torch.contiguous_format)
     size = count
     if schedule.probe and count > MIN_CHUNK_STEPS:
-        size = _chunk_steps(schedule.probe, known | state, rows)
+        size = _chunk_steps(schedule, schedule.probe, known | state, rows)
     pieces = {node: value.split(size) for node, value in rows.items()} if size < count else None
     collected: list[Blocks] = []
     stopped = False

@@ -65,8 +65,8 @@ def _running_sum(initial: Tensor, rows: Tensor) -> Tensor:
     return terms.cumsum(0, dtype=terms.dtype)
 
 
-def _counter(increment: Any, initial: Tensor, steps: Tensor) -> Tensor:
-    return _running_sum(initial, initial.new_full([len(steps)], increment))
+def _counter(increment: Any, initial: Tensor, count: int) -> Tensor:
+    return _running_sum(initial, initial.new_full([count], increment))
 
 
 def _held(takes_if: bool, initial: Tensor, conditions: Tensor, rows: Tensor) -> Tensor:

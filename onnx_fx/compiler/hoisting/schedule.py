@@ -122,6 +122,8 @@ class Schedule:
         sized.update(solved.state for solved in self.solved)
         # For one step, every tensor that is made for a whole chunk.
         self.probe = self._cut([], self._given_rows, self._in_order(sized)) if sized else None
+        # The shapes of the probe's latest inputs, and the elements of its largest result.
+        self.widest: tuple[Any, int] = (None, 1)
 
     def _cut_prelude(self) -> None:
         self.reads = {n: read for n, read in self._kinds.reads.items() if n in self._wanted}

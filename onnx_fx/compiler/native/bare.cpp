@@ -93,6 +93,9 @@ int32_t aoti_torch_item_bool(const Memory* memory, bool* result) { return item(m
 int32_t aoti_torch_item_int32(const Memory* memory, int32_t* result) { return item(memory, result); }
 int32_t aoti_torch_item_int64(const Memory* memory, int64_t* result) { return item(memory, result); }
 
+void* unlock_no_thread_() { return nullptr; }
+void unlock_no_thread_end(void*) {}
+
 // Turns the addresses in the table into handles.
 void open_table(void** table, const int64_t* item_sizes, int64_t count) {
   for (int64_t k = 0; k < count; ++k) {

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import PYFUNCTYPE, c_char_p, c_int64, c_void_p, py_object
+from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int64, c_void_p, py_object
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,7 @@ _TENSORS = ("new_tensor_handle", "delete_tensor_object", "item_bool")
 _TENSORS += ("scalar_to_tensor_int64", "get_data_ptr")
 CONDITION, LOOSE_ROW = -1, -2
 
-# This kind of prototype keeps the GIL, which a kernel expects to have and then releases.
-_RUN_STEPS = PYFUNCTYPE(c_int64, c_void_p, c_void_p, c_int64, c_void_p)
+_RUN_STEPS = (c_int64, c_void_p, c_void_p, c_int64, c_void_p)
 _OPEN_TABLE = PYFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _CLOSE_TABLE = PYFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_int64)
 _handle_in = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
@@ -42,8 +41,11 @@ def _struct(*fields: Any) -> Any:
 
 
 class _Binding:
-    def __init__(self, library: ctypes.CDLL, inputs: list[int], outputs: list[int]) -> None:
+    def __init__(
+        self, library: ctypes.CDLL, inputs: list[int], outputs: list[int], calls: Any
+    ) -> None:
         self.library = library
+        self.run_steps = calls(*_RUN_STEPS)(("run_steps", libraries.driver()))
         self.tensors = _struct(*(library[f"aoti_torch_{name}"] for name in _TENSORS))
         places = len(inputs), _integers(inputs), len(outputs), _integers(outputs)
         self.kernel = _struct(library[_ENTRY], *places)
@@ -53,12 +55,12 @@ class Entry:
     """The function in a library that inductor built, and where its arguments are in the table."""
 
     def __init__(self, path: Path, inputs: list[int], outputs: list[int], on_cpu: bool) -> None:
-        self.run_steps = _RUN_STEPS(("run_steps", libraries.driver()))
         self.replaces = set(outputs) - {CONDITION, LOOSE_ROW}
         self.loose_count = outputs.count(LOOSE_ROW)
-        self.real = _Binding(ctypes.CDLL(str(path)), inputs, outputs)
+        # PYFUNCTYPE keeps the GIL, which a kernel on real tensors expects to have.
+        self.real = _Binding(ctypes.CDLL(str(path)), inputs, outputs, PYFUNCTYPE)
         library = libraries.on_bare_memory(path) if on_cpu and not self.loose_count else None
-        self.bare = None if library is None else _Binding(library, inputs, outputs)
+        self.bare = None if library is None else _Binding(library, inputs, outputs, CFUNCTYPE)
 
 
 class Program:
@@ -74,7 +76,6 @@ class Program:
         numbers: tuple[Sequence[int], Sequence[int]],
         growth_by_state: Sequence[Sequence[int]],
     ) -> None:
-        self._run_steps = entries[0].run_steps
         self._loose = entries[0].loose_count * len(choices)
         self._replaced = [
             (i, growth_by_state[i]) for i in set().union(*(e.replaces for e in entries))
@@ -86,6 +87,7 @@ class Program:
         else:
             self._open = _OPEN_TABLE(("open_table", bindings[0].library))
             self._close = _CLOSE_TABLE(("close_table", bindings[0].library))
+        self._run_steps = bindings[0].run_steps
         kernels = _struct(*(binding.kernel for binding in bindings))
         first, growth = map(_integers, numbers)
         steps = c_char_p(choices), len(choices)

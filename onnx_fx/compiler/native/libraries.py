@@ -12,6 +12,12 @@ from torch._inductor.codecache import CppCodeCache, write_atomic
 
 _INTERFACE = re.compile(rb"aoti_torch_\w+|custom_op_wrapper")
 _CONSTANTS = (b"aoti_torch_dtype_", b"aoti_torch_device_type_cpu", b"aoti_torch_check")
+# A kernel gives up the GIL and takes it back. On bare memory it is given up once for all steps, so
+# the copy imports functions that do nothing. Their names are as long as those that they replace.
+_KEEPS_NO_LOCK = [
+    (b"PyEval_SaveThread\0", b"unlock_no_thread_\0"),
+    (b"PyEval_RestoreThread\0", b"unlock_no_thread_end\0"),
+]
 
 
 def _source(name: str) -> str:
@@ -32,7 +38,7 @@ def on_bare_memory(kernel: Path) -> ctypes.CDLL | None:
     if not can_bind or not needed <= set(_INTERFACE.findall(source.encode())):
         return None
     # The kernel itself is already loaded, and bound to torch.
-    copy = kernel.with_suffix(".bare.so")
+    copy = kernel.with_suffix(".unlocked.so")
     if not copy.exists():
-        write_atomic(os.fspath(copy), code)
+        write_atomic(os.fspath(copy), code.replace(*_KEEPS_NO_LOCK[0]).replace(*_KEEPS_NO_LOCK[1]))
     return CppCodeCache.load_async(source, extra_flags=("-Wl,--no-as-needed", os.fspath(copy)))()

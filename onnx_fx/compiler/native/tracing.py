@@ -11,8 +11,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_symbols
 
-from onnx_fx.compiler.native import products
 from onnx_fx.compiler.native.arguments import CAPACITY, HEAD, SLOT, STEP, Types, split_numbers
+from onnx_fx.compiler.native.decompositions import decompositions
 from onnx_fx.compiler.native.driver import CONDITION, LOOSE_ROW
 from onnx_fx.compiler.native.staging import NotStaged
 from onnx_fx.compiler.packing import unpack
@@ -55,7 +55,7 @@ class Trace:
         self.table_size = len(table)
         self._step = step
         with self.mode:
-            trace = make_fx(self._flat_step, products.decompositions(), "symbolic")
+            trace = make_fx(self._flat_step, decompositions(), "symbolic")
             self.module = trace(*self.examples)
         self._finish()
 

@@ -14,7 +14,7 @@ from onnx_fx.compiler.purity import calls_in, is_watched
 from onnx_fx.compiler.steps import Values, without_trips
 from onnx_fx.compiler.traced import operators, sites
 from onnx_fx.frames import prefer_graph_break
-from onnx_fx.ops.sequence import stacked_if_alike
+from onnx_fx.ops.sequence import are_alike, stacked_if_alike
 
 # Inside the operator a branch runs eagerly. Above this size, compiling it repays a graph break.
 _MAX_UNCOMPILED_NODES = 16
@@ -53,7 +53,8 @@ def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
         torch._dynamo.graph_break(
             "This loop or branch must run in Python. See `onnx-fx inspect` for the reason."
         )
-    return tuple(operators.control(key, packed.tensors, packed.numbers))
+    control = operators.control if torch.is_grad_enabled() else operators.control_without_gradients
+    return tuple(control(key, packed.tensors, packed.numbers))
 
 
 def trace_loop(
@@ -78,6 +79,12 @@ def trace_loop(
 
 
 def trace_branch(bodies: list[fx.GraphModule], condition: Tensor, captured: Values) -> Values:
-    if _node_count(digests(bodies[0]), digests(bodies[1])) > _MAX_UNCOMPILED_NODES:
+    size = _node_count(digests(bodies[0]), digests(bodies[1]))
+    if size > _MAX_UNCOMPILED_NODES:
         prefer_graph_break("a large branch on data is compiled as a graph of its own")
+    if size == 0 and not is_watched(bodies[0]) and not is_watched(bodies[1]):
+        # Branches that only pick values are how exporters spell `and` and `or`.
+        pairs = list(zip(bodies[0](*captured), bodies[1](*captured)))
+        if all([are_alike(a, b) for a, b in pairs]):  # noqa: C419
+            return tuple([torch.where(condition.reshape([]), a, b) for a, b in pairs])  # noqa: C409
     return _call(bodies, (condition, captured))

@@ -36,13 +36,11 @@ def _fresh(results: list[Tensor], given: list[Tensor]) -> list[Tensor]:
     return fresh
 
 
-@torch.library.custom_op("onnx_fx::control", mutates_args=())
-def control(key: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+def _run(key: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
     with _ordinary_dispatch(), torch.no_grad():
         return _fresh(SITES[key].run(tensors, numbers), tensors)
 
 
-@control.register_fake
 def _shapes(key: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
     context = torch.library.get_ctx()
     env = context._shape_env or ShapeEnv()
@@ -65,6 +63,17 @@ def _shapes(key: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]
         return unknown[size.node.expr]
 
     return [result.new_empty([promised(size) for size in result.shape]) for result in results]
+
+
+control = torch.library.custom_op("onnx_fx::control", _run, mutates_args=())
+control.register_fake(_shapes)
+
+# The same without the layers of Python that `custom_op` adds, which a short loop would notice.
+_BARE = "onnx_fx::control_without_gradients"
+torch.library.define(_BARE, torch.library.infer_schema(_run, mutates_args=()))
+torch.library.impl(_BARE, "default", _run)
+torch.library.register_fake(_BARE, _shapes)
+control_without_gradients = torch.ops.onnx_fx.control_without_gradients.default
 
 
 @torch.library.custom_op("onnx_fx::control_backward", mutates_args=())
