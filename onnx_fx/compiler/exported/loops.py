@@ -72,12 +72,15 @@ def _until_done(body: Any, count: Any, start: Any, state: Values, *inputs: Value
 
 def _scan(body: Any, count: Any, state: Values, *inputs: Values) -> Values:
     """The last state and the stacked rows of at least one trip."""
-    operands = Operands(inputs, detach=True)
+    # Inductor sizes the rows by those symbols alone that are operands.
+    sizes = [count, *(n for x in tensors_in((state, inputs)) for n in x.shape)]
+    symbols = {n.node.expr: n for n in sizes if isinstance(n, torch.SymInt)}
+    operands = Operands((list(symbols.values()), inputs), detach=True)
     carried = [fresh(x) for x in state or [scalar(0, torch.int64)]]  # `scan` needs a state
     end = len(carried) + 1
 
     def run(*given: Any) -> list[Tensor]:
-        with operands.rebuilt(given[end:]) as inner:
+        with operands.rebuilt(given[end:]) as (_, inner):
             _, after, rows = _step(body, given[end - 1], given[: len(state)], *inner)
         outer = free_unbacked_symbols(list(given))
         if any(not isinstance(x, Tensor) or free_unbacked_symbols(x.shape) - outer for x in rows):
