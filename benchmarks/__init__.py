@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios measured in one run. `python -m benchmarks --help` lists the suites."""
+"""Speed and memory, as ratios measured in one run. See `python -m benchmarks --help`."""

@@ -47,8 +47,16 @@ def test_compiled_as_one_graph(case):
         check_case(torch.compile(module, backend="eager", fullgraph=True), case)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", CASES)
-def test_compiled_with_gradients_enabled(case, backend):
+@pytest.mark.parametrize("case", IN_SEVERAL_GRAPHS)
+def test_compiled_in_several_graphs(case):
     torch.compiler.reset()
-    check_case(torch.compile(onnx_fx.load(model_path(case)), backend=backend), case)
+    check_case(torch.compile(onnx_fx.load(model_path(case)), backend="aot_eager"), case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize("case", CASES)
+def test_through_inductor(case, gradients):
+    torch.compiler.reset()
+    with torch.set_grad_enabled(gradients):
+        check_case(torch.compile(onnx_fx.load(model_path(case))), case)

@@ -43,17 +43,10 @@ def _joined(blocks: Blocks, empty: Any, stack_sequences: bool) -> Any:
 
 
 def run_loop(
-    body: fx.GraphModule,
-    count: Tensor | int | None,
-    start: Tensor | bool,
-    state: Values,
-    scanned: Values,
-    captured: Values,
-    empties: Values,
-    stack_sequences: bool = False,
-    plan: Plan | None = None,
+    body: fx.GraphModule, args: Values, stack_sequences: bool = False, plan: Plan | None = None
 ) -> Values:
-    """A caller that gives a plan has made sure that it applies."""
+    """`args` are those of `Loop.forward`. A caller that gives a plan has made sure it applies."""
+    count, start, state, scanned, captured, empties = args
     limit, native = NO_LIMIT if count is None else int(count), is_native()
     if not start or limit <= 0:
         return without_trips(state, empties)

@@ -26,7 +26,7 @@ def _fixed(setting: Any) -> Any:
 
 
 class FlatLayer:
-    """An unpacked layer. A kernel needs only its tensors, so it is built when it is first called."""
+    """An unpacked layer. A kernel needs only its tensors, so it is built at its first call."""
 
     def __init__(self, layout: Layout, tensors: list[Tensor]) -> None:
         self.layout, self.tensors = layout, tensors

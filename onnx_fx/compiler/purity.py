@@ -68,7 +68,7 @@ def is_pure(node: fx.Node) -> bool:
     return module_of(node.target).startswith(_PURE_MODULES) and not (traits and traits.random)
 
 
-def graphs_in(module: nn.Module) -> list[fx.GraphModule]:
+def graphs_in(module: nn.Module) -> list[Any]:
     return [child for child in module.modules() if isinstance(child, fx.GraphModule)]
 
 

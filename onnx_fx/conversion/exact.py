@@ -201,7 +201,8 @@ class _Analysis:
     def _is_inert_arithmetic(self, node: ir.Node | None) -> bool:
         if node is None or node not in self._plain or node.op_type not in _ARITHMETIC:
             return False
-        return node.op_type in _WHOLE or self._smooth.isdisjoint(filter(is_float, node.outputs))
+        floats = [value for value in node.outputs if is_float(value)]
+        return node.op_type in _WHOLE or self._smooth.isdisjoint(floats)
 
     def _take(self, node: ir.Node | None) -> list[ir.Value]:
         """Make the node exact if it may be. Returns the operands that should then be exact too."""

@@ -201,7 +201,8 @@ class _Recogniser:
 
 
 def _conjuncts(condition: ir.Value) -> list[ir.Value]:
-    found, pending = [], [condition]
+    found: list[ir.Value] = []
+    pending = [condition]
     while pending and len(found) + len(pending) < 16:
         value = source(pending.pop())
         node = made_by(value, "And", "Cast")

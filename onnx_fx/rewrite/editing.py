@@ -63,7 +63,7 @@ class Writer:
         name = f"constant_{len(self._graph.initializers)}"
         while name in self._graph.initializers:
             name += "_"
-        value = ir.val(name, dtype, ir.Shape(tensor.shape), const_value=tensor)
+        value = ir.val(name, dtype, ir.Shape(np.shape(data)), const_value=tensor)
         self._graph.register_initializer(value)
         return value
 
@@ -117,7 +117,7 @@ def readers(value: ir.Value) -> list[ir.Node | None]:
 def upstream(
     values: Sequence[ir.Value | None], within: Callable[[ir.Value], bool]
 ) -> set[ir.Value]:
-    """These values and all that they are computed from, not looking behind those outside `within`."""
+    """These values and all that they come from, not looking behind those outside `within`."""
     found: set[ir.Value] = set()
     seen: set[ir.Node] = set()
     pending = list(values)
@@ -194,7 +194,7 @@ class LoopEditor:
         return self.node.outputs[-1]
 
     def remove(self, carried: set[int], collected: set[int]) -> None:
-        """Remove outputs by position: carried values, which nothing else may need, and collected ones."""
+        """Remove carried and collected outputs by position. Nothing else may need them."""
         node, body, gone = self.node, self.body, carried | collected
         inputs = [v for i, v in enumerate(node.inputs, -self._first_input) if i not in carried]
         body.outputs[:] = [

@@ -1,10 +1,15 @@
 """Passes that spare sequences their copies, or do without them."""
 
+from collections import Counter
+
 import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.rewrite.editing import Carried, Writer, loops, made_by, readers, replace, source
+
+_LOOKING = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
+Order = dict[ir.Node | None, int]
 
 
 def _appended_row(carried: Carried) -> ir.Value | None:
@@ -34,87 +39,64 @@ def collect_appends(graph: ir.Graph) -> None:
             replace(carried.final, rows)
 
 
-def _last_reader(value: ir.Value, node: ir.Node, order: dict[ir.Node, int]) -> bool:
-    """Whether nothing can see the list in `value` after `node` has run."""
-    return all(
-        reader is node
-        or (
-            is_standard(reader, "SequenceAt", "SequenceLength", "ConcatFromSequence")
-            and order.get(reader, len(order)) < order[node]
-        )  # type: ignore[arg-type]
+def _takers(value: ir.Value, before: ir.Node | None, order: Order) -> list[ir.Node | None]:
+    """The readers of a list, less those that only look at it, and do so before this node."""
+    end = len(order) if before is None else order[before]
+    return [
+        reader
         for reader in readers(value)
-    )
-
-
-def _inserts(value: ir.Value, order: dict[ir.Node, int]) -> list[ir.Node] | None:
-    """The nodes that alone turn a list into a graph's output, if they are all inserts."""
-    takers = [
-        r
-        for r in readers(value)
-        if not is_standard(r, "SequenceAt", "SequenceLength", "ConcatFromSequence")
+        if not (is_standard(reader, *_LOOKING) and order.get(reader, len(order)) < end)
     ]
-    if takers == [None]:
-        return []
-    if (
-        len(takers) == 1
-        and (insert := takers[0]) in order
-        and is_standard(insert, "SequenceInsert")
-    ):
-        assert insert is not None
-        rest = _inserts(insert.outputs[0], order) if _last_reader(value, insert, order) else None
-        return None if rest is None else [insert, *rest]
-    return None
 
 
-def _branch_inserts(carried: Carried, order: dict[ir.Node, int]) -> list[ir.Node] | None:
+def _chained_inserts(carried: Carried, order: Order) -> list[ir.Node]:
+    """The inserts that make the next list of the last one, if nothing sees a list after them."""
+    inserts: list[ir.Node] = []
+    value, taker = source(carried.after), None
+    while _takers(value, taker, order) == [taker]:
+        if value is carried.before:
+            return inserts
+        taker = made_by(value, "SequenceInsert")
+        if taker is None or taker not in order or taker.inputs[0] is None:
+            break
+        inserts.append(taker)
+        value = source(taker.inputs[0])
+    return []
+
+
+def _branch_inserts(carried: Carried, order: Order) -> list[ir.Node]:
     """The same for `if keep: rows.append(x)`."""
-    choice = made_by(carried.after, "If")
-    if choice not in order or choice is None or readers(source(carried.after)) != [None]:
-        return None
-    index = source(carried.after).index()
-    ends = {body: source(body.outputs[index]) for _, body in graphs.bodies(choice)}  # type: ignore[index]
-    # An insert outside its branch runs even if the If then chooses the old list.
-    inserts = [
-        node
-        for body, end in ends.items()
-        if (node := made_by(end, "SequenceInsert")) and node.graph is body
-    ]
-    if any(
-        source(node.inputs[0]) is not carried.before or readers(node.outputs[0]) != [None]
-        for node in inserts
-    ):  # type: ignore[arg-type]
-        return None
-    passing = sum(end is carried.before for end in ends.values())
-    others = [r for r in readers(carried.before) if r not in inserts]
-    early = [
-        r
-        for r in others
-        if is_standard(r, "SequenceAt", "SequenceLength")
-        and order.get(r, len(order)) < order[choice]
-    ]  # type: ignore[arg-type]
-    return inserts if passing + len(inserts) == 2 and len(others) == passing + len(early) else None
+    after, choice = source(carried.after), made_by(carried.after, "If")
+    if choice is None or choice not in order or readers(after) != [None]:
+        return []
+    # For each branch its insert, or None where it hands the list on.
+    takers: list[ir.Node | None] = []
+    for _, branch in graphs.bodies(choice):
+        end = source(branch.outputs[choice.outputs.index(after)])
+        insert = made_by(end, "SequenceInsert")
+        # An insert outside its branch runs even if the If then chooses the old list.
+        is_own = insert is not None and insert.graph is branch and readers(end) == [None]
+        if end is not carried.before and not is_own:
+            return []
+        takers.append(insert)
+    if Counter(_takers(carried.before, choice, order)) != Counter(takers):
+        return []
+    return [insert for insert in takers if insert is not None]
 
 
 def insert_in_place(graph: ir.Graph) -> None:
     """A loop that reads the sequence it grows takes one copy of it, not one for each step."""
     for loop in loops(graph, "Loop"):
-        order = {node: position for position, node in enumerate(loop.body)}
+        order: Order = {node: position for position, node in enumerate(loop.body)}
         for position, carried in enumerate(loop.carried, 2):
-            if not isinstance(carried.before.type, ir.SequenceType):
+            holds = carried.before.type
+            if not isinstance(holds, ir.SequenceType):
                 continue
-            inserts = _inserts(carried.before, order)
-            if inserts and source(carried.after) is not inserts[-1].outputs[0]:
-                continue
-            inserts = inserts or _branch_inserts(carried, order)
-            if not inserts:
-                continue
-            copy = Writer.before(loop.node).value(
-                "onnx_fx::SequenceCopy", [carried.initial], carried.before.type
-            )
-            loop.node.replace_input_with(position, copy)
+            inserts = _chained_inserts(carried, order) or _branch_inserts(carried, order)
+            if inserts:
+                writer = Writer.before(loop.node)
+                copy = writer.value("onnx_fx::SequenceCopy", [carried.initial], holds)
+                loop.node.replace_input_with(position, copy)
             for node in inserts:
-                node.domain, node.op_type, node.version = (
-                    graphs.INTERNAL,
-                    "SequenceInsertInPlace",
-                    1,
-                )
+                node.domain, node.op_type = graphs.INTERNAL, "SequenceInsertInPlace"
+                node.version = 1

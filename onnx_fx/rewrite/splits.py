@@ -16,13 +16,14 @@ def _is_read_in_full(users: list[ir.Node]) -> bool:
 
 def _slice_as_needed(node: ir.Node, user: ir.Node, size: int) -> ir.Value:
     writer, axis = Writer.before(user), node.attributes.get_int("axis", 0)
+    keepdims = node.attributes.get_int("keepdims", 1)
     data, holds = node.inputs[0], user.outputs[0].type
     if user.op_type == "SequenceLength":
         dims = writer.value("Shape", [data], DataType.INT64)
         length = writer.value("Gather", [dims, writer.constant(axis)], DataType.INT64)
         rounded_up = writer.value("Add", [length, writer.constant(size - 1)], DataType.INT64)
         return writer.value("Div", [rounded_up, writer.constant(size)], DataType.INT64)
-    if size > 1 or node.attributes.get_int("keepdims", 1):
+    if size > 1 or keepdims:
         return writer.value("onnx_fx::Chunk", [data, user.inputs[1]], holds, size=size, axis=axis)
     position = writer.value("Reshape", [user.inputs[1], writer.constant([])], DataType.INT64)
     return writer.value("Gather", [data, position], holds, axis=axis)

@@ -67,8 +67,8 @@ class Loop(nn.Module):
         """Returns the final state, then the rows of each collected output.
 
         `count` limits the trips, if given, and `start` says whether there is a first one. Scanned
-        tensors or lists have `count` rows. `empties` has, for each collected output, its value after
-        zero trips, or None where the rows form a sequence and are not stacked.
+        tensors or lists have `count` rows. `empties` has, for each collected output, its value
+        after zero trips, or None where the rows form a sequence and are not stacked.
         """
         if is_exporting():
             from onnx_fx.compiler.exported.calls import export_control
@@ -89,8 +89,8 @@ class Loop(nn.Module):
 def _run_untraced(compiler: Any, body: Body, args: Values) -> Values:
     """With a compiler, this is between two of its graphs, and the loop still gets kernels."""
     if not compiler:
-        return run_loop(body, *args)
+        return run_loop(body, args)
     from onnx_fx.compiler.traced.calls import is_inductor
 
     with native_if(is_inductor(compiler)):
-        return run_loop(body, *args, stack_sequences=True)
+        return run_loop(body, args, stack_sequences=True)

@@ -67,7 +67,7 @@ class OnnxModule(Generated):
     def recompile(self) -> Any:
         code = super().recompile()
         # Like `forward`, it belongs to the class that fx makes for this one instance.
-        type(self)._forward_to_compile = in_pieces(with_stand_ins(self, self.graph))
+        type(self)._forward_to_compile = in_pieces(with_stand_ins(self, self.graph))  # type: ignore[attr-defined]
         return code
 
     def __prepare_scriptable__(self) -> "OnnxModule":
@@ -111,5 +111,5 @@ class OnnxModule(Generated):
     @not_a_frame
     def _call_forward(self, values: list[Any], is_compiled: bool) -> Any:
         if is_compiled and _may_bypass_forward(self):
-            return self._forward_to_compile(*values)
+            return self._forward_to_compile(*values)  # type: ignore[operator]
         return nn.Module._call_impl(self, *values)

@@ -84,7 +84,8 @@ def test_integer_sums_wrap_as_the_loop_does():
 
 
 _READS_ROWS = """
-    g (float[T, 2] x, int64[T] picks, int64 steps, float limit) => (float total) <float zero = {0}> {
+    g (float[T, 2] x, int64[T] picks, int64 steps, float limit) => (float total)
+    <float zero = {0}> {
       total = Loop(steps, , zero) <body = step (int64 t, bool on, float s) => (bool go, float s2) {
         row = Gather(x, t)  pick = Gather(picks, t)  [the_pick] value = Gather(row, pick)
         half = Tanh(s)  s2 = Add(half, value)  go = %s

@@ -84,7 +84,8 @@ def test_a_growing_state_with_an_exit_on_data_runs_without_python():
 def test_a_failure_in_a_kernel_raises_the_error_of_eager_mode():
     model = parse("""
         g (int64[N] links, int64 start, int64 steps) => (int64 end) {
-          end = Loop(steps, , start) <body = step (int64 t, bool on, int64 at) => (bool go, int64 to) {
+          end = Loop(steps, , start) <body = step (int64 t, bool on, int64 at)
+              => (bool go, int64 to) {
             go = Identity(on)  [follow] to = Gather(links, at)
           }>
         }""")

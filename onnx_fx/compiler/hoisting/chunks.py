@@ -1,6 +1,5 @@
 """Run a schedule, in chunks of steps so that the hoisted work needs bounded memory."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ def _as_tensor(rows: Any) -> Tensor:
 
 
 def _read_rows(read: Read, known: Known, count: int) -> Tensor:
-    rows, first = _as_tensor(known[read.source]), known[read.index]
+    rows, first = _as_tensor(known[read.source]), known[read.position]
     rows = rows.movedim(read.axis, 0) if read.axis else rows
     if read.stride == 1 and first >= 0:
         return rows if (first, count) == (0, rows.size(0)) else rows.narrow(0, first, count)
@@ -34,7 +33,7 @@ def _read_rows(read: Read, known: Known, count: int) -> Tensor:
     return rows.index_select(0, positions % len(rows) if min(first, last) < 0 else positions)
 
 
-def _for_all_rows(part: Part, known: Known, count: int) -> Sequence[Tensor]:
+def _for_all_rows(part: Part, known: Known, count: int) -> list[Any]:
     if part.outputs == part.rows:
         return [known[node] for node in part.rows]
     # `torch.vmap` without its handling of nested arguments, which takes longer than a small batch.
@@ -71,7 +70,7 @@ def _hoist(schedule: Schedule, known: Known, state: Known, count: int) -> None:
     # A state may be set to an invariant, which the core must still get as it is.
     known.update((node, rows) for node, rows in made.items() if schedule.is_batched(node))
     for solved in schedule.solved:
-        state[solved.state] = made.get(solved.update, known.get(solved.update))[-1]
+        state[solved.state] = (made if solved.update in made else known)[solved.update][-1]
 
 
 def run_schedule(

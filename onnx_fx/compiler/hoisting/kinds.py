@@ -11,8 +11,8 @@ from onnx_fx.compiler.purity import module_of
 from onnx_fx.ops import indexing, sequence, sizes
 
 # Operators that `torch.vmap` turns into one call for all rows.
-_BATCHED_FAMILIES = ("activations", "arithmetic", "cast", "linear_algebra", "logic", "reductions")
-_BATCHED_FAMILIES += ("normalisation", "rearranging", "shape", "unary")
+_BATCHED_FAMILIES = {"activations", "arithmetic", "cast", "linear_algebra", "logic", "reductions"}
+_BATCHED_FAMILIES |= {"normalisation", "rearranging", "shape", "unary"}
 _BATCHED = (indexing.gather, indexing.slice_, sequence.at, sequence.split_by, sequence.split_evenly)
 _READS = (sizes.read_bool, sizes.read_float, sizes.read_floats, sizes.read_int, sizes.read_ints)
 
@@ -24,11 +24,11 @@ class Kind(IntEnum):
 
 
 class Read(NamedTuple):
-    """`source.select(axis, index)`, where the index advances by `stride` at each step."""
+    """`source.select(axis, position)`, where the position advances by `stride` at each step."""
 
     source: fx.Node
     axis: int
-    index: fx.Node
+    position: fx.Node
     stride: int
 
 

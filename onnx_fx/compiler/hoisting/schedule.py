@@ -128,7 +128,7 @@ class Schedule:
     def _cut_prelude(self) -> None:
         self.reads = {n: read for n, read in self._kinds.reads.items() if n in self._wanted}
         once = self._wanted & self._invariants - set(self.captured)
-        once.update(node for read in self.reads.values() for node in (read.source, read.index))
+        once.update(node for read in self.reads.values() for node in (read.source, read.position))
         outputs = self._in_order(once)
         module = cut(self._body, [self._step, *self.captured], outputs)
         self.prelude = Part(module, [], self.captured, outputs)

@@ -14,7 +14,7 @@ from onnx_fx.compiler.native import libraries
 
 # inductor_entry_impl(AtenTensorHandle*, AtenTensorHandle*)
 _ENTRY = "_Z19inductor_entry_implPP16AtenTensorOpaqueS1_"
-_TENSORS = ("new_tensor_handle", "delete_tensor_object", "item_bool")
+_TENSORS: tuple[str, ...] = ("new_tensor_handle", "delete_tensor_object", "item_bool")
 _TENSORS += ("scalar_to_tensor_int64", "get_data_ptr")
 CONDITION, LOOSE_ROW = -1, -2
 

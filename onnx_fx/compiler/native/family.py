@@ -104,7 +104,7 @@ class Family:
             # A new thread is free of the caller's modes, and of those that an operator runs under.
             with ThreadPoolExecutor(1) as thread:
                 # A cache that grows starts with 0 or 1 rows, and one kernel should serve them too.
-                options = shape_config.patch(backed_size_oblivious=any(growth[HEAD:]))
+                options = shape_config.patch(backed_size_oblivious=any(growth[HEAD:]))  # type: ignore[attr-defined]
                 thread.submit(options(self._compile), numbers, growth).result()
             self._runs = {}
 

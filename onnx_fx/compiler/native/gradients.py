@@ -17,7 +17,7 @@ class _StateGrows(Exception):
     pass
 
 
-def _recording(step: Step, state_count: int, *args: Any) -> Values:
+def _recording(state_count: int, step: Step, *args: Any) -> Values:
     """The step, with the state that it started from as further rows."""
     return (*step(*args), *args[1 : 1 + state_count])
 
@@ -102,8 +102,10 @@ class DifferentiableRunner:
         may_stop = outputs[0] is not True
         self._core, staged = core, partial(Stager().run, core)
         self.plain = NativeRunner(core.forward, staged, may_stop)
-        recorders = (partial(_recording, step, state_count) for step in (core.forward, staged))
-        self.recording = NativeRunner(*recorders, may_stop)
+        record = partial(_recording, state_count)
+        self.recording = NativeRunner(
+            partial(record, core.forward), partial(record, staged), may_stop
+        )
         self._reverse: dict[Any, NativeRunner] = {}
         # Saving a buffer at every step would take memory that grows with the square of the steps.
         self._can_record = state_count > 0 and not owned

@@ -51,11 +51,12 @@ def formula(expression: Any, positions: dict[sympy.Symbol, int]) -> Formula:
         return operator.itemgetter(positions[expression])
     if expression.is_Number or expression in (sympy.true, sympy.false):
         kind = int if expression.is_Integer else float if expression.is_Number else bool
-        return lambda _, value=kind(expression): value  # type: ignore[misc]
+        value = kind(expression)
+        return lambda _: value
     name = type(expression).__name__
     if name == "Piecewise":
         cases = [[formula(part, positions) for part in case] for case in expression.args]
-        return lambda at: np.select([c(at) for _, c in cases], [value(at) for value, _ in cases])
+        return lambda at: np.select([c(at) for _, c in cases], [then(at) for then, _ in cases])
     if name not in _UNARY and name not in _BINARY:
         raise NotImplementedError(f"a size depends on the data: {expression}")
     parts = [formula(part, positions) for part in expression.args]

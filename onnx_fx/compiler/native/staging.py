@@ -163,4 +163,5 @@ class Stager(BodyRunner):
             return (counter + 1, _scalar(go_on, torch.bool, device), *_fresh(results))
 
         control = _scalar(first, torch.int64, device), _scalar(start, torch.bool, device)
-        return while_loop_op(goes_on, run, (*control, *_fresh(state)), operands.flat)[2:]
+        values: Any = (*control, *_fresh(state)), operands.flat
+        return while_loop_op(goes_on, run, *values)[2:]

@@ -16,6 +16,7 @@ from onnx_fx.compiler.native.decompositions import decompositions
 from onnx_fx.compiler.native.driver import CONDITION, LOOSE_ROW
 from onnx_fx.compiler.native.staging import NotStaged
 from onnx_fx.compiler.packing import unpack
+from onnx_fx.compiler.purity import graphs_in
 from onnx_fx.compiler.steps import Step
 
 aten = torch.ops.aten
@@ -144,7 +145,7 @@ class Trace:
             graph.erase_node(parameters[0])
             del self.examples[0], self.inputs[0]
         graph.set_codegen(fx.graph.CodeGen())
-        for module in self.module.modules():
+        for module in graphs_in(self.module):
             for node in module.graph.nodes:
                 node.meta.clear()  # or the compiler takes the symbols for constants
         self.module.recompile()

@@ -41,7 +41,7 @@ class Site:
                 if self._plan is None:
                     signature = Signature(len(state), len(scanned), count is not None)
                     self._plan = plan_for(self._bodies[0], signature)
-                results = run_loop(self._bodies[0], *args, stack_sequences=True, plan=self._plan)
+                results = run_loop(self._bodies[0], args, stack_sequences=True, plan=self._plan)
             else:
                 results = self._bodies[not args[0]](*args[1])
         return [
@@ -55,7 +55,7 @@ class Site:
         # No row shows the shape that was promised for them.
         env = ShapeEnv()
         with FakeTensorMode(shape_env=env, static_shapes=True) as mode:
-            fakes = [mode.from_tensor(tensor.detach()) for tensor in tensors]
+            fakes: list[Tensor] = [mode.from_tensor(tensor.detach()) for tensor in tensors]
             like = self.shapes(env, fakes, numbers)[position]
         return torch.empty([0, *like.shape[1:]], dtype=like.dtype, device=like.device)
 
