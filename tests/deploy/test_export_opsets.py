@@ -15,6 +15,7 @@ SCALES = np.array([1, 1, 1.5, 2.6], np.float32)
 NOTHING = np.zeros(0, np.float32)
 BOXES = [np.array([[0.5, 0.5, 3, 2.5]], np.float32), np.array([1])]
 NODES = [
+    ("Not", [X > 0], 1, {}),
     ("Softmax", [X], 11, {}),
     ("LogSoftmax", [X], 9, {"axis": 2}),
     ("Hardmax", [X], 11, {"axis": -2}),

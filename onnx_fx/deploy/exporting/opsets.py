@@ -133,6 +133,11 @@ def _schema(node: ir.Node, version: int) -> onnx.defs.OpSchema | None:
     return None
 
 
+def _has_changed(node: ir.Node, old: int, new: int) -> bool:
+    before, after = _schema(node, old), _schema(node, new)
+    return before is None or after is None or before.since_version != after.since_version
+
+
 def _attributes_to_inputs(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
     names = [parameter.name for parameter in schema.inputs]
     for name in [name for name in node.attributes if name not in schema.attributes]:
@@ -178,7 +183,7 @@ def upgrade(model: ir.Model, opsets: dict[str, int]) -> None:
     for node in graphs.all_nodes(model.graph):
         old, new = node.version or imported.get(node.domain), opsets.get(node.domain, 0)
         if old is not None and old < new:
-            if not node.domain and old < _OLDEST:
+            if not node.domain and old < _OLDEST and _has_changed(node, old, _OLDEST):
                 raise _refusal(node)
             _upgrade(node, old, new)
             node.version = None

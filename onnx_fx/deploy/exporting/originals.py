@@ -34,7 +34,10 @@ def why_traced(model: OnnxModule) -> str | None:
             return f"{path or 'forward'!r} has a hook or was replaced"
     if not _has_file_dtypes(model):
         return "its dtype was changed"
-    return structure.difference(model._origin["structure"], structure.describe(model))  # type: ignore[index, arg-type]
+    record = vars(model)["_origin"]
+    if record["model"] is None or record.get("borrowed"):
+        return "it was cut inside a function, or has weights that onnx2torch made"
+    return structure.difference(record["structure"], structure.describe(model))
 
 
 def _with_current_weights(model: OnnxModule, folder: Path) -> ir.Model:

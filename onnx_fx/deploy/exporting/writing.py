@@ -80,7 +80,8 @@ def _commit(model: ir.Model, files: Staging) -> None:
     def move_out(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype.is_string() or tensor.nbytes < SMALLEST_EXTERNAL_BYTES:
             return tensor
-        place = onnx.TensorProto(name=tensor.name, dims=tensor.shape, data_type=tensor.dtype)
+        dims = tensor.shape.numpy()
+        place = onnx.TensorProto(name=tensor.name, dims=dims, data_type=tensor.dtype)
         files.add_external(place, tensor.nbytes, [tensor.tobytes()])
         return ir.serde.TensorProtoTensor(place)
 
