@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.passes import common
 from torch import nn
 
 from onnx_fx.compiler.purity import is_watched
@@ -63,6 +64,7 @@ def _model(example: Example, originals: Originals) -> ir.Model:
     parts = [trace.model, *originals.graphs.values()]
     for part in parts:
         upgrade(part, newest_opsets(parts))
+    common.CheckerPass(full_check=True)(trace.model)  # some translations get types wrong
     joiner = Joiner(piece, trace)
     inputs = names.input_names(piece, trace, joiner)
     outputs = names.output_names(piece, trace, joiner, inputs)
