@@ -54,7 +54,8 @@ def test_eager(name):
     _check(onnx_fx.load(real_models.path(name)), name)
 
 
-def test_kokoro_given_the_spectrum_whose_phase_it_takes():
+@pytest.mark.parametrize("backend", [None, "eager"])
+def test_kokoro_given_the_spectrum_whose_phase_it_takes(backend):
     model = onnx.load(real_models.path("kokoro"))
     graph = model.graph
     names = [*KOKORO_FEATURES, KOKORO_SPECTRUM]
@@ -66,6 +67,9 @@ def test_kokoro_given_the_spectrum_whose_phase_it_takes():
     graph.output.pop()
     graph.input.append(onnx.helper.make_tensor_value_info(KOKORO_SPECTRUM, 1, [None] * 4))
     module = onnx_fx.load(model)
+    if backend:
+        torch.compiler.reset()
+        module = torch.compile(module, backend=backend)
     for given, (*expected, spectrum) in zip(feeds, results):
         actual = run_module(module, [*given.values(), spectrum])
         assert_same(actual[1:], expected[1:], rtol=1e-3, atol=1e-3)

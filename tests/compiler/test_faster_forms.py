@@ -101,6 +101,10 @@ def test_convolution_with_few_channels(channels, kernel, options):
         _assert_close(convolutions.with_parts_as_channels(layer, x), layer(x))
 
 
+def test_an_image_smaller_than_the_kernel_is_left_to_torch():
+    assert convolutions.with_parts_as_channels(nn.Conv2d(3, 1, 5), torch.randn(1, 3, 9, 4)) is None
+
+
 @needs_onednn
 def test_pointwise_convolution():
     layer, x = nn.Conv2d(5, 16, 1), torch.randn(2, 5, 4, 6)

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from onnx_fx.compiler import products
 from onnx_fx.compiler.feed_forward import dense
+from onnx_fx.ops.sliding import spans
 from onnx_fx.ops.tracing import certainly
 
 # With AVX-512, oneDNN computes this many output channels in the time of one.
@@ -69,10 +70,17 @@ def with_parts_as_channels(layer: nn.Conv2d, x: Tensor) -> Tensor | None:
     weight, stride, dilation = layer.weight, layer.stride, layer.dilation
     shape, stride, dilation = [_fixed(sizes) for sizes in (weight.shape, stride, dilation)]
     parts = _parts(shape[0], shape[2:], stride, dilation)
-    if parts is None:
+    reach = spans(list(shape[2:]), list(dilation))
+    padding = _fixed(layer.padding)  # type: ignore[arg-type]
+    # An image that is smaller than the kernel is for torch to report.
+    if (
+        parts is None
+        or x.size(2) + 2 * padding[0] < reach[0]
+        or x.size(3) + 2 * padding[1] < reach[1]
+    ):
         return None
     filters = _parted(_parted(weight, 2, parts[0]), 3, parts[1])
-    y = torch.conv2d(x, filters, None, stride, layer.padding, dilation)
+    y = torch.conv2d(x, filters, None, stride, padding, dilation)
     y = _summed(y, 3, parts[1], stride[1], dilation[1])
     y = _summed(y, 2, parts[0], stride[0], dilation[0])
     return y if layer.bias is None else y + layer.bias[:, None, None]
