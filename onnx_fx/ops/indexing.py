@@ -13,7 +13,7 @@ from onnx_fx.ops.sizes import read_int, vector_tensor
 def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     axis = from_first(axis, data.dim())
     # Indexing, unlike `index_select`, accepts negative indices. Python would read a 0-d index.
-    flat = indices.reshape(-1)
+    flat = indices.reshape(-1).long()  # Exported, int32 indices would make an invalid GatherND.
     picked = data[flat] if axis == 0 else data.movedim(axis, 0)[flat].movedim(0, axis)
     dims = list(data.shape)
     return picked.reshape(dims[:axis] + list(indices.shape) + dims[axis + 1 :])
