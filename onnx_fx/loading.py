@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from onnx_fx import origin
 from onnx_fx.conversion import borrowed
 from onnx_fx.conversion.audit import audit
 from onnx_fx.conversion.graph import to_module
-from onnx_fx.deploy import origin
 from onnx_fx.layers import build_tree
 from onnx_fx.read import read
 from onnx_fx.read.source import Source, describe

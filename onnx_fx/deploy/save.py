@@ -12,11 +12,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from onnx_fx import dtypes
-from onnx_fx.deploy import origin, structure
+from onnx_fx import dtypes, origin
 from onnx_fx.deploy.files import staging
 from onnx_fx.errors import InputError, UnsupportedError
 from onnx_fx.layers.layout import Layout
+from onnx_fx.origin import structure
 from onnx_fx.read.limits import MAX_FILE_BYTES
 from onnx_fx.read.protos import messages
 

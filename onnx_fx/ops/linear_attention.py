@@ -11,7 +11,7 @@ from onnx_fx.ops.attention import share_heads
 from onnx_fx.ops.convolution import conv
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, ignores, op
-from onnx_fx.ops.tracing import certainly
+from onnx_fx.ops.tracing import certainly, is_exporting
 
 
 def _step(options: str, state: Tensor, token: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -105,7 +105,7 @@ def linear_attention(
 def _run(options: str, tensors: list[Tensor]) -> list[Tensor]:
     if not torch.jit.is_scripting():
         several = not certainly(tensors[1].size(1) <= 1)
-        if several and torch.compiler.is_exporting():
+        if several and is_exporting():
             return _recur_scanned(options, tensors)
         if several and opaque.is_needed():
             return _recur_opaquely(options, tensors, None)

@@ -31,7 +31,7 @@ def is_needed() -> bool:
 @torch.jit.unused
 def is_writing_onnx() -> bool:
     """Whether `torch.onnx.export` is tracing, which can take an ONNX node as it is."""
-    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    return is_exporting() and torch.onnx.is_in_onnx_export()
 
 
 def unknown_size(x: Tensor) -> int:

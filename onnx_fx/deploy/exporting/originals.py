@@ -11,10 +11,10 @@ from torch import nn
 
 from onnx_fx import dtypes
 from onnx_fx.compiler.purity import is_watched
-from onnx_fx.deploy import structure
 from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error
+from onnx_fx.origin import structure
 from onnx_fx.read.external import attach_external_data
 from onnx_fx.read.protos import to_ir
 from onnx_fx.runtime.module import OnnxModule

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnx_fx.ops import opaque
-from onnx_fx.ops.tracing import certainly
+from onnx_fx.ops.tracing import certainly, is_exporting
 
 # The name, alpha and beta of an activation.
 Activation = tuple[str, float, float]
@@ -117,7 +117,7 @@ def _all_steps(
     ended: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if torch.compiler.is_exporting() and not certainly(projected.size(0) <= 1):
+        if is_exporting() and not certainly(projected.size(0) <= 1):
             return _all_steps_scanned(cell, weights, projected, h, c, ended)
     rows: list[Tensor] = []
     for step, row in enumerate(projected.unbind(0)):

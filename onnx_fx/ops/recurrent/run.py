@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from onnx_fx.ops import opaque
 from onnx_fx.ops.recurrent import native, onnx_layout
 from onnx_fx.ops.recurrent.cells import Options, run_direction
-from onnx_fx.ops.tracing import certainly
+from onnx_fx.ops.tracing import certainly, is_exporting
 
 
 def default_activations(kind: str) -> list[str]:
@@ -91,7 +91,7 @@ def _run(
     if not torch.jit.is_scripting():
         # A compiler fuses the cell of a single step. In an export the kernels would fix the length.
         fused = fused and not opaque.is_needed()
-        fused = fused and not (torch.compiler.is_exporting() and not has_static_value(x.size(0)))
+        fused = fused and not (is_exporting() and not has_static_value(x.size(0)))
     if lengths is not None:
         _check_lengths(lengths, x.size(0))
         fused = fused and _all_full(lengths, x.size(0))
@@ -133,7 +133,7 @@ def _check_lengths(lengths: Tensor, steps: int) -> None:
 def _all_full(lengths: Tensor, steps: int) -> bool:
     """Whether no sequence is padded. False where a trace would record the answer for good."""
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() or lengths.is_meta:
+        if is_exporting() or torch.jit.is_tracing() or lengths.is_meta:
             return False
     return bool((lengths == steps).all())
 

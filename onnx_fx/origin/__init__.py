@@ -21,8 +21,8 @@ import onnx_ir as ir
 from torch import nn
 
 from onnx_fx import graphs
-from onnx_fx.deploy import structure
 from onnx_fx.layers.layout import Layout
+from onnx_fx.origin import structure
 from onnx_fx.read import to_proto
 from onnx_fx.read.external import replace_tensors, stored_tensors
 
