@@ -65,7 +65,7 @@ def _until_done(body: Any, count: Any, start: Any, state: Values, *inputs: Value
             go_on, state, _ = _step(body, given[0], given[2:end], *inner)
         return (given[0] + 1, scalar(go_on, torch.bool), *state)
 
-    carried = (scalar(0, torch.int64), scalar(start, torch.bool), *map(fresh, state))
+    carried: Any = (scalar(0, torch.int64), scalar(start, torch.bool), *map(fresh, state))
     trips, _, *final = while_loop_op(goes_on, run, carried, operands.flat)
     return (trips, *final)
 

@@ -97,7 +97,9 @@ class Operands:
         """A size that a body found, computed from the operands' sizes. None if it cannot be."""
         if not _is_symbolic(size):
             return int(size)
-        sizes = [n for x in self.flat for n in (x.shape if isinstance(x, Tensor) else [x])]
+        sizes: list[Any] = [
+            n for x in self.flat for n in (x.shape if isinstance(x, Tensor) else [x])
+        ]
         known = {n.node.expr: n for n in sizes if _is_symbolic(n)}
         expression = size.node.expr
         if expression in known:

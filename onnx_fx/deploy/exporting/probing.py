@@ -51,7 +51,10 @@ def _agree(actual: Any, expected: Any, is_random: bool) -> bool:
         [x for x in pytree.tree_leaves(side) if isinstance(x, Tensor)]
         for side in (actual, expected)
     ]
-    return len(sides[0]) == len(sides[1]) and all(_is_close(*x, is_random) for x in zip(*sides))
+    ours, theirs = sides
+    return len(ours) == len(theirs) and all(
+        _is_close(a, b, is_random) for a, b in zip(ours, theirs)
+    )
 
 
 def _is_random(piece: Piece) -> bool:

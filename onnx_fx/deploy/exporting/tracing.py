@@ -71,13 +71,9 @@ def _translated(program: torch.export.ExportedProgram) -> ir.Model:
     # Unlike `torch.onnx.export`, this can leave out the change of opset, which fails on nested
     # bodies. The optimiser takes minutes on large graphs, and relies on sizes that were assumed.
     model = _core.export(program, registry=_translations(), optimize=False, verbose=False).model
-    newest = max(
-        [
-            TORCH_OPSET,
-            *(part.opset_imports.get("", 0) for part in (model, *model.functions.values())),
-        ]
-    )
-    for part in (model, *model.functions.values()):
+    parts: list[ir.Model | ir.Function] = [model, *model.functions.values()]
+    newest = max(TORCH_OPSET, *(part.opset_imports.get("", 0) for part in parts))
+    for part in parts:
         part.opset_imports.update({"": newest} | {f.domain: 1 for f in model.functions.values()})
     for step in (
         common.InlinePass(),
@@ -112,7 +108,7 @@ class Trace:
         self.model = _translated(program)
         self.names: dict[str, str] = {}
         self._owners: dict[str, OnnxModule] = {}
-        declared = {}
+        declared: dict[Any, Any] = {}
         for size, model, label in passage.labels:
             if isinstance(size, torch.SymInt) and not (isinstance(label, int) and label > 0):
                 name = self._name(model, label)

@@ -46,7 +46,7 @@ class _WholeTensor(_Whole, Tensor):  # type: ignore[misc]
         next(filter(is_whole, pytree.tree_leaves((args, kwargs), is_whole)))._refuse()
 
 
-pytree.register_pytree_node(_WholeObject, _Whole._refuse, _Whole._refuse)
+pytree.register_pytree_node(_WholeObject, _Whole._refuse, _Whole._refuse)  # type: ignore[arg-type]
 
 
 def is_whole(value: Any) -> bool:
