@@ -185,6 +185,7 @@ def main():
         return
     torch.set_num_threads(1)
     gc.freeze()  # or each collection goes through all of torch
+    gc.set_threshold(20_000)
     warnings.filterwarnings("ignore", ".*torch.jit.script")
     counts = collections.Counter()
     for seed in options.seeds or range(options.first_seed, options.first_seed + options.count):
