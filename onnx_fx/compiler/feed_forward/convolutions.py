@@ -23,7 +23,7 @@ Parts = tuple[int, tuple[int, ...]]
 
 
 def _fixed(sizes: Sequence[int]) -> tuple[int, ...]:
-    return tuple([guard_scalar(size) for size in sizes])  # noqa: C409 (dynamo traces this)
+    return tuple([int(guard_scalar(size)) for size in sizes])  # noqa: C409 (dynamo traces this)
 
 
 def _ways_to_part(size: int, stride: int, dilation: int) -> list[Parts]:
