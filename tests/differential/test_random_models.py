@@ -7,7 +7,7 @@ from tests.support.differential import ROADS, Trial
 from tests.support.random_models import random_model
 
 _QUICK = {
-    "eager": range(120),
+    "eager": [*range(120), 2972, 7753],
     "saved": range(30),
     "hoisted_gradients": range(40),
     "scripted": range(8),

@@ -16,6 +16,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -47,6 +48,14 @@ def _run_as_written(data, feeds):
     return [session.run(None, dict(zip(names, inputs))) for inputs in feeds]
 
 
+def _with_known_sizes(expected, result):
+    """After zero trips onnxruntime gives 0 for a row's sizes that it could not infer."""
+    if not isinstance(expected, np.ndarray) or expected.shape[:1] != (0,):
+        return expected
+    sizes = zip(expected.shape[1:], result.shape[1:], strict=True)
+    return expected.reshape([0, *(theirs or ours for theirs, ours in sizes)])
+
+
 class Trial:
     def __init__(self, seed):
         self.seed = seed
@@ -65,7 +74,9 @@ class Trial:
             given = to_torch(inputs)
             originals = tree_map_only(torch.Tensor, torch.clone, given)
             with torch.no_grad():
-                assert_same(as_outputs(run(*given)), expected)
+                results = as_outputs(run(*given))
+            assert len(results) == len(expected)
+            assert_same(results, list(map(_with_known_sizes, expected, results)))
             assert_same(given, originals, rtol=0, atol=0)
 
 
