@@ -8,6 +8,7 @@ from onnx_fx.ops import opaque
 from onnx_fx.ops.carriers import is_wide_unsigned, ordered, precise, restored, unordered
 from onnx_fx.ops.guards import known
 from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.tracing import is_exporting
 
 op("Relu")(torch.relu)
 op("Sigmoid")(torch.sigmoid)
@@ -149,8 +150,10 @@ def kept_from_fusing(probabilities: Tensor) -> Tensor:
     Its patterns overlook the axes of permutations and of the softmax. With keys permuted in one
     step, as exporters write them, it then fails, or computes something else.
     """
-    if not torch.jit.is_scripting() and opaque.is_needed():
-        return probabilities.clamp(min=0)
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
+        # An exported program may yet go through AOTInductor.
+        if opaque.is_needed() or (is_exporting() and not opaque.is_writing_onnx()):
+            return probabilities.clamp(min=0)
     return probabilities
 
 
