@@ -1,9 +1,8 @@
 """The kernels of one step for one set of types: which to run when, and when to compile another."""
 
-import threading
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.fx.experimental import _config as shape_config
 
 from onnx_fx.compiler.native.arguments import CAPACITY, HEAD, SLOT, STEP, Types, split_numbers
 from onnx_fx.compiler.native.driver import Program
+from onnx_fx.compiler.native.isolation import compile_apart
 from onnx_fx.compiler.native.kernel import Kernel, RowType
 from onnx_fx.compiler.native.staging import NotStaged
 from onnx_fx.compiler.native.tracing import Trace
@@ -20,8 +20,6 @@ from onnx_fx.compiler.steps import Step
 MAX_KERNELS = 8
 MAX_FAILED_TRACES = 3
 _MAX_REMEMBERED_RUNS = 256
-# Tracing and inductor change global state while they work.
-_COMPILING = threading.Lock()
 
 
 class Run(NamedTuple):
@@ -93,20 +91,19 @@ class Family:
 
     def extend(self, numbers: tuple[int, ...], growth: tuple[int, ...]) -> None:
         """Compile a kernel for the step with these numbers, unless there is one."""
-        with _COMPILING:
-            if self.is_closed or any(kernel.covers(numbers, 1)[0] for kernel in self._kernels):
-                return
-            if any(by and size < 2 for size, by in zip(numbers[HEAD:], growth[HEAD:])):
-                return
-            self._first_seen = self._first_seen or numbers
-            pairs = enumerate(zip(numbers, self._first_seen))
-            self._varying |= {i for i, (now, then) in pairs if now != then or growth[i]}
-            # A new thread is free of the caller's modes, and of those that an operator runs under.
-            with ThreadPoolExecutor(1) as thread:
-                # A cache that grows starts with 0 or 1 rows, and one kernel should serve them too.
-                options = shape_config.patch(backed_size_oblivious=any(growth[HEAD:]))  # type: ignore[attr-defined]
-                thread.submit(options(self._compile), numbers, growth).result()
-            self._runs = {}
+        if not self.is_closed and all(n > 1 for n, by in zip(numbers[HEAD:], growth[HEAD:]) if by):
+            compile_apart(partial(self._extend, numbers, growth))
+
+    def _extend(self, numbers: tuple[int, ...], growth: tuple[int, ...]) -> None:
+        if self.is_closed or any(kernel.covers(numbers, 1)[0] for kernel in self._kernels):
+            return
+        self._first_seen = self._first_seen or numbers
+        pairs = enumerate(zip(numbers, self._first_seen))
+        self._varying |= {i for i, (now, then) in pairs if now != then or growth[i]}
+        # A cache that grows starts with 0 or 1 rows, and one kernel should serve those too.
+        with shape_config.patch(backed_size_oblivious=any(growth[HEAD:])):  # type: ignore[attr-defined]
+            self._compile(numbers, growth)
+        self._runs = {}
 
     def _compile(self, numbers: tuple[int, ...], growth: tuple[int, ...]) -> None:
         try:
