@@ -37,7 +37,10 @@ class If(nn.Module):
             from onnx_fx.compiler.traced.calls import trace_branch
 
             return trace_branch([self.then_branch, self.else_branch], condition, captured)
-        return self.then_branch(*captured) if condition else self.else_branch(*captured)
+        results = self.then_branch(*captured) if condition else self.else_branch(*captured)
+        if not torch.compiler.is_dynamo_compiling() and get_eval_frame_callback():
+            return _without_views(results)
+        return results
 
     def _slow_forward(self, *args: Any) -> Values:
         raise refusal("branch")
@@ -86,6 +89,15 @@ class Loop(nn.Module):
 
 
 @eager_frame
+def _without_views(results: Values) -> Values:
+    """Dynamo fails on a graph that takes both a tensor with gradients and a view of it."""
+    return tuple(
+        x.clone() if isinstance(x, Tensor) and x.requires_grad and x._is_view() else x
+        for x in results
+    )
+
+
+@eager_frame
 def _run_untraced(compiler: Any, body: Body, args: Values) -> Values:
     """With a compiler, this is between two of its graphs, and the loop still gets kernels."""
     if not compiler:
@@ -93,4 +105,4 @@ def _run_untraced(compiler: Any, body: Body, args: Values) -> Values:
     from onnx_fx.compiler.traced.calls import is_inductor
 
     with native_if(is_inductor(compiler)):
-        return run_loop(body, args, stack_sequences=True)
+        return _without_views(run_loop(body, args, stack_sequences=True))

@@ -1,5 +1,7 @@
 """Operators without a definition run by their function bodies, and new versions are noticed."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -17,6 +19,8 @@ X = np.linspace(-3, 3, 24, dtype=np.float32).reshape(2, 3, 4)
 
 @pytest.fixture
 def forget(monkeypatch):
+    # Another test may have imported onnx2torch, whose converters would then serve.
+    monkeypatch.delitem(sys.modules, "onnx2torch.node_converters.registry", raising=False)
     return lambda *names: [monkeypatch.delitem(registry.BUILT_IN, ("", name)) for name in names]
 
 
