@@ -90,11 +90,10 @@ class Loop(nn.Module):
 
 @eager_frame
 def _without_views(results: Values) -> Values:
-    """Dynamo fails on a graph that takes both a tensor with gradients and a view of it."""
-    return tuple(
-        x.clone() if isinstance(x, Tensor) and x.requires_grad and x._is_view() else x
-        for x in results
-    )
+    """With gradients, dynamo can fail on a graph that takes both a tensor and a view of it."""
+    if not torch.is_grad_enabled():
+        return results
+    return tuple(x.clone() if isinstance(x, Tensor) and x._is_view() else x for x in results)
 
 
 @eager_frame

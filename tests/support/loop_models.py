@@ -173,8 +173,9 @@ _EXPORTED_INPUTS = {
     "dynamo_scan_linear_attention": lambda n: [floats(n, 2, 8), floats(2, 8, 8)],
     "dynamo_while_sinkhorn": lambda n: [12 * floats(4, 5, 5).clip(-2, 2), np.array(n)],
     "onnxscript_function_loops": lambda n: [
-        np.diag(np.linspace(1.5, 1.49, 6, dtype=np.float32)),
-        floats(6),
+        # Power iteration drifts from one eigenvector to the next, and so does not settle early.
+        np.diag(1.02 ** np.arange(7, dtype=np.float32)),
+        np.exp(-np.square(np.arange(7, dtype=np.float32))),
         np.array(n),
     ],
     "tf2onnx_custom_cell_rnn": lambda n: [floats(2, n, 6)],
