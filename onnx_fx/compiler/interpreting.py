@@ -8,9 +8,6 @@ from torch import fx
 from onnx_fx.compiler.steps import Values
 from onnx_fx.ops import shape
 
-# The built-in ones would compare, and so fix which of two sizes is the larger.
-_SYMBOLIC = {min: torch.sym_min, max: torch.sym_max}
-
 
 class _Interpreter(fx.Interpreter):
     def __init__(self, body: fx.GraphModule, owner: "BodyRunner") -> None:
@@ -22,7 +19,7 @@ class _Interpreter(fx.Interpreter):
         if target is shape.squeeze and not any((*args[1:], *kwargs.values())):
             # Comparing adds a guard, where `squeeze` may assume that a symbol is not 1.
             return args[0].reshape([size for size in args[0].shape if size != 1])
-        return _SYMBOLIC.get(target, target)(*args, **kwargs)
+        return self._owner.stand_ins.get(target, target)(*args, **kwargs)
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Values:
         child = self.fetch_attr(target)
@@ -32,6 +29,9 @@ class _Interpreter(fx.Interpreter):
 
 
 class BodyRunner:
+    # The built-in ones would compare, and so fix which of two sizes is the larger.
+    stand_ins: dict[Any, Any] = {min: torch.sym_min, max: torch.sym_max}
+
     def run(self, body: fx.GraphModule, *args: Any) -> Values:
         return _Interpreter(body, self).run(*args)
 

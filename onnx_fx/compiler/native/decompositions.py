@@ -10,6 +10,8 @@ from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from onnx_fx.ops import sorting
+
 aten = torch.ops.aten
 
 # With several rows the library reuses what it loads, and wins above this many multiplications.
@@ -20,6 +22,7 @@ MAX_WEIGHTS = 2**12
 _GROUP = 4
 # A sum for each row lets inductor load each weight once for all of them, and fits in registers.
 _MAX_SEPARATE_ROWS = 8
+_MAX_SEARCHES = 8
 
 
 def _is_small(a: Tensor, b: Tensor) -> bool:
@@ -74,6 +77,23 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float)
     y = (x - mean) * scale
     y = y if weight is None else y * weight
     return y if bias is None else y + bias, mean, scale
+
+
+def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The operator, with a few of the largest found one by one and not by the library's sort."""
+    is_few = isinstance(k, int) and 1 < k <= _MAX_SEARCHES and k <= x.size(axis)
+    if not (is_few and largest and x.is_cpu and x.is_floating_point()):
+        return sorting.top_k(x, k, axis, largest)
+    keys = x.detach().movedim(axis, -1)
+    positions, found = torch.arange(keys.size(-1), device=x.device), []
+    free = torch.ones_like(keys, dtype=torch.bool)
+    for _ in range(k):
+        best = torch.where(free, keys, -torch.inf).amax(-1, keepdim=True)
+        is_best = free & ((keys == best) | keys.isnan())
+        found.append(torch.where(is_best, positions, keys.size(-1)).amin(-1, keepdim=True))
+        free = free & (positions != found[-1])
+    indices = torch.cat(found, -1).movedim(-1, axis)
+    return x.gather(axis, indices), indices
 
 
 def decompositions() -> dict[Any, Any]:

@@ -8,10 +8,11 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 
 from onnx_fx.compiler.interpreting import BodyRunner
+from onnx_fx.compiler.native import decompositions
 from onnx_fx.compiler.packing import Packed, unpack
 from onnx_fx.compiler.purity import calls_in, module_of
 from onnx_fx.compiler.steps import Values, stacked, without_trips
-from onnx_fx.ops import arithmetic, scattering, sizes
+from onnx_fx.ops import arithmetic, scattering, sizes, sorting
 
 # A nested loop is unrolled while it adds no more nodes than this.
 MAX_UNROLLED_NODES = 200
@@ -70,6 +71,8 @@ class Stager(BodyRunner):
     """With `differentiable`, control flow on data is refused, as torch's gradients for it are not
     to be trusted, and those of a side that is not taken could be NaN.
     """
+
+    stand_ins = BodyRunner.stand_ins | {sorting.top_k: decompositions.top_k}
 
     def __init__(self, differentiable: bool = False) -> None:
         self._differentiable = differentiable
