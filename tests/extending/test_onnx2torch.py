@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import onnx_fx
-from tests.support.cases import CASES, as_outputs, assert_same, data_sets, model_path, to_torch
+from tests.support.cases import CASES, assert_same, data_sets, model_path, to_torch
 from tests.support.models import parse
 
 try:
@@ -114,4 +114,4 @@ def test_the_results_are_the_same(case, tmp_path):
     path.write_bytes(model_path(case).read_bytes())
     ours, theirs = onnx_fx.convert(path), onnx2torch.convert(path).eval()
     for inputs, _ in data_sets(case):
-        assert_same(*(as_outputs(module(*to_torch(inputs))) for module in (ours, theirs)))
+        assert_same(ours(*to_torch(inputs)), theirs(*to_torch(inputs)))

@@ -44,6 +44,9 @@ def _is_small(a: Tensor, b: Tensor) -> bool:
 def _stored(x: Tensor) -> Tensor:
     """Inductor would otherwise compute an operand again for each use, and one element at a time."""
     x = x.contiguous()
+    if not all(isinstance(stride, int) for stride in x.stride()):
+        # torch 2.11 cannot order symbolic strides.
+        return force_stride_order(x.view(-1), [1]).view(x.shape)
     return force_stride_order(x, x.stride())
 
 
