@@ -17,10 +17,14 @@ from tests.support.node_suite import as_numpy, check_outputs, node_tests
 X = np.linspace(-3, 3, 24, dtype=np.float32).reshape(2, 3, 4)
 
 
+@pytest.fixture(autouse=True)
+def _without_onnx2torch(monkeypatch):
+    """Another test may have imported it, and its converters would then serve."""
+    monkeypatch.delitem(sys.modules, "onnx2torch.node_converters.registry", raising=False)
+
+
 @pytest.fixture
 def forget(monkeypatch):
-    # Another test may have imported onnx2torch, whose converters would then serve.
-    monkeypatch.delitem(sys.modules, "onnx2torch.node_converters.registry", raising=False)
     return lambda *names: [monkeypatch.delitem(registry.BUILT_IN, ("", name)) for name in names]
 
 
