@@ -111,6 +111,7 @@ def test_changed_weights_take_effect_and_threads_do_not_mix():
 _TRAINED = ("torchscript_lstm_cell_loop", "hmm_forward", "skipping_rnn", "causal_pooling")
 _TRAINED += ("torchscript_nested_loops_if", "torchscript_selective_scan", "dynamo_while_sinkhorn")
 _TRAINED += ("tf2onnx_masked_bigru", "torchscript_crf_viterbi", "beam_search", "kalman_filter")
+_TRAINED += ("torchscript_kv_cache_decoder",)
 
 
 @pytest.mark.parametrize("name", _some_slow(_TRAINED, _TRAINED[:1]))

@@ -10,10 +10,11 @@ from torch import Tensor, fx
 from onnx_fx.compiler.native.runner import NativeRunner, is_plain
 from onnx_fx.compiler.native.staging import Stager
 from onnx_fx.compiler.packing import Layout, Packed, unpack
-from onnx_fx.compiler.steps import Outcome, Step, Values, is_uniform, run_steps, stacked
+from onnx_fx.compiler.recomputing import recomputed_gradients
+from onnx_fx.compiler.steps import Outcome, Runner, Step, Values, is_uniform, run_steps, stacked
 
 
-class _StateGrows(Exception):
+class _ShapesVary(Exception):
     pass
 
 
@@ -67,7 +68,7 @@ class _Steps(torch.autograd.Function):
         split = len(rows) - states
         steady = all(x.shape == y.shape for x, y in zip(given, final))
         if not steady or not all(map(is_uniform, rows)):
-            raise _StateGrows
+            raise _ShapesVary
         joined = [stacked(blocks) for blocks in rows]
         ctx.save_for_backward(*joined[split:], *tensors[states:])
         ctx.call = owner, steps.start, counts, packed.layout, packed.numbers
@@ -94,6 +95,44 @@ class _Steps(torch.autograd.Function):
         return (None, None, None, None, *(next(found) if want else None for want in wants))
 
 
+def _flat_call(run: Runner, steps: range, counts: Any, packed: Packed, tensors: Any) -> Values:
+    """Whether the loop stopped, its state, and its stacked rows."""
+    states, inner = counts[0], sum(counts)
+    state = tuple(x.clone() for x in tensors[:states])  # the steps may write to it
+    captured = unpack(packed.layout, tensors[inner:], packed.numbers)
+    final, rows, stopped = run(steps, state, tuple(tensors[states:inner]), captured)
+    if not all(map(is_uniform, rows)):
+        raise _ShapesVary
+    return (stopped, *final, *map(stacked, rows))
+
+
+class _Recomputed(torch.autograd.Function):
+    """For states that cannot be recorded: a native forward pass, and a backward pass in Python."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, owner: Any, steps: range, counts: Any, packed: Packed, *tensors: Tensor
+    ) -> Any:
+        stopped, *results = _flat_call(
+            owner.plain, steps, counts, packed, [x.detach() for x in tensors]
+        )
+        ctx.call = partial(_flat_call, owner.in_python, steps, counts, packed)
+        ctx.save_for_backward(*tensors)
+        ctx.floats = [x.is_floating_point() for x in results]
+        results = [x.clone() for x in results]
+        ctx.mark_non_differentiable(*(x for x in results if not x.is_floating_point()))
+        return (stopped, *results)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, _: None, *grads: Tensor) -> Any:
+        wants, seeds = ctx.needs_input_grad[4:], [g for g, keep in zip(grads, ctx.floats) if keep]
+        found = iter(
+            recomputed_gradients(lambda x: ctx.call(x)[1:], ctx.saved_tensors, wants, seeds)
+        )
+        return (None, None, None, None, *(next(found) if want else None for want in wants))
+
+
 class DifferentiableRunner:
     """Runs a core natively, and with gradients if any input wants them."""
 
@@ -101,6 +140,7 @@ class DifferentiableRunner:
         outputs: Any = core.graph.output_node().args[0]
         may_stop = outputs[0] is not True
         self._core, staged = core, partial(Stager().run, core)
+        self.in_python = partial(run_steps, core.forward)
         self.plain = NativeRunner(core.forward, staged, may_stop)
         record = partial(_recording, state_count)
         self.recording = NativeRunner(
@@ -108,7 +148,9 @@ class DifferentiableRunner:
         )
         self._reverse: dict[Any, NativeRunner] = {}
         # Saving a buffer at every step would take memory that grows with the square of the steps.
-        self._can_record = state_count > 0 and not owned
+        self._ways: list[Any] = (
+            [_Steps, _Recomputed] if state_count and not owned else [_Recomputed]
+        )
 
     def reverse(self, counts: Any, layout: Layout, wants: tuple[bool, ...]) -> NativeRunner:
         key = counts, layout, wants
@@ -126,13 +168,13 @@ class DifferentiableRunner:
         if packed.is_whole and all(map(is_plain, tensors)):
             if not any(tensor.requires_grad for tensor in tensors):
                 return self.plain(steps, state, scanned, captured)
-            if self._can_record:
-                counts = len(state), len(scanned)
+            counts = len(state), len(scanned)
+            for way in self._ways:
                 try:
-                    stopped, *results = _Steps.apply(self, steps, counts, packed, *tensors)
-                except _StateGrows:
-                    self._can_record = False
+                    stopped, *results = way.apply(self, steps, counts, packed, *tensors)
+                except _ShapesVary:
+                    self._ways = [other for other in self._ways if other is not way]
                 else:
                     rows = [[rows] for rows in results[len(state) :]]
                     return Outcome(tuple(results[: len(state)]), rows, stopped)
-        return run_steps(self._core.forward, steps, state, scanned, captured)
+        return self.in_python(steps, state, scanned, captured)

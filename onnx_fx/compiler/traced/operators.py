@@ -1,7 +1,7 @@
 """The operator `onnx_fx::control`, its shapes and its gradients."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
+from onnx_fx.compiler.recomputing import recomputed_gradients
 from onnx_fx.compiler.traced.sites import SITES
 
 
@@ -81,16 +82,9 @@ def _gradients(
     key: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool], grads: list[Tensor]
 ) -> list[Tensor]:
     """Runs the call again, so that a forward pass costs no more with gradients than without."""
-    with _ordinary_dispatch(), torch.enable_grad():
-        given = [tensor.detach().requires_grad_(want) for tensor, want in zip(tensors, wanted)]
-        leaves = [tensor for tensor in given if tensor.requires_grad]
-        floats = [result for result in SITES[key].run(given, numbers) if result.is_floating_point()]
-        pairs = [(result, grad) for result, grad in zip(floats, grads) if result.requires_grad]
-        if not pairs:
-            return [leaf.new_zeros(leaf.shape) for leaf in leaves]
-        ends, seeds = zip(*pairs)
-        found = torch.autograd.grad(ends, leaves, seeds, materialize_grads=True)
-    return _fresh([grad.detach() for grad in found], tensors + grads)
+    with _ordinary_dispatch():
+        run = partial(SITES[key].run, numbers=numbers)
+        return _fresh(recomputed_gradients(run, tensors, wanted, grads), tensors + grads)
 
 
 @_gradients.register_fake
