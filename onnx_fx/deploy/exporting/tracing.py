@@ -115,7 +115,7 @@ class Trace:
                 declared[size.node._expr] = declared.get(size.node._expr) or name
                 if name and not size.node.expr.is_number:
                     self.names.setdefault(str(size.node.expr), name)
-        nodes = [
+        nodes: list[tuple[int, int, Any]] = [
             (tensor, dim, size.node)
             for tensor, shape in enumerate(passage.sizes)
             for dim, size in enumerate(shape)
