@@ -33,17 +33,17 @@ def run_steps(
     sources = [item.unbind(0) if isinstance(item, Tensor) else item for item in scanned]
     inputs: Iterable[Values] = zip(*sources) if sources else repeat(())
     split = len(state) + 1
-    collected = []
-    stopped = False
+    # One flat list, since a tuple for each step would keep the garbage collector busy.
+    collected: list[Any] = []
+    stopped, width = False, 0
     for step, rows in zip(steps, inputs):
         results = body(step, *state, *rows, *captured)
-        state = results[1:split]
-        if len(results) > split:
-            collected.append(results[split:])
+        state, width = results[1:split], len(results) - split
+        collected += results[split:]
         if not results[0]:
             stopped = True
             break
-    return Outcome(state, [[list(rows)] for rows in zip(*collected)], stopped)
+    return Outcome(state, [[collected[column::width]] for column in range(width)], stopped)
 
 
 def without_trips(state: Values, empties: Values) -> Values:
