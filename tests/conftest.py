@@ -1,8 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from onnx_fx.ops import registry
 
+os.environ["ONNX_FX_STRICT"] = "1"
 torch.set_num_threads(1)
 
 
