@@ -10,7 +10,10 @@ from onnx import numpy_helper
 from onnx_fx import dtypes
 
 ROOT = Path(__file__).parents[1] / "cases"
-CASES = sorted(path.parent.relative_to(ROOT).as_posix() for path in ROOT.glob("*/*/model.onnx"))
+_ALL = sorted(path.parent.relative_to(ROOT).as_posix() for path in ROOT.glob("*/*/model.onnx"))
+# Files that bend the specification, which ONNX's checker and shape inference may refuse.
+UNTIDY = [case for case in _ALL if case.startswith("untidy/")]
+CASES = [case for case in _ALL if case not in UNTIDY]
 
 
 def model_path(case):
@@ -82,7 +85,7 @@ def assert_same(actual, expected, rtol=1e-3, atol=1e-4):
             np.testing.assert_array_equal(actual, expected)
 
 
-def check_case(run, case):
+def check_case(run, case, **tolerance):
     """`run` is a loaded, compiled or scripted module."""
     for inputs, expected in data_sets(case):
-        assert_same(as_outputs(run(*to_torch(inputs))), expected)
+        assert_same(as_outputs(run(*to_torch(inputs))), expected, **tolerance)

@@ -1,0 +1,42 @@
+"""The bundled files that bend the specification give onnxruntime's outputs in every mode."""
+
+import pytest
+import torch
+
+import onnx_fx
+from tests.support.cases import ROOT, UNTIDY, check_case, model_path
+from tests.support.modes import compile_whole
+
+WITH_STRINGS = {"untidy/microsoft_murmur_hash3"}
+
+
+def _param(case):
+    """A file `PENDING` in a case's folder says why the case fails."""
+    pending = ROOT / case / "PENDING"
+    marks = [pytest.mark.xfail(reason=pending.read_text())] if pending.exists() else []
+    return pytest.param(case, marks=marks)
+
+
+def _check(run, case):
+    tolerance = {"rtol": 1e-2, "atol": 1e-2} if "float16" in case else {}
+    with torch.no_grad():
+        check_case(run, case, **tolerance)
+
+
+@pytest.mark.parametrize("case", map(_param, UNTIDY))
+def test_eager_compiled_and_saved(case, tmp_path):
+    module = onnx_fx.load(model_path(case))
+    _check(module, case)
+    if case in WITH_STRINGS:
+        _check(torch.compile(module, backend="eager"), case)
+    else:
+        _check(compile_whole(module), case)
+    onnx_fx.save(module, tmp_path / "saved.onnx")
+    _check(onnx_fx.load(tmp_path / "saved.onnx"), case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", map(_param, UNTIDY))
+def test_through_inductor(case):
+    torch.compiler.reset()
+    _check(torch.compile(onnx_fx.load(model_path(case))), case)
