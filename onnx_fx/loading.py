@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnx_fx import origin
-from onnx_fx.conversion import borrowed
+from onnx_fx.conversion import onnx2torch_fallback
 from onnx_fx.conversion.audit import audit
 from onnx_fx.conversion.graph import to_module
 from onnx_fx.layers import build_tree
@@ -41,11 +41,11 @@ def build(
 ) -> OnnxModule:
     """`adapt` may change the module, given the graph it came from, before its state is recorded."""
     original, model = read(source, outputs)
-    borrowed.borrow(model.graph)
+    onnx2torch_fallback.borrow(model.graph)
     audit(model.graph, describe(source))
     rewrite(model)
     tree = build_tree(model, original, trainable)
-    unsavable = borrowed.install(model.graph, tree.root)
+    unsavable = onnx2torch_fallback.install(model.graph, tree.root)
     module = to_module(model.graph, tree.root)
     if adapt is not None:
         adapt(module, model.graph)

@@ -11,9 +11,9 @@ import torch
 from onnx_fx.checking.comparing import Tolerance, arrays_in, compare, explained, outputs_of, summary
 from onnx_fx.checking.compiling import compile_module
 from onnx_fx.checking.generating import Wishes, candidates
-from onnx_fx.checking.given import Inputs, data_sets
 from onnx_fx.checking.locating import first_difference
 from onnx_fx.checking.reference import Feeds, NoReference, OutOfTime, Reference, onnxruntime
+from onnx_fx.checking.user_inputs import Inputs, data_sets
 from onnx_fx.errors import InputError
 from onnx_fx.loading import load
 from onnx_fx.read.source import Source, describe

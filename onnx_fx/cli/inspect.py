@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.checking.generating import candidates
-from onnx_fx.checking.given import data_sets
 from onnx_fx.checking.loops import graph_breaks, loop_verdicts
+from onnx_fx.checking.user_inputs import data_sets
 from onnx_fx.cli.terminal import Exit, Report, one_line, progress, table
 from onnx_fx.cli.verify import wishes
 from onnx_fx.compiler.verdicts import Verdict

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from onnx_fx import standalone
-from onnx_fx.cli.spelling import Code, Speller, is_name, path_to, wrapped
+from onnx_fx.cli.codegen import Code, CodeGenerator, is_name, path_to, wrapped
 from onnx_fx.conversion.scope import python_type
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.identifiers import Identifiers
@@ -64,7 +64,7 @@ def _arguments_of(thing: Any) -> tuple[list[Any], dict[str, Any]]:
 class Source:
     def __init__(self, module: OnnxModule) -> None:
         self.constants: dict[str, Any] = {}
-        self._speller = Speller()
+        self._codegen = CodeGenerator()
         self._class_names: Counter[str] = Counter()
         self._constant_names = Identifiers()
         self._bodies: list[tuple[str, fx.GraphModule, str]] = []
@@ -76,11 +76,11 @@ class Source:
         self.text = "\n\n\n".join([self._top(), *classes, _LOAD])
 
     def _top(self) -> str:
-        names = sorted({"torch", *self._speller.imports})
+        names = sorted({"torch", *self._codegen.imports})
         lines = [_HEADER.format(imports="\n".join(f"import {name}" for name in names))]
-        operators = {short: stable for stable, short in self._speller.operators.items()}
+        operators = {short: stable for stable, short in self._codegen.operators.items()}
         if operators:
-            items = sorted(self._speller.arguments((), operators))
+            items = sorted(self._codegen.arguments((), operators))
             lines.append(wrapped("ops = rt.operators(", items, ")", ""))
         if self.constants:
             lines.append(f'CONSTANTS = rt.read(__file__, "{CONSTANTS}")')
@@ -89,7 +89,7 @@ class Source:
     def _ports(self, module: OnnxModule) -> list[str]:
         lines = ["    # Name, name in the code, kind, whether optional, element type, shape."]
         for name, ports in (("inputs", module._inputs), ("outputs", module._outputs)):
-            arguments = [self._speller.arguments(*_arguments_of(port)) for port in ports]
+            arguments = [self._codegen.arguments(*_arguments_of(port)) for port in ports]
             rows = [wrapped("rt.Port(", items, "),", _INDENT) for items in arguments]
             lines += [f"    {name} = (", *rows, "    )"]
         if fixed := [f"{_INDENT}{key!a}," for key in module._fixed_buffers]:
@@ -108,8 +108,8 @@ class Source:
         return Code(f"CONSTANTS[{key!a}]")
 
     def _constant(self, name: str, value: Any) -> Any:
-        """The value in a form that the speller takes."""
-        spell = self._speller.value
+        """The value in a form that the codegen takes."""
+        spell = self._codegen.value
         if isinstance(value, Tensor):
             if value.numel() > _MAX_LITERAL_ITEMS or value.is_complex():
                 return self._stored(name, value)
@@ -117,7 +117,7 @@ class Source:
                 return Code(f"torch.empty({list(value.shape)}, dtype={value.dtype})")
             return Code(f"torch.tensor({spell(value.tolist())}, dtype={value.dtype})")
         if isinstance(value, np.ndarray):
-            self._speller.imports.add("numpy as np")
+            self._codegen.imports.add("numpy as np")
             items = spell(self._constant(name, np.asarray(value).ravel().tolist()))
             text = f"np.array({items}, {value.dtype.str!a}).reshape({list(value.shape)})"
             return Code(f"rt.hidden({text})" if isinstance(value, Strings) else text)
@@ -164,7 +164,7 @@ class Source:
             args, kwargs = _arguments_of(child)
             dtype = next((x.dtype for x in child.state_dict().values()), torch.float32)
             end = ")" if dtype == torch.float32 else f").to({dtype})"
-        return f"{home}.{kind.__name__}(", self._speller.arguments(args, kwargs), end
+        return f"{home}.{kind.__name__}(", self._codegen.arguments(args, kwargs), end
 
     def _members(self, root: nn.Module, path: str) -> Iterator[str]:
         """The statements that fill the holder at `path`, in the order of the `state_dict`."""
@@ -203,7 +203,7 @@ class Source:
             if node.op == "get_attr":
                 names[node] = path_to(module, node.target)
             elif node.target is getattr:  # the module's dtype or device
-                names[node] = Code(self._speller.call(module, node, names.__getitem__)[0])
+                names[node] = Code(self._codegen.call(module, node, names.__getitem__)[0])
             else:
                 names[node] = Code(identifiers.new(node.name))
         last_reader = {read: node for node in module.graph.nodes for read in node.all_input_nodes}
@@ -212,7 +212,7 @@ class Source:
         dead: list[str] = []
         for node in module.graph.nodes:
             if node.op == "output":
-                yield f"{_INDENT}return {self._speller.value(fx.map_arg(node.args[0], names.get))}"
+                yield f"{_INDENT}return {self._codegen.value(fx.map_arg(node.args[0], names.get))}"
             if not node.op.startswith("call") or node.target is getattr:
                 continue
             if len(dead) >= _TENSORS_PER_DEL:
@@ -221,7 +221,7 @@ class Source:
             called = module.get_submodule(node.target) if node.op == "call_module" else None
             if type(called) in _SIGNATURES:
                 yield f"{_INDENT}# {_SIGNATURES[type(called)]}"
-            start, items = self._speller.call(module, node, names.__getitem__)
+            start, items = self._codegen.call(module, node, names.__getitem__)
             start = f"{names[node]} = {start}"
             yield _INDENT + start if items is None else wrapped(f"{start}(", items, ")", _INDENT)
             dead += [

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from onnx_fx.compiler.packing import FlatLayer
 from onnx_fx.compiler.purity import is_watched
-from onnx_fx.ops.tracing import certainly
+from onnx_fx.ops.guards import statically_known_true
 
 _CPU = torch.cpu.get_capabilities()
 HAS_AVX512 = bool(_CPU.get("avx512_f")) and torch.backends.mkldnn.is_available()
@@ -43,9 +43,9 @@ def suits_onednn(rows: int, weight: Tensor) -> bool:
     """A number of rows that a trace leaves open counts as large."""
     return (
         _MKL_IS_SLOW
-        and not certainly(weight.size(0) < _MIN_SIDE)
-        and not certainly(rows < _MIN_SIDE)
-        and not certainly(rows * weight.numel() < _MIN_MULTIPLICATIONS)
+        and not statically_known_true(weight.size(0) < _MIN_SIDE)
+        and not statically_known_true(rows < _MIN_SIDE)
+        and not statically_known_true(rows * weight.numel() < _MIN_MULTIPLICATIONS)
     )
 
 
@@ -64,8 +64,11 @@ def fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         weight.dim() == 2
         and x.dim() > 0
-        and certainly(x.size(-1) == weight.size(1))
-        and (bias is None or (bias.dim() == 1 and certainly(bias.size(0) == weight.size(0))))
+        and statically_known_true(x.size(-1) == weight.size(1))
+        and (
+            bias is None
+            or (bias.dim() == 1 and statically_known_true(bias.size(0) == weight.size(0)))
+        )
     )
 
 

@@ -65,7 +65,7 @@ def host_value(scope: Scope, symbol: Symbol, wants: Any) -> Any:
     elif isinstance(symbol, Scalars) and element in (int, bool):
         items = [_scalar(scope, item, element) for item in symbol.items.flat]
     else:
-        return scope.call(_READERS[wants], scope.exactly(symbol), returns=wants)
+        return scope.call(_READERS[wants], scope.pin(symbol), returns=wants)
     if not is_list and len(items) != 1:
         raise ModelError(f"expected one number, but found {len(items)}")
     return items if is_list else items[0]
@@ -217,7 +217,7 @@ def call_operator(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Sym
     function = definition(node)
     assert function is not None
     signature = signature_of(function)
-    inputs = [scope.exactly(x) if is_fixed(node, i) else x for i, x in enumerate(inputs)]
+    inputs = [scope.pin(x) if is_fixed(node, i) else x for i, x in enumerate(inputs)]
     args, kwargs = bind(scope, node, inputs, signature)
     if not returns_several(node, function):
         returns = signature.returns if signature else Tensor

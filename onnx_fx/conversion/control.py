@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from onnx_fx import graphs
 from onnx_fx.conversion.binder import host_value
-from onnx_fx.conversion.exact import is_exact
+from onnx_fx.conversion.pinned_dtypes import is_pinned
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.strings import reorder
 from onnx_fx.conversion.symbols import Constant, Scalars, Symbol, as_scalars, scalars
@@ -82,7 +82,9 @@ def _no_rows(scope: Scope, row: ir.Value, stacked: ir.Value) -> fx.Node | None:
         return None
     dims = [n if isinstance(n, int) and n > 0 else 0 for n in graphs.expected_shape(row) or []]
     dtype = row.dtype or stacked.dtype or DataType.FLOAT
-    return scope.tensor(Constant(np.empty([0, *dims], dtype.numpy()), "no_rows", is_exact(stacked)))
+    return scope.tensor(
+        Constant(np.empty([0, *dims], dtype.numpy()), "no_rows", is_pinned(stacked))
+    )
 
 
 def _call_loop(

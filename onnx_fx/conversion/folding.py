@@ -35,7 +35,7 @@ class _Evaluator(Scope):
     """A scope that gives the binder real values in place of nodes."""
 
     def __init__(self) -> None:
-        self.exact = True
+        self.pinned = True
 
     def tensor(self, symbol: Symbol) -> Any:
         assert isinstance(symbol, Constant)

@@ -11,14 +11,14 @@ from onnx_fx import dtypes, graphs
 from onnx_fx.conversion import (
     binder,
     control,
-    direct,
     folding,
     scalar_math,
     shapes,
     strings,
     structural,
+    torch_calls,
 )
-from onnx_fx.conversion.exact import is_exact, is_float, mark_exact, reads_exactly
+from onnx_fx.conversion.pinned_dtypes import is_float, is_pinned, mark_pinned, reads_pinned
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.symbols import Constant, Symbol
 from onnx_fx.conversion.types import port, python_type_of
@@ -34,7 +34,7 @@ _WAYS = (
     shapes.track,
     folding.rearrange,
     scalar_math.compute,
-    direct.call_torch,
+    torch_calls.call_torch,
 )
 
 
@@ -47,7 +47,7 @@ class _Converter:
         self._symbols.update(zip(graph.inputs, inputs))
         for node in graph:
             scope.place, scope.hint = graphs.place(node), node.outputs[0].name or node.op_type
-            scope.exact = is_exact(node)
+            scope.pinned = is_pinned(node)
             try:
                 results = self._node(scope, node, self._read(scope, node, node.inputs))
             except Error as error:
@@ -55,7 +55,7 @@ class _Converter:
                     raise
                 raise type(error)(f"{graphs.place(node)}: {error}") from error
             self._symbols.update(zip(node.outputs, results))
-        scope.exact = False
+        scope.pinned = False
         return self._read(scope, graph, graph.outputs)
 
     def _read(
@@ -66,12 +66,12 @@ class _Converter:
         for index, (value, symbol) in enumerate(zip(values, symbols)):
             if value is None or value.dtype is None or not is_float(value):
                 continue
-            exact = reads_exactly(reader, index)
+            pinned = reads_pinned(reader, index)
             if not isinstance(symbol, fx.Node):
                 # These become tensors on demand, in the dtype of the node that is being converted.
-                symbols[index] = scope.exactly(symbol) if exact and not scope.exact else symbol
-            elif exact is not None and exact != is_exact(value):
-                symbols[index] = scope.recast(symbol, value.dtype, exact)
+                symbols[index] = scope.pin(symbol) if pinned and not scope.pinned else symbol
+            elif pinned is not None and pinned != is_pinned(value):
+                symbols[index] = scope.recast(symbol, value.dtype, pinned)
         return symbols
 
     def _symbol(self, value: ir.Value | None) -> Symbol:
@@ -114,11 +114,11 @@ def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
     for value in graph.inputs:
         if value.dtype in dtypes.FLOATS:
             scope.dtype(value.dtype)  # stores the buffer that a call's float inputs follow
-    mark_exact(graph)
+    mark_pinned(graph)
     outputs = [_output(scope, symbol) for symbol in _Converter().graph(scope, graph, inputs)]
     scope.finish(outputs[0] if len(outputs) == 1 else tuple(outputs))
     input_ports = tuple(
-        replace(port(value, node.name), exact=is_exact(value))
+        replace(port(value, node.name), exact=is_pinned(value))
         for value, node in zip(graph.inputs, inputs)
     )
     output_ports = tuple(map(port, graph.outputs))

@@ -14,10 +14,10 @@ from torch import fx
 from onnx_fx.conversion.attributes import read_attributes
 from onnx_fx.conversion.scope import Scope
 from onnx_fx.conversion.symbols import (
+    INTEGRAL_FLOATS,
     LARGE_SIZE,
     MAX_SCALARS,
     SCALAR_TYPES,
-    WHOLE_FLOATS,
     Constant,
     Quotients,
     Scalars,
@@ -116,7 +116,7 @@ def _each(
 def _needs_tensors(op_type: str, parts: list[Scalars]) -> bool:
     """Floats that may round stay in tensors, and so do hashes, which overflow at every step."""
     literal = magnitude([n for part in parts for n in part.items.flat if isinstance(n, int)])
-    if parts[0].dtype not in WHOLE_FLOATS:
+    if parts[0].dtype not in INTEGRAL_FLOATS:
         return op_type == "Mul" and literal >= 2 ** (parts[0].dtype.bitwidth // 2)
     if op_type == "Mul":
         return literal > 2**10 or math.prod(map(magnitude, parts)) > _MAX_FLOAT_MAGNITUDE
@@ -146,17 +146,17 @@ def _convert_type(scope: Scope, node: ir.Node, source: Symbol) -> Symbol:
     if not isinstance(source, Scalars):
         return None
     literal = magnitude([item for item in source.items.flat if isinstance(item, int)])
-    if to in WHOLE_FLOATS and (literal >= 2**24 or magnitude(source) > _MAX_FLOAT_MAGNITUDE):
+    if to in INTEGRAL_FLOATS and (literal >= 2**24 or magnitude(source) > _MAX_FLOAT_MAGNITUDE):
         return None
     return _cast(scope, source, to)
 
 
-def _times_fraction(scope: Scope, whole: Symbol, factor: Symbol) -> Symbol:
+def _times_fraction(scope: Scope, integral: Symbol, factor: Symbol) -> Symbol:
     """`size * 0.5`: a factor such as this one is exact in floats."""
-    if not isinstance(whole, Scalars) or not isinstance(factor, Constant):
+    if not isinstance(integral, Scalars) or not isinstance(factor, Constant):
         return None
     if (
-        whole.dtype not in WHOLE_FLOATS
+        integral.dtype not in INTEGRAL_FLOATS
         or factor.array.size != 1
         or not 0 < factor.array.item() < 64
     ):
@@ -165,14 +165,14 @@ def _times_fraction(scope: Scope, whole: Symbol, factor: Symbol) -> Symbol:
     if denominator > 64:
         return None
     top = scalars(np.full(factor.array.shape, numerator).tolist())
-    product = _each(scope, operator.mul, [whole, top], whole.dtype)
-    return Quotients(product, scalars(denominator, whole.dtype))
+    product = _each(scope, operator.mul, [integral, top], integral.dtype)
+    return Quotients(product, scalars(denominator, integral.dtype))
 
 
 def _plus_whole(scope: Scope, name: str, left: Symbol, right: Symbol) -> Symbol:
     """`size / stride + 1`, as exporters write the length of a convolution's result."""
-    ratio, whole = (left, right) if isinstance(left, Quotients) else (right, left)
-    term = as_scalars(whole)
+    ratio, integral = (left, right) if isinstance(left, Quotients) else (right, left)
+    term = as_scalars(integral)
     if not isinstance(ratio, Quotients) or term is None:
         return None
     scaled = _elementwise(scope, "Mul", [term, ratio.denominators])
@@ -195,7 +195,7 @@ def _elementwise(scope: Scope, name: str, parts: list[Scalars]) -> Symbol:
         parts = [_cast(scope, part, DataType.INT64) for part in parts]
     if name in _LOGICAL:
         return _each(scope, _LOGICAL[name], parts, DataType.BOOL)
-    if dtype in WHOLE_FLOATS and name in ("Div", "Mod"):
+    if dtype in INTEGRAL_FLOATS and name in ("Div", "Mod"):
         return Quotients(*parts) if name == "Div" else None
     if name in ("Min", "Max"):
         return functools.reduce(lambda a, b: _each(scope, _NUMERIC[name], [a, b], dtype), parts)

@@ -40,7 +40,7 @@ class Scope:
         # keep the file's dtype.
         self.place = ""
         self.hint: str | None = None
-        self.exact = False
+        self.pinned = False
         self._names = Identifiers()
         self._child_names = Identifiers([*dir(owned), *dir(OnnxModule), "meta", "shape_env"])
         self._last_parameter: fx.Node | None = None
@@ -117,7 +117,7 @@ class Scope:
 
     def dtype(self, dtype: DataType) -> fx.Node | torch.dtype:
         """The torch dtype for an ONNX type. Floats follow the module."""
-        if dtype not in dtypes.FLOATS or self.exact:
+        if dtype not in dtypes.FLOATS or self.pinned:
             return dtypes.torch_dtype(dtype)
         return self._followed(dtype)
 
@@ -125,23 +125,23 @@ class Scope:
         """The symbol as operators see it: a tensor, a list of them or None."""
         return None if symbol is None else self.tensor(symbol)
 
-    def exactly(self, symbol: Symbol) -> fx.Node | None:
+    def pin(self, symbol: Symbol) -> fx.Node | None:
         """Like `value`, but what is not yet a tensor becomes one that keeps the file's dtype."""
-        exact, self.exact = self.exact, True
+        pinned, self.pinned = self.pinned, True
         tensor = self.value(symbol)
-        self.exact = exact
+        self.pinned = pinned
         return tensor
 
-    def recast(self, floats: fx.Node, dtype: DataType, exact: bool) -> fx.Node:
+    def recast(self, floats: fx.Node, dtype: DataType, pinned: bool) -> fx.Node:
         """Floats in the file's dtype, or else in the one that the module has made of it."""
 
         def cast() -> fx.Node:
-            to = dtypes.torch_dtype(dtype) if exact else self._followed(dtype)
+            to = dtypes.torch_dtype(dtype) if pinned else self._followed(dtype)
             if python_type(floats) == list[Tensor]:
                 return self.call(precision.each_narrowed, floats, to, returns=list[Tensor])
-            return self.call("to" if exact else precision.narrowed, floats, to)
+            return self.call("to" if pinned else precision.narrowed, floats, to)
 
-        return self._once((floats, exact), cast)
+        return self._once((floats, pinned), cast)
 
     def listed(self, symbol: Symbol) -> Symbol:
         """For code that is not ours, which must not get a sequence as one stacked tensor."""
@@ -158,11 +158,11 @@ class Scope:
         if symbol is None:
             raise ModelError("an input that must be a tensor is an empty optional")
         if isinstance(symbol, Constant):
-            exact = (self.exact or symbol.exact) and symbol.dtype in dtypes.FLOATS
+            pinned = (self.pinned or symbol.pinned) and symbol.dtype in dtypes.FLOATS
             return self.root._once(
-                (symbol, exact), lambda: self._store(symbol.name, symbol.value(), exact)
+                (symbol, pinned), lambda: self._store(symbol.name, symbol.value(), pinned)
             )
-        return self._once((symbol, self.exact), lambda: self._build(symbol))
+        return self._once((symbol, self.pinned), lambda: self._build(symbol))
 
     def host_array(self, name: str, array: np.ndarray) -> fx.Node:
         """An array that stays in NumPy, wherever the module moves."""
@@ -188,9 +188,9 @@ class Scope:
         anchor = torch.empty(0, dtype=dtypes.torch_dtype(dtype))
         return self.root._once(anchor.dtype, lambda: self._store(f"like_{dtype.name}", anchor))
 
-    def _store(self, name: str | None, value: Tensor | np.ndarray, exact: bool = False) -> fx.Node:
+    def _store(self, name: str | None, value: Tensor | np.ndarray, pinned: bool = False) -> fx.Node:
         root = self.root
-        path, holder_type = ("_exact", ExactConstants) if exact else ("_constants", Constants)
+        path, holder_type = ("_exact", ExactConstants) if pinned else ("_constants", Constants)
         if not hasattr(root.owned, path):
             root.owned.add_module(path, holder_type())
         holder = root.owned.get_submodule(path)
@@ -204,7 +204,7 @@ class Scope:
     def _build(self, symbol: Scalars | Quotients | IntList) -> fx.Node:
         if isinstance(symbol, Quotients):
             # Divided in the file's dtype, since a half may hold the result but not its parts.
-            parts = self.exactly(symbol.numerators), self.exactly(symbol.denominators)
+            parts = self.pin(symbol.numerators), self.pin(symbol.denominators)
             return self.call("to", self.call(operator.truediv, *parts), self.dtype(symbol.dtype))
         options = self.dtype(symbol.dtype), self.device()
         if isinstance(symbol, IntList):

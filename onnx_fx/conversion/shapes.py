@@ -19,9 +19,9 @@ from onnx_fx.conversion.attributes import read_attributes
 from onnx_fx.conversion.scalar_math import reduces_vector
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.symbols import (
+    INTEGRAL_FLOATS,
     LARGE_SIZE,
     MAX_SCALARS,
-    WHOLE_FLOATS,
     Constant,
     IntList,
     Scalars,
@@ -192,7 +192,7 @@ def _cast(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> Symbol:
     values, to = inputs[0], node.outputs[0].dtype
     if not isinstance(values, IntList) or to is None or not _fits(values, to):
         return None
-    if to in WHOLE_FLOATS and values.dtype in _INTEGERS and magnitude(values) <= LARGE_SIZE:
+    if to in INTEGRAL_FLOATS and values.dtype in _INTEGERS and magnitude(values) <= LARGE_SIZE:
         # Only scalars can be floats, as they must be to scale a size.
         length = node.outputs[0].shape and node.outputs[0].shape[0]
         if isinstance(length, int) and 0 < length <= MAX_SCALARS:

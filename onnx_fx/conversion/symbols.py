@@ -18,10 +18,10 @@ from onnx_fx import dtypes
 
 # Longer integer vectors are data, not sizes.
 MAX_SCALARS = 64
-WHOLE_FLOATS = (DataType.FLOAT, DataType.DOUBLE)
-SCALAR_TYPES = (DataType.INT64, DataType.INT32, DataType.BOOL, *WHOLE_FLOATS)
+INTEGRAL_FLOATS = (DataType.FLOAT, DataType.DOUBLE)
+SCALAR_TYPES = (DataType.INT64, DataType.INT32, DataType.BOOL, *INTEGRAL_FLOATS)
 # Above this, float32 skips integers.
-_MAX_WHOLE_FLOAT = 2**24
+_MAX_INTEGRAL_FLOAT = 2**24
 # Arithmetic that would overflow on sizes as large as this is given code that wraps around.
 LARGE_SIZE = 2**16
 
@@ -34,7 +34,7 @@ class Constant:
 
     array: np.ndarray
     name: str | None = None
-    exact: bool = False  # keeps its dtype under `.half()`
+    pinned: bool = False  # keeps its dtype under `.half()`
 
     @property
     def dtype(self) -> DataType:
@@ -61,7 +61,7 @@ class Scalars:
 
 @dataclass(eq=False)
 class Quotients:
-    """Whole floats divided by whole floats. Rounding them to integers needs no floats."""
+    """Integral floats divided by integral floats. Rounding them to integers needs no floats."""
 
     numerators: Scalars
     denominators: Scalars
@@ -95,9 +95,9 @@ def as_scalars(symbol: Symbol) -> Scalars | None:
     array, dtype = symbol.array, symbol.dtype
     if dtype not in SCALAR_TYPES or array.size > MAX_SCALARS:
         return None
-    if dtype in WHOLE_FLOATS:
-        whole = (np.abs(array) <= _MAX_WHOLE_FLOAT) & (array == np.trunc(array))
-        if not whole.all() or np.signbit(array[array == 0]).any():
+    if dtype in INTEGRAL_FLOATS:
+        integral = (np.abs(array) <= _MAX_INTEGRAL_FLOAT) & (array == np.trunc(array))
+        if not integral.all() or np.signbit(array[array == 0]).any():
             return None
         array = array.astype(np.int64)
     return Scalars(array.astype(object), dtype)

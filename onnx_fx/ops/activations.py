@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnx_fx._torch.modes import is_exporting
 from onnx_fx.ops import opaque
-from onnx_fx.ops.carriers import is_wide_unsigned, ordered, precise, restored, unordered
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.registry import choices, op
-from onnx_fx.ops.tracing import is_exporting
+from onnx_fx.ops.widening import is_wide_unsigned, ordered, precise, restored, unordered
 
 op("Relu")(torch.relu)
 op("Sigmoid")(torch.sigmoid)
@@ -79,7 +79,7 @@ def swish(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 
 def _gate(gate: Tensor, value: Tensor) -> Tensor:
-    if known(gate.shape != value.shape):
+    if guard_or_false(gate.shape != value.shape):
         raise ValueError(f"the gate has shape {gate.shape}, but the value has {value.shape}")
     return gate * value
 
@@ -177,7 +177,7 @@ def log_softmax(input: Tensor, axis: int = -1) -> Tensor:
 
 @op("Hardmax", since=13)
 def hardmax(input: Tensor, axis: int = -1) -> Tensor:
-    if known(input.numel() == 0):
+    if guard_or_false(input.numel() == 0):
         return input
     return torch.zeros_like(input).scatter(axis, input.argmax(axis, keepdim=True), 1.0)
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, is_wide_unsigned, ordered, restored, unordered
 from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.widening import is_wide_unsigned, ordered, restored, unordered, widened
 
 op("Mul", since=7)(torch.mul)
 
@@ -35,7 +35,7 @@ def div(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == torch.uint64:
         return _divide_uint64(a, b)
     # torch's truncating division kills the process on the smallest integer over -1.
-    dividend, divisor = carried(a), carried(b)
+    dividend, divisor = widened(a), widened(b)
     return restored((dividend - torch.fmod(dividend, divisor)) // divisor, a)
 
 

@@ -5,10 +5,10 @@ from torch import Tensor
 from onnx_fx.graphs import INTERNAL
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import add_channel_bias
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.indexing import from_front
 from onnx_fx.ops.registry import op
 from onnx_fx.ops.sizes import product
-from onnx_fx.ops.tracing import certainly
 
 op("AddChannelBias", INTERNAL)(add_channel_bias)
 op("FromFront", INTERNAL)(from_front)
@@ -27,7 +27,7 @@ def to_rank(x: Tensor, rank: int, at_least_two: bool) -> Tensor:
     torch refuses to normalise a single position. `at_least_two` repeats it, which changes nothing.
     """
     positions = product(list(x.shape[2:]))
-    repeat = at_least_two and certainly(positions == 1)
+    repeat = at_least_two and statically_known_true(positions == 1)
     if not repeat and (rank == 0 or x.dim() == rank):
         return x
     shape = [x.size(0), x.size(1) if x.dim() > 1 else 1] + [1 for _ in range(rank - 3)]
@@ -38,7 +38,7 @@ def to_rank(x: Tensor, rank: int, at_least_two: bool) -> Tensor:
 @op("ShapedLike", INTERNAL)
 def shaped_like(y: Tensor, x: Tensor) -> Tensor:
     """Undo `to_rank(x)`."""
-    if y.dim() > 2 and certainly(product(list(x.shape[2:])) == 1):
+    if y.dim() > 2 and statically_known_true(product(list(x.shape[2:])) == 1):
         y = y[..., :1]
     return y if y.dim() == x.dim() else y.reshape(x.shape)
 

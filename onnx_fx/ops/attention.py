@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from onnx_fx import dtypes
 from onnx_fx.graphs import INTERNAL
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, ignores, op
-from onnx_fx.ops.tracing import certainly
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -46,7 +46,7 @@ def _mask_as_bias(mask: Tensor, q: Tensor, keys: int) -> Tensor:
     else:
         bias = mask.to(q.dtype)
     bias = torch.atleast_2d(bias)
-    if certainly(bias.size(-1) == keys):
+    if statically_known_true(bias.size(-1) == keys):
         return bias
     return functional.pad(bias, [0, keys - bias.size(-1)], value=-math.inf)
 

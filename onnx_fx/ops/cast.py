@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from onnx_fx import dtypes
-from onnx_fx.ops.carriers import precise, reinterpreted
 from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.widening import precise, reinterpreted
 
 _ROUND_MODES = ("up", "down", "nearest")
 
@@ -87,10 +87,10 @@ def convert(
         return _to_power_of_two(x, saturate, round_mode)
     if onnx_type in (dtypes.INT4, dtypes.UINT4, dtypes.INT2, dtypes.UINT2):
         low, high = integer_limits(dtype, onnx_type)
-        whole = x.long()
+        integral = x.long()
         if x.is_floating_point():  # Out of range is undefined; ONNX's reference gives 0.
-            return torch.where((whole < low) | (whole > high), 0, whole).to(dtype)
-        return (((whole - low) & (high - low)) + low).to(dtype)
+            return torch.where((integral < low) | (integral > high), 0, integral).to(dtype)
+        return (((integral - low) & (high - low)) + low).to(dtype)
     return x.to(dtype)
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from onnx_fx import dtypes
-from onnx_fx.ops.carriers import precise, restored
 from onnx_fx.ops.logic import where
 from onnx_fx.ops.registry import choices, op
 from onnx_fx.ops.sizes import read_int
+from onnx_fx.ops.widening import precise, restored
 
 
 @op("Range", since=11)

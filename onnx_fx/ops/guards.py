@@ -1,17 +1,25 @@
 """Checks of axes, and of sizes that a trace may not know."""
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental import symbolic_shapes
 
 
-def known(condition: bool) -> bool:
+def guard_or_false(condition: bool) -> bool:
     """The condition, or False where it depends on tensor values that a trace cannot see.
 
     The code for False must be right either way, or else raise.
     """
     if not torch.jit.is_scripting():
         # Under `torch.jit.trace`, sizes are tensors.
-        return not isinstance(condition, torch.Tensor) and guard_or_false(condition)
+        return not isinstance(condition, torch.Tensor) and symbolic_shapes.guard_or_false(condition)
+    return condition
+
+
+def statically_known_true(condition: bool) -> bool:
+    """The condition, or False where it depends on a symbolic size. For shortcuts only."""
+    if not torch.jit.is_scripting():
+        is_tensor = isinstance(condition, torch.Tensor)
+        return not is_tensor and symbolic_shapes.statically_known_true(condition)
     return condition
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, restored
-from onnx_fx.ops.guards import from_first, known
+from onnx_fx.ops.guards import from_first, guard_or_false
 from onnx_fx.ops.registry import op
 from onnx_fx.ops.sizes import read_int, vector_tensor
+from onnx_fx.ops.widening import restored, widened
 
 
 @op("Gather")
@@ -23,13 +23,13 @@ def _slice_backwards(data: Tensor, axis: int, start: int, end: int, step: int) -
     size = data.size(axis)
     start = max(start, -size)  # ONNX clamps it to the first element, where Python takes nothing.
     # On the flipped axis, position p is -1 - p, whether it counts from the front or the back.
-    flipped = carried(data).flip(axis)
+    flipped = widened(data).flip(axis)
     return restored(torch.ops.aten.slice(flipped, axis, -1 - start, -1 - end, -step), data)
 
 
 def _slice_either_way(data: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
     """For a step whose sign a trace does not know."""
-    if known(step == 0):
+    if guard_or_false(step == 0):
         raise ValueError("the step of a slice cannot be 0")
     size = data.size(axis)
     operands = vector_tensor([start, end, step], torch.int64, data.device)
@@ -56,9 +56,9 @@ def slice_(
         axis = i if axes is None else axes[i]
         # torch's length arithmetic overflows on steps near the int64 limits.
         step = 1 if steps is None else max(-(1 << 62), min(steps[i], 1 << 62))
-        if known(step > 0):
+        if guard_or_false(step > 0):
             data = torch.ops.aten.slice(data, axis, starts[i], ends[i], step)
-        elif known(step < 0):
+        elif guard_or_false(step < 0):
             data = _slice_backwards(data, axis, starts[i], ends[i], step)
         else:
             data = _slice_either_way(data, axis, starts[i], ends[i], step)
@@ -72,7 +72,7 @@ def from_front(indices: Tensor, size: int) -> Tensor:
 
 @op("GatherElements", since=11)
 def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    return restored(carried(data).gather(axis, from_front(indices, data.size(axis))), data)
+    return restored(widened(data).gather(axis, from_front(indices, data.size(axis))), data)
 
 
 @op("GatherND", since=11)
@@ -95,4 +95,4 @@ def compress(input: Tensor, condition: Tensor, axis: int | None = None) -> Tenso
 
 @op("NonZero", since=9)
 def non_zero(x: Tensor) -> Tensor:
-    return carried(x).nonzero().t()
+    return widened(x).nonzero().t()

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, is_wide_unsigned, precise, restored
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.registry import ignores, op
+from onnx_fx.ops.widening import is_wide_unsigned, precise, restored, widened
 
 
 @op("MatMul")
@@ -40,7 +40,7 @@ def _integer_gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: fl
     product = matmul(a, b)
     bias = torch.zeros_like(product) if c is None else c
     if alpha == int(alpha) and beta == int(beta):  # float64 would round large integers
-        return restored(int(alpha) * carried(product) + int(beta) * carried(bias), a)
+        return restored(int(alpha) * widened(product) + int(beta) * widened(bias), a)
     return restored(alpha * product.double() + beta * bias.double(), a)
 
 
@@ -70,7 +70,7 @@ def grouped_matmul(
     rows, selections = group_indices.size(0), group_indices.size(1)
     groups = group_indices.long()
     shape = [rows, selections, weights.size(2)]
-    if known(rows * selections <= weights.size(0)):
+    if guard_or_false(rows * selections <= weights.size(0)):
         picked = weights.index_select(0, groups.flatten()).unflatten(0, [rows, selections])
         result = torch.einsum("mk,mskn->msn", [input, picked])
     else:

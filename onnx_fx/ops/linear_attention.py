@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnx_fx._torch.modes import is_exporting
 from onnx_fx.ops import opaque
 from onnx_fx.ops.attention import share_heads
 from onnx_fx.ops.convolution import conv
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, ignores, op
-from onnx_fx.ops.tracing import certainly, is_exporting
 
 
 def _step(options: str, state: Tensor, token: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -104,7 +105,7 @@ def linear_attention(
 
 def _run(options: str, tensors: list[Tensor]) -> list[Tensor]:
     if not torch.jit.is_scripting():
-        several = not certainly(tensors[1].size(1) <= 1)
+        several = not statically_known_true(tensors[1].size(1) <= 1)
         if several and is_exporting():
             return _recur_scanned(options, tensors)
         if several and opaque.is_needed():
@@ -127,7 +128,7 @@ def causal_conv(
         past_state = input.new_zeros([input.size(0), input.size(1), history])
     if past_state.size(2) != history:
         raise ValueError(f"past_state should hold {history} samples, not {past_state.size(2)}")
-    if certainly(input.size(2) == 0):
+    if statically_known_true(input.size(2) == 0):
         return input, past_state
     samples = torch.cat([past_state, input], 2)
     y = conv(samples, weight, bias, dilations=[dilation], group=weight.size(0))

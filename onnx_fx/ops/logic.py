@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, is_wide_unsigned, ordered, restored
 from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.widening import is_wide_unsigned, ordered, restored, widened
 
 op("Not")(torch.logical_not)
 op("And", since=7)(torch.logical_and)
@@ -42,29 +42,29 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @op("BitwiseNot", since=18)
 def bitwise_not(x: Tensor) -> Tensor:
-    return restored(~carried(x), x)
+    return restored(~widened(x), x)
 
 
 @op("BitwiseAnd", since=18)
 def bitwise_and(a: Tensor, b: Tensor) -> Tensor:
-    return restored(carried(a) & carried(b), a)
+    return restored(widened(a) & widened(b), a)
 
 
 @op("BitwiseOr", since=18)
 def bitwise_or(a: Tensor, b: Tensor) -> Tensor:
-    return restored(carried(a) | carried(b), a)
+    return restored(widened(a) | widened(b), a)
 
 
 @op("BitwiseXor", since=18)
 def bitwise_xor(a: Tensor, b: Tensor) -> Tensor:
-    return restored(carried(a) ^ carried(b), a)
+    return restored(widened(a) ^ widened(b), a)
 
 
 @op("BitShift", since=11)
 @choices(direction=("LEFT", "RIGHT"))
 def bit_shift(x: Tensor, y: Tensor, direction: str) -> Tensor:
     # torch agrees with ONNX on amounts that are negative or too large.
-    value, amount = carried(x), carried(y)
+    value, amount = widened(x), widened(y)
     if direction == "LEFT":
         return restored(value << amount, x)
     if x.dtype != torch.uint64:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, first_output_by, op
-from onnx_fx.ops.tracing import certainly
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
@@ -145,7 +145,7 @@ def group_norm(
 def _has_shape(x: Tensor, shape: list[int]) -> bool:
     same = x.dim() == len(shape)
     for size, wanted in zip(x.shape, shape):
-        same = same and certainly(size == wanted)
+        same = same and statically_known_true(size == wanted)
     return same
 
 

@@ -10,7 +10,7 @@ from torch._higher_order_ops import scan as scan_operator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from onnx_fx.ops.tracing import is_exporting
+from onnx_fx._torch.modes import is_exporting
 
 # Both take options as text, the tensors that have gradients, and one that has none.
 Run = Callable[[str, list[Tensor], Any], list[Tensor]]

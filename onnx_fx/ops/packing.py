@@ -7,7 +7,7 @@ from onnx_ir import DataType
 from torch import Tensor
 
 from onnx_fx.errors import ModelError
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.registry import choices, op, prepared_by
 
 
@@ -64,7 +64,7 @@ def pack(x: Tensor, weights: Tensor, width: int, axis: int, word_bits: int) -> T
 def unpack(x: Tensor, count: int, radix: int, weights: Tensor, width: int, axis: int) -> Tensor:
     word_bits, group_size = 8 * x.element_size(), weights.size(0)
     words = ((count + group_size - 1) // group_size * width + word_bits - 1) // word_bits
-    if known(x.size(axis) != words):
+    if guard_or_false(x.size(axis) != words):
         raise ValueError(f"{count} codes take {words} words, not {x.size(axis)}")
     groups = _regroup_bits(x.long().movedim(axis, -1), word_bits, width)
     codes = (groups.unsqueeze(-1) // weights % radix).flatten(-2)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, restored
-from onnx_fx.ops.guards import from_first, known
+from onnx_fx.ops.guards import from_first, guard_or_false
 from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.widening import restored, widened
 
 _MODES = ("constant", "edge", "reflect", "wrap")
 
@@ -25,7 +25,7 @@ def _pairs(rank: int, pads: list[int], axes: list[int] | None) -> list[int]:
 
 def _bordered(data: Tensor, pairs: list[int], value: float = 0.0) -> Tensor:
     for amount in pairs:
-        if known(amount < 0):
+        if guard_or_false(amount < 0):
             # torch crops first, and so cannot crop into the border at the other end.
             grown = torch.constant_pad_nd(data, [max(n, 0) for n in pairs], value)
             return torch.constant_pad_nd(grown, [min(n, 0) for n in pairs])
@@ -38,14 +38,14 @@ def _fill(data: Tensor, pairs: list[int], value: Tensor | None) -> Tensor:
         return padded
     # The value stays a tensor: as a Python number it would be read, rounded and not trained.
     inside = _bordered(torch.ones_like(data, dtype=torch.bool), pairs)
-    return torch.where(inside, padded, carried(value).reshape([]))
+    return torch.where(inside, padded, widened(value).reshape([]))
 
 
 def _continue_axis(data: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
     # Negative amounts crop first, so what they remove is not repeated at the other end.
     front, back = max(-before, 0), max(-after, 0)
     size = data.size(axis) - front - back
-    if known(size + before + front + after + back == 0):
+    if guard_or_false(size + before + front + after + back == 0):
         return data.narrow(axis, 0, 0)
     kept = data.narrow(axis, front, size)
     positions = torch.arange(-before - front, size + after + back, device=data.device)
@@ -70,12 +70,12 @@ def pad(
     mode: str = "constant",
 ) -> Tensor:
     pairs = _pairs(data.dim(), pads, axes)
-    result = carried(data)
+    result = widened(data)
     if mode == "constant":
         return restored(_fill(result, pairs, constant_value), data)
     for i in range(data.dim()):
         before, after = pairs[2 * i], pairs[2 * i + 1]
-        if not (known(before == 0) and known(after == 0)):
+        if not (guard_or_false(before == 0) and guard_or_false(after == 0)):
             result = _continue_axis(result, -1 - i, before, after, mode)
     return restored(result, data)
 

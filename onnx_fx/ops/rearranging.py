@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, restored
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.widening import restored, widened
 
 
 @op("Split")
@@ -24,7 +24,7 @@ def split_(
         return list(torch.split_with_sizes(input, split, axis))
     size = input.size(axis)
     sizes = [size // output_count for _ in range(output_count)]
-    if known(size % output_count != 0):
+    if guard_or_false(size % output_count != 0):
         part = size // output_count + 1
         sizes = [max(0, min(part, size - i * part)) for i in range(output_count)]
     return list(torch.split_with_sizes(input, sizes, axis))
@@ -68,7 +68,7 @@ def space_to_depth(input: Tensor, blocksize: int, mode: str = "DCR") -> Tensor:
 
 @op("Trilu", since=14)
 def trilu(input: Tensor, k: int = 0, upper: bool = True) -> Tensor:
-    return restored(carried(input).triu(k) if upper else carried(input).tril(k), input)
+    return restored(widened(input).triu(k) if upper else widened(input).tril(k), input)
 
 
 @op("ReverseSequence", since=10)
@@ -83,4 +83,4 @@ def reverse_sequence(
     # A negative length gives a negative position, which `gather` refuses.
     positions = torch.where((steps < lengths) | (lengths < 0), lengths - 1 - steps, steps)
     positions = positions.reshape(list(positions.shape) + [1 for _ in range(input.dim() - 2)])
-    return restored(carried(input).gather(time_axis, positions.expand(input.shape)), input)
+    return restored(widened(input).gather(time_axis, positions.expand(input.shape)), input)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from onnx_fx.ops.arithmetic import div
-from onnx_fx.ops.carriers import carried, is_wide_unsigned, ordered, precise, restored, unordered
-from onnx_fx.ops.guards import from_first, known
+from onnx_fx.ops.guards import from_first, guard_or_false
 from onnx_fx.ops.registry import op
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.unary import absolute
+from onnx_fx.ops.widening import is_wide_unsigned, ordered, precise, restored, unordered, widened
 
 
 def _reduced(data: Tensor, axes: list[int] | None, noop_with_empty_axes: bool) -> list[int]:
@@ -35,7 +35,7 @@ def reduce_sum(
         return data
     if data.is_floating_point():
         return data.sum(dims, keepdims)
-    return carried(data).sum(dims, keepdims).to(data.dtype)
+    return widened(data).sum(dims, keepdims).to(data.dtype)
 
 
 @op("ReduceMean")
@@ -65,7 +65,7 @@ def reduce_prod(
     noop_with_empty_axes: bool = False,
 ) -> Tensor:
     dims = _reduced(data, axes, noop_with_empty_axes)
-    result = carried(data)
+    result = widened(data)
     for dim in dims:
         result = result.prod(dim, True)
     return restored(result if keepdims or len(dims) == 0 else result.squeeze(dims), data)
@@ -73,7 +73,7 @@ def reduce_prod(
 
 def _extreme_of_nothing(data: Tensor, dims: list[int], keepdims: bool, largest: bool) -> Tensor:
     """The largest or the smallest value of the type, in the shape of the result."""
-    zeros = carried(data).sum(dims, keepdims)
+    zeros = widened(data).sum(dims, keepdims)
     if data.is_floating_point():
         return torch.full_like(zeros, float("inf") if largest else float("-inf"))
     if data.dtype in (torch.bool, torch.uint8) or is_wide_unsigned(data):
@@ -92,7 +92,7 @@ def reduce_max(
     dims = _reduced(data, axes, noop_with_empty_axes)
     if len(dims) == 0:
         return data
-    if known(data.numel() == 0):
+    if guard_or_false(data.numel() == 0):
         return _extreme_of_nothing(data, dims, keepdims, largest=False)
     if is_wide_unsigned(data):
         return unordered(ordered(data).amax(dims, keepdims), data)
@@ -109,7 +109,7 @@ def reduce_min(
     dims = _reduced(data, axes, noop_with_empty_axes)
     if len(dims) == 0:
         return data
-    if known(data.numel() == 0):
+    if guard_or_false(data.numel() == 0):
         return _extreme_of_nothing(data, dims, keepdims, largest=True)
     if is_wide_unsigned(data):
         return unordered(ordered(data).amin(dims, keepdims), data)
@@ -189,7 +189,7 @@ def arg_min(
 
 
 def _accumulate(x: Tensor, axis: int, exclusive: bool, reverse: bool, multiply: bool) -> Tensor:
-    terms = carried(x).flip(axis) if reverse else carried(x)
+    terms = widened(x).flip(axis) if reverse else widened(x)
     if exclusive:
         # Shifting is exact, where taking each term out of its total again is not.
         shape = list(terms.shape)

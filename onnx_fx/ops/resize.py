@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, op
-from onnx_fx.ops.tracing import certainly
 
 
 def _to_float32(value: float) -> float:
@@ -137,15 +137,20 @@ def _fused_mode(
     nearest_mode: str,
 ) -> str:
     """The mode of torch's `interpolate` that does the same to a batch of images, or ""."""
-    if x.dim() != 4 or not x.is_floating_point() or certainly(x.numel() == 0):
+    if x.dim() != 4 or not x.is_floating_point() or statically_known_true(x.numel() == 0):
         return ""
-    if not (certainly(shape[0] == x.size(0)) and certainly(shape[1] == x.size(1))):
+    if not (
+        statically_known_true(shape[0] == x.size(0))
+        and statically_known_true(shape[1] == x.size(1))
+    ):
         return ""
     if factors is not None:
         for factor in factors:
-            if not certainly(factor == int(factor)):
+            if not statically_known_true(factor == int(factor)):
                 return ""
-    if transformation == "pytorch_half_pixel" and certainly(min(shape[2], shape[3]) > 1):
+    if transformation == "pytorch_half_pixel" and statically_known_true(
+        min(shape[2], shape[3]) > 1
+    ):
         transformation = "half_pixel"
     if mode != "nearest":
         return "bilinear" if transformation in ["half_pixel", "align_corners"] else ""
@@ -201,7 +206,11 @@ def resize(
     for index, given_axis in enumerate(chosen):
         size, new_size = x.size(given_axis), shape[given_axis]
         axis = given_axis % x.dim()
-        kept = certainly(size == new_size) if factors is None else certainly(factors[axis] == 1)
+        kept = (
+            statically_known_true(size == new_size)
+            if factors is None
+            else statically_known_true(factors[axis] == 1)
+        )
         if kept and not crops:
             continue
         one = torch.ones([], dtype=work, device=x.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.ops import carriers, sliding
+from onnx_fx.ops import sliding, widening
 from onnx_fx.ops.convolution import kernel_of, weigh_windows
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, op
@@ -90,7 +90,7 @@ def grid_sample(
     for axis in range(rank):
         size, along = x.size(axis + 2), unit[..., rank - 1 - axis]
         positions.append(along * (size - 1) if align_corners else along * size - 0.5)
-    values = carriers.carried(x) if mode == "nearest" or x.is_complex() else carriers.precise(x)
+    values = widening.widened(x) if mode == "nearest" or x.is_complex() else widening.precise(x)
     y = _sample(values, positions, mode, padding_mode, align_corners)
     return y.unflatten(2, grid.shape[1:-1]).to(x.dtype)
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, ordered, precise, restored, unordered
 from onnx_fx.ops.indexing import from_front
 from onnx_fx.ops.registry import choices, op
 from onnx_fx.ops.sizes import product
+from onnx_fx.ops.widening import ordered, precise, restored, unordered, widened
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 
@@ -28,11 +28,11 @@ def _scatter_mean(data: Tensor, axis: int, positions: Tensor, updates: Tensor) -
 def _scatter(data: Tensor, axis: int, positions: Tensor, updates: Tensor, reduction: str) -> Tensor:
     updates = restored(updates, data)  # they differ under autocast
     if reduction == "none":
-        return restored(carried(data).scatter(axis, positions, carried(updates)), data)
+        return restored(widened(data).scatter(axis, positions, widened(updates)), data)
     if reduction == "add":
-        return restored(carried(data).scatter_add(axis, positions, carried(updates)), data)
+        return restored(widened(data).scatter_add(axis, positions, widened(updates)), data)
     if reduction == "mul":
-        result = carried(data).scatter_reduce(axis, positions, carried(updates), "prod")
+        result = widened(data).scatter_reduce(axis, positions, widened(updates), "prod")
         return restored(result, data)
     if reduction == "mean":
         return _scatter_mean(data, axis, positions, updates)
@@ -56,8 +56,8 @@ def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, reduction: str = 
     depth = len(coordinates)
     if depth > 0 and reduction in ("none", "add"):
         adds = reduction == "add"
-        values = carried(restored(updates, data))
-        result = torch.ops.aten.index_put(carried(data), coordinates, values, adds)
+        values = widened(restored(updates, data))
+        result = torch.ops.aten.index_put(widened(data), coordinates, values, adds)
         return restored(result, data)
     dims, tuples = list(data.shape), list(indices.shape)[:-1]
     rows, width, count = product(dims[:depth]), product(dims[depth:]), product(tuples)

@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_scalar, has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from onnx_fx.frames import eager_frame, prefer_graph_break
 from onnx_fx.graphs import INTERNAL
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.registry import ignores, op
-from onnx_fx.ops.tracing import certainly
 
 _MAX_TRACED_ELEMENTS = 32
 
@@ -24,7 +23,7 @@ _MAX_TRACED_ELEMENTS = 32
 def as_list(sequence: list[Tensor]) -> list[Tensor]:
     """A new list of the elements."""
     if not torch.jit.is_scripting():
-        if not certainly(length(sequence) <= _MAX_TRACED_ELEMENTS):
+        if not statically_known_true(length(sequence) <= _MAX_TRACED_ELEMENTS):
             prefer_graph_break("a graph would hold a node for each element of a sequence")
         if isinstance(sequence, Tensor):
             return list(sequence.unbind(0))
@@ -185,12 +184,12 @@ def split_to_sequence(
 def chunk(input: Tensor, position: int, size: int, axis: int) -> Tensor:
     """One element of `split_evenly`."""
     count = (input.size(axis) + size - 1) // size
-    if known(position < -count) or known(position >= count):
+    if guard_or_false(position < -count) or guard_or_false(position >= count):
         raise IndexError(f"cannot read element {position} of a sequence of {count}")
     if not torch.jit.is_scripting():
         torch._check(position >= -count)
         torch._check(position < count)
-    start = (position if known(position >= 0) else position % count) * size
+    start = (position if guard_or_false(position >= 0) else position % count) * size
     return torch.ops.aten.slice(input, axis, start, start + size)
 
 

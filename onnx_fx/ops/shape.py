@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.guards import from_first, known
+from onnx_fx.ops.guards import from_first, guard_or_false
 from onnx_fx.ops.registry import op
 from onnx_fx.ops.sizes import product, vector_tensor
 
@@ -23,7 +23,9 @@ def size(data: Tensor) -> Tensor:
 def reshape(data: Tensor, shape: list[int], allowzero: bool = False) -> Tensor:
     if allowzero:
         return data.reshape(shape)
-    return data.reshape([data.size(axis) if known(n == 0) else n for axis, n in enumerate(shape)])
+    return data.reshape(
+        [data.size(axis) if guard_or_false(n == 0) else n for axis, n in enumerate(shape)]
+    )
 
 
 @op("Flatten")
@@ -48,7 +50,7 @@ def squeeze(data: Tensor, axes: list[int] | None = None) -> Tensor:
     if axes is None or len(axes) == 0:
         return data.squeeze()
     for axis in axes:
-        if known(data.size(axis) != 1):
+        if guard_or_false(data.size(axis) != 1):
             raise ValueError(f"cannot squeeze axis {axis}, which has size {data.size(axis)}")
     # Unlike `squeeze`, this cannot leave in place an axis whose size a trace does not know.
     dropped = [from_first(axis, data.dim()) for axis in axes]
@@ -75,7 +77,7 @@ def expand(input: Tensor, shape: list[int]) -> Tensor:
     sizes = [1 for _ in range(input.dim() - len(shape))] + shape
     new_axes = len(sizes) - input.dim()
     for axis in range(input.dim()):
-        if known(sizes[new_axes + axis] == 1):
+        if guard_or_false(sizes[new_axes + axis] == 1):
             sizes[new_axes + axis] = input.size(axis)
     return input.expand(sizes)
 

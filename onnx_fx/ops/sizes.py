@@ -6,14 +6,14 @@ The list functions serve shapes whose length is unknown until the model runs.
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false
 
 
 def divide(a: int, b: int) -> int:
     """Division that truncates, as ONNX's does."""
     if b < 0:
         a, b = -a, -b
-    return a // b if known(a >= 0) else max(a, 0) // b - max(-a, 0) // b
+    return a // b if guard_or_false(a >= 0) else max(a, 0) // b - max(-a, 0) // b
 
 
 def negate(condition: bool) -> bool:
@@ -25,7 +25,7 @@ def negate(condition: bool) -> bool:
 def wrap(value: int, bits: int) -> int:
     """The value as a signed integer of so many bits holds it."""
     highest = 9223372036854775807 >> (64 - bits)
-    if known(value > highest) or known(value < -highest - 1):
+    if guard_or_false(value > highest) or guard_or_false(value < -highest - 1):
         return (value + highest + 1) % (2 * highest + 2) - highest - 1
     return value
 

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import ordered, unordered
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.indexing import gather
 from onnx_fx.ops.opaque import is_writing_onnx
 from onnx_fx.ops.registry import ignores, op
-from onnx_fx.ops.tracing import certainly
+from onnx_fx.ops.widening import ordered, unordered
 
 
 def _choose(keys: Tensor, k: int, largest: bool) -> Tensor:
@@ -25,14 +24,14 @@ def _choose(keys: Tensor, k: int, largest: bool) -> Tensor:
 @ignores("sorted")  # which only permits another order
 def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     keys = ordered(x)
-    if known(k == 1):
+    if guard_or_false(k == 1):
         values, indices = keys.max(axis, True) if largest else keys.min(axis, True)
         return unordered(values, x), indices
     # Ties go to the lower index, which `torch.topk` does not promise, but its translation does.
     if not torch.jit.is_scripting() and is_writing_onnx():
         values, indices = keys.topk(k, axis, largest)
         return unordered(values, x), indices
-    if certainly(k > 1) and certainly(64 * k <= x.size(axis)):
+    if statically_known_true(k > 1) and statically_known_true(64 * k <= x.size(axis)):
         chosen = _choose(keys.detach().movedim(axis, -1), k, largest).movedim(-1, axis)
         values, order = keys.gather(axis, chosen).sort(dim=axis, descending=largest, stable=True)
         return unordered(values, x), chosen.gather(axis, order)

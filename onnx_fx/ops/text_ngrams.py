@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.ml.scores import checked_width
 from onnx_fx.ops.registry import Exact, choices, op, prepared_by
 from onnx_fx.ops.text_codes import coded_by, codes_of, find
-from onnx_fx.ops.tracing import certainly
 
 
 def _trie(
@@ -84,7 +84,7 @@ def tf_idf_vectorizer(
     rows = find(tokens, x if x.dim() == 2 else x.reshape(1, x.numel()))
     totals = weights.new_zeros([rows.size(0), width + 1])  # the last takes what is no n-gram
     for distance in range(1, max_skip_count + 2):
-        if distance > 1 and certainly(distance >= rows.size(1)):
+        if distance > 1 and statically_known_true(distance >= rows.size(1)):
             break
         nodes = torch.zeros_like(rows)
         for level in range(longest):

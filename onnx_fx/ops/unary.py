@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import carried, is_wide_unsigned, restored
 from onnx_fx.ops.registry import op
+from onnx_fx.ops.widening import is_wide_unsigned, restored, widened
 
 for _name, _since, _function in [
     ("Acos", 7, torch.acos),
@@ -54,12 +54,12 @@ def sign(input: Tensor) -> Tensor:
 
 @op("IsNaN", since=9)
 def is_nan(x: Tensor) -> Tensor:
-    return carried(x).isnan()
+    return widened(x).isnan()
 
 
 @op("IsInf", since=10)
 def is_inf(x: Tensor, detect_negative: bool = True, detect_positive: bool = True) -> Tensor:
-    x = carried(x)
+    x = widened(x)
     result = x.isinf()
     if not detect_negative:
         result = result & (x > 0)

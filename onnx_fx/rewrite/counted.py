@@ -144,14 +144,14 @@ class _Recogniser:
         if number is not None and float(number).is_integer() and abs(number) < 2**63:
             return self.outside.constant(int(number))
         if value.dtype in _COUNTERS and not self.loop.is_inside(value):
-            return self.whole(value)
+            return self.as_integer(value)
         # `i < len(x)`, with the length taken inside the body.
         size = made_by(value, "Size", "SequenceLength")
         if size and size.inputs[0] and not self.loop.is_inside(source(size.inputs[0])):
             return self.outside.value(size.op_type, [source(size.inputs[0])], _INT64)
         return None
 
-    def whole(self, value: ir.Value) -> ir.Value:
+    def as_integer(self, value: ir.Value) -> ir.Value:
         cast = self.outside.value("Cast", [value], _INT64, to=_INT64)
         return self.outside.value("Reshape", [cast, self.outside.constant([])], _INT64)
 
@@ -166,7 +166,7 @@ class _Recogniser:
         """`limit - initial`, without overflow: INT64_MAX is a way to say "no limit"."""
         if counter.initial is None:
             return limit if _is_modest(limit) else self.clamp(limit, -_FAR, _FAR)
-        initial = self.whole(counter.initial)
+        initial = self.as_integer(counter.initial)
         if _is_modest(counter.initial):
             return self.compute("Sub", self.gap(_TRIP, limit), initial)
         low = self.compute("Sub", self.compute("Max", initial, 0), _NO_LIMIT)
@@ -229,7 +229,7 @@ def _count_trips(recogniser: _Recogniser) -> None:
             count = (
                 trips
                 if count is None
-                else recogniser.compute("Min", recogniser.whole(count), trips)
+                else recogniser.compute("Min", recogniser.as_integer(count), trips)
             )
     loop.node.resize_inputs(max(len(loop.node.inputs), 2))
     loop.node.replace_input_with(0, count)

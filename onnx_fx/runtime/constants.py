@@ -5,8 +5,8 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from onnx_fx.ops.carriers import is_float8
 from onnx_fx.ops.precision import narrowed
+from onnx_fx.ops.widening import is_float8
 from onnx_fx.pickles import pickled_as
 
 Change = Callable[[Tensor], Tensor]

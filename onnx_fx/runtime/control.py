@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
+from onnx_fx._torch.modes import is_exporting
 from onnx_fx.compiler.loops import run_loop
 from onnx_fx.compiler.mode import native_if
 from onnx_fx.compiler.steps import Values
 from onnx_fx.frames import eager_frame, not_a_frame
-from onnx_fx.ops.tracing import is_exporting
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.generated import Body
 from onnx_fx.runtime.jit_trace import refusal

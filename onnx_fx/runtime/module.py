@@ -8,11 +8,11 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._pytree import tree_leaves
 
-from onnx_fx.compiler.feed_forward.pieces import in_pieces
+from onnx_fx._torch.modes import is_exporting
+from onnx_fx.compiler.feed_forward.partitioning import partitioned
 from onnx_fx.compiler.feed_forward.substitution import with_stand_ins
 from onnx_fx.compiler.purity import is_watched
 from onnx_fx.frames import eager_frame, not_a_frame
-from onnx_fx.ops.tracing import is_exporting
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.failures import raise_with_place
@@ -67,7 +67,7 @@ class OnnxModule(Generated):
     def recompile(self) -> Any:
         code = super().recompile()
         # Like `forward`, it belongs to the class that fx makes for this one instance.
-        type(self)._forward_to_compile = in_pieces(with_stand_ins(self, self.graph))  # type: ignore[attr-defined]
+        type(self)._forward_to_compile = partitioned(with_stand_ins(self, self.graph))  # type: ignore[attr-defined]
         return code
 
     def __prepare_scriptable__(self) -> "OnnxModule":

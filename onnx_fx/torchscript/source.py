@@ -25,7 +25,7 @@ from onnx_fx.runtime.gradient import Gradient
 from onnx_fx.runtime.signature import ANCHORS, HELD_AS, Port
 from onnx_fx.runtime.strings import OnHost
 from onnx_fx.torchscript import support
-from onnx_fx.torchscript.spelling import (
+from onnx_fx.torchscript.syntax import (
     NO_STRINGS,
     SYNTAX,
     annotation,

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
 
 import onnx_fx
 from onnx_fx.compiler import products
-from onnx_fx.compiler.feed_forward import pieces
+from onnx_fx.compiler.feed_forward import partitioning
 from onnx_fx.compiler.traced import calls
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import floats, integers
@@ -181,8 +181,8 @@ def test_only_heavy_work_between_breaks_gets_a_graph(count, between, fullgraph, 
     assert counter.frame_count == graphs
 
 
-def test_pieces_without_breaks_make_one_graph(monkeypatch):
-    monkeypatch.setattr(pieces, "MAX_PIECE_NODES", 2)
+def test_partitions_without_breaks_make_one_graph(monkeypatch):
+    monkeypatch.setattr(partitioning, "MAX_PARTITION_NODES", 2)
     module, counter, feeds = onnx_fx.load(MIXED), CompileCounter(), [integers(9, 1, 3, 4, 1)]
     assert_same(
         run_module(torch.compile(module, backend=counter), feeds), run_module(module, feeds)

@@ -11,8 +11,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from onnx_fx.compiler import products
 from onnx_fx.compiler.feed_forward import dense
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.sliding import spans
-from onnx_fx.ops.tracing import certainly
 
 # With AVX-512, oneDNN computes this many output channels in the time of one.
 _LANES = 16
@@ -96,7 +96,7 @@ def conv(layer: nn.Conv2d, x: Tensor) -> Tensor | None:
     work = x.size(0) * x.size(2) * x.size(3) * weight.numel()
     if isinstance(layer.padding, str) or not products.HAS_AVX512:
         return None
-    if certainly(work < _MIN_FOLDED_MULTIPLICATIONS):
+    if statically_known_true(work < _MIN_FOLDED_MULTIPLICATIONS):
         return None
     return with_parts_as_channels(layer, x)
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx.compiler import products
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.sizes import product
-from onnx_fx.ops.tracing import certainly
 
 # Up to here, a library call for one row costs more than the sums that inductor writes.
 _MAX_FUSED_WEIGHTS = 2**16
@@ -29,7 +29,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     if not products.fits(x, weight, bias):
         return None
     rows = product(list(x.shape[:-1]))
-    if certainly(rows == 1) and certainly(weight.numel() <= _MAX_FUSED_WEIGHTS):
+    if statically_known_true(rows == 1) and statically_known_true(
+        weight.numel() <= _MAX_FUSED_WEIGHTS
+    ):
         return with_bias((x.unsqueeze(-2) * weight).sum(-1), bias)
     if products.suits_onednn(rows, weight):
         return torch.ops.onnx_fx.linear(x.contiguous(), weight, bias)

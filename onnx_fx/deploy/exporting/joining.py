@@ -7,9 +7,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from onnx_fx import graphs
+from onnx_fx.deploy.exporting.opaque_values import is_opaque
 from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.deploy.exporting.tracing import Trace
-from onnx_fx.deploy.exporting.whole import is_whole
 from onnx_fx.errors import UnsupportedError
 
 
@@ -40,7 +40,7 @@ class Joiner:
 
     def value(self, source: Any) -> ir.Value | None:
         """The value that leaves the piece, unless it is a list or absent."""
-        if is_whole(source):
+        if is_opaque(source):
             return self._wholes[id(source)]
         return self._leaving[source] if isinstance(source, int) else None
 
@@ -50,7 +50,7 @@ class Joiner:
 
     def _argument(self, source: Any, port: ir.Value) -> ir.Value:
         value, kind = self.value(source), port.type
-        if value is not None and is_whole(source):
+        if value is not None and is_opaque(source):
             if value.type is None and value in self.entering[: len(self._piece.positions)]:
                 value.type, value.shape = kind, port.shape
             if isinstance(value.type, ir.OptionalType):

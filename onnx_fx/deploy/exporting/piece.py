@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from onnx_fx.deploy.exporting.example import Call, Example, as_outputs, eagerly, is_data, replacing
-from onnx_fx.deploy.exporting.whole import is_whole, whole
+from onnx_fx.deploy.exporting.opaque_values import is_opaque, opaque
 from onnx_fx.errors import InputError, UnsupportedError
 from onnx_fx.runtime.control import If
 from onnx_fx.runtime.module import OnnxModule
@@ -55,7 +55,7 @@ def _model_output(model: OnnxModule, port: Port, value: Any) -> Entering:
         what = "tensor of undeclared rank"
     else:
         return Entering(value, None, port)
-    return Entering(value, whole(_kind(port), f"the {what} {port.name!r}"), port)
+    return Entering(value, opaque(_kind(port), f"the {what} {port.name!r}"), port)
 
 
 def _argument(example: Example, index: int) -> Entering | None:
@@ -64,11 +64,11 @@ def _argument(example: Example, index: int) -> Entering | None:
     passed = [pair for call in example.calls for pair in zip(call.model._inputs, call.given)]
     port = next((port for port, given in passed if given is example.passed[index]), None)
     if port is not None and port.optional:
-        return Entering(value, whole(_kind(port), f"the optional {port.name!r}"), port)
+        return Entering(value, opaque(_kind(port), f"the optional {port.name!r}"), port)
     if not is_data(value):
         return None
     what = f"the argument of type {type(value).__name__}"
-    return Entering(value, None if isinstance(value, Tensor) else whole(type(value), what), port)
+    return Entering(value, None if isinstance(value, Tensor) else opaque(type(value), what), port)
 
 
 def is_fixed(declared: int | str | None, size: int) -> bool:
@@ -156,7 +156,7 @@ class Piece:
 
 def _check_inputs(model: OnnxModule, _: Any, *args: Any) -> Any:
     checked = [
-        value if is_whole(value) else bind(model, (port,), (value,), {})[0]
+        value if is_opaque(value) else bind(model, (port,), (value,), {})[0]
         for port, value in zip(model._inputs, args)
     ]
     return nn.Module._call_impl(model, *checked)
@@ -179,7 +179,7 @@ class Passage:
         self.arguments: list[list[Any]] = []
 
     def _leave(self, value: Any) -> Any:
-        if value is None or is_whole(value):
+        if value is None or is_opaque(value):
             return value
         if isinstance(value, list):
             return [self._leave(item) for item in value]
@@ -189,7 +189,7 @@ class Passage:
         return len(self.leaving) - 1
 
     def _label(self, model: OnnxModule, port: Port, value: Any, example: Any, fix: bool) -> None:
-        if is_whole(value) or not isinstance(value, Tensor) or not isinstance(example, Tensor):
+        if is_opaque(value) or not isinstance(value, Tensor) or not isinstance(example, Tensor):
             return
         shape = port.shape if port.shape and len(port.shape) == value.dim() else ()
         for size, seen, declared in zip(value.shape, example.shape, shape):
@@ -215,6 +215,6 @@ class Passage:
     def end(self, results: Any) -> None:
         if next(self._calls, None) is not None:
             raise OtherCalls("the module calls its models less often than for the example")
-        found, _ = pytree.tree_flatten_with_path(results, is_whole)
+        found, _ = pytree.tree_flatten_with_path(results, is_opaque)
         self.paths = [path for path, _ in found]
         self.results = [self._leave(value) for _, value in found]

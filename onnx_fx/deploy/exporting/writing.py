@@ -16,11 +16,11 @@ from torch import nn
 from onnx_fx.compiler.purity import is_watched
 from onnx_fx.deploy.exporting import names
 from onnx_fx.deploy.exporting.example import Example
+from onnx_fx.deploy.exporting.guard_checks import GuardChecker
 from onnx_fx.deploy.exporting.joining import Joiner
 from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
 from onnx_fx.deploy.exporting.originals import Originals, why_traced
 from onnx_fx.deploy.exporting.piece import Piece
-from onnx_fx.deploy.exporting.probing import Prober
 from onnx_fx.deploy.exporting.tracing import Trace
 from onnx_fx.deploy.files import Staging, staging
 from onnx_fx.deploy.save import SMALLEST_EXTERNAL_BYTES, save
@@ -72,7 +72,7 @@ def _model(example: Example, originals: Originals) -> ir.Model:
         raise UnsupportedError("it returns no tensor")
     labels = [*inputs, *(item.port.name for item in piece.entering[len(inputs) :] if item.port)]
     traced = [label for label, item in zip(labels, piece.entering) if item.stand_in is None]
-    Prober(piece, trace, traced).check()
+    GuardChecker(piece, trace, traced).check()
     model = joiner.join([originals.graphs[call.model] for call in piece.calls], inputs, outputs)
     names.settle(model, trace.names)
     return model

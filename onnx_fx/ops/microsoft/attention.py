@@ -7,7 +7,7 @@ from torch.nn import functional
 from onnx_fx.graphs import MICROSOFT
 from onnx_fx.ops.activations import kept_from_fusing
 from onnx_fx.ops.attention import join_heads, split_heads
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.microsoft.integer import matmul_integer_to_float
 from onnx_fx.ops.registry import choices, fixed, ignores, op
 
@@ -47,7 +47,7 @@ def _score_bias(
         penalty = torch.where(padding, mask_filter_value, 0.0).to(query.dtype)
         bias = penalty if bias is None else bias + penalty
     # A single query sees all keys, even more than the past and its own.
-    if unidirectional and not known(query.size(2) == 1):
+    if unidirectional and not guard_or_false(query.size(2) == 1):
         future = query.new_full([query.size(2), length], float("-inf")).triu(past_length + 1)
         bias = future if bias is None else bias + future
     return bias

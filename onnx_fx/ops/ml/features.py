@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import precise
 from onnx_fx.ops.indexing import gather
 from onnx_fx.ops.ml import ml_op
 from onnx_fx.ops.registry import choices, prepared_by
+from onnx_fx.ops.widening import precise
 
 
 @ml_op("ArrayFeatureExtractor")

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.carriers import precise
 from onnx_fx.ops.ml import ml_op, scores
 from onnx_fx.ops.ml.linear import affine
 from onnx_fx.ops.registry import choices, ignores, prepared_by
 from onnx_fx.ops.text_codes import coded_by
+from onnx_fx.ops.widening import precise
 
 _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.ops.guards import known
+from onnx_fx._torch.modes import is_exporting
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.ml import forest, ml_op, scores, tree_attributes
 from onnx_fx.ops.registry import choices, ignores, prepared_by
 from onnx_fx.ops.text_codes import coded_by
-from onnx_fx.ops.tracing import is_exporting
 
 _LISTED_MODES = ("LEAF", *forest.MODES[: forest.MEMBER])
 
@@ -56,7 +56,7 @@ def _(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> T
 
 @torch.jit.unused
 def _traced_totals(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> Tensor:
-    in_parts = not is_exporting() and known(x.size(0) > _rows_at_once(tables))
+    in_parts = not is_exporting() and guard_or_false(x.size(0) > _rows_at_once(tables))
     return (_opaque_totals if in_parts else _totals)(x, tables, depth, width, reduce)
 
 
@@ -67,7 +67,7 @@ def _evaluate(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: s
         tables = tables[:-1] + [tables[-1].double()]
     if not torch.jit.is_scripting() and torch.compiler.is_compiling():
         return _traced_totals(x, tables, depth, width, reduce)[:, :width]
-    if known(x.size(0) > _rows_at_once(tables)):
+    if guard_or_false(x.size(0) > _rows_at_once(tables)):
         return _totals_in_parts(x, tables, depth, width, reduce)[:, :width]
     return _totals(x, tables, depth, width, reduce)[:, :width]
 

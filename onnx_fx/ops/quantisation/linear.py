@@ -8,18 +8,18 @@ from torch import Tensor
 
 from onnx_fx import dtypes
 from onnx_fx.graphs import INTERNAL
-from onnx_fx.ops.carriers import precise
 from onnx_fx.ops.cast import integer_limits, small_float, to_small_float
-from onnx_fx.ops.guards import known
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, fixed, op, prepared_by
+from onnx_fx.ops.widening import precise
 
 _PRECISIONS = (0, dtypes.FLOAT, dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.DOUBLE)
 
 
 def spread(vector: Tensor, x: Tensor, axis: int) -> Tensor:
     """One value, or one for each position on an axis of `x`, shaped to broadcast."""
-    if known(vector.numel() == 1):
+    if guard_or_false(vector.numel() == 1):
         return vector.reshape([])
     shape = [1 for _ in range(x.dim())]
     axis = 0 if x.dim() == 1 else axis
@@ -30,11 +30,11 @@ def spread(vector: Tensor, x: Tensor, axis: int) -> Tensor:
 def _laid_over(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or zero point as floats that broadcast to `x`."""
     parameter = at_least_float32(parameter)
-    if block_size == 0 or known(parameter.numel() == 1):
+    if block_size == 0 or guard_or_false(parameter.numel() == 1):
         return spread(parameter, x, axis)
     length = x.size(axis)
     blocks = (length + block_size - 1) // block_size
-    if parameter.dim() != x.dim() or known(parameter.size(axis) != blocks):
+    if parameter.dim() != x.dim() or guard_or_false(parameter.size(axis) != blocks):
         raise ValueError(f"{parameter.shape} does not fit {x.shape} in blocks of {block_size}")
     return parameter.index_select(axis, torch.arange(length, device=x.device) // block_size)
 
@@ -148,7 +148,7 @@ def dequantize_linear(
 def quantise_to_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """uint8 levels that span `x` and zero, with their float32 scale and their zero point."""
     x = x.detach().float()
-    if known(x.numel() == 0):
+    if guard_or_false(x.numel() == 0):
         low, high = x.new_zeros([]), x.new_zeros([])
     else:
         low, high = x.min().clamp(max=0.0), x.max().clamp(min=0.0)

@@ -7,12 +7,13 @@ CPUs with 8-bit dot products take faster ways to the same numbers.
 import torch
 from torch import Tensor
 
+from onnx_fx._torch.modes import is_exporting
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import conv, weigh_windows
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.quantisation.linear import spread
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
-from onnx_fx.ops.tracing import certainly, is_exporting
 
 # Without these instructions torch's 8-bit product is a plain loop, far slower than float64.
 HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
@@ -73,7 +74,7 @@ def _wrapped(sums: Tensor) -> Tensor:
 
 def by_row(parameter: Tensor) -> Tensor:
     """A scale or zero point of a product's left operand, shaped to broadcast."""
-    if certainly(parameter.numel() == 1):
+    if statically_known_true(parameter.numel() == 1):
         return parameter.reshape([])
     return parameter.unsqueeze(1) if parameter.dim() == 1 else parameter
 
@@ -104,7 +105,7 @@ def level_conv(
     x_offset = x.new_zeros([]) if x_zero is None else x_zero.reshape([])
     w_offset = w.new_zeros([]) if w_zero is None else spread(w_zero, w, 0)
     if not torch.jit.is_scripting():  # noqa: SIM102
-        fits_float32 = certainly(product(list(w.shape[1:])) * 255 * 255 < 1 << 24)
+        fits_float32 = statically_known_true(product(list(w.shape[1:])) * 255 * 255 < 1 << 24)
         if fits_float32 and _has_fast_kernels(x) and _convolves_exactly():
             x, w = x.float() - x_offset, w.float() - w_offset
             return conv(x, w, None, auto_pad, dilations, group, None, pads, strides).int()

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onnx_fx._torch.modes import is_exporting
 from onnx_fx.ops import opaque
-from onnx_fx.ops.tracing import certainly, is_exporting
+from onnx_fx.ops.guards import statically_known_true
 
 # The name, alpha and beta of an activation.
 Activation = tuple[str, float, float]
@@ -117,7 +118,7 @@ def _all_steps(
     ended: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if is_exporting() and not certainly(projected.size(0) <= 1):
+        if is_exporting() and not statically_known_true(projected.size(0) <= 1):
             return _all_steps_scanned(cell, weights, projected, h, c, ended)
     rows: list[Tensor] = []
     for step, row in enumerate(projected.unbind(0)):

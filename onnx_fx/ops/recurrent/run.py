@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
+from onnx_fx._torch.modes import is_exporting
 from onnx_fx.ops import opaque
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.recurrent import native, onnx_layout
 from onnx_fx.ops.recurrent.cells import Options, run_direction
-from onnx_fx.ops.tracing import certainly, is_exporting
 
 
 def default_activations(kind: str) -> list[str]:
@@ -64,7 +65,7 @@ def recurrent(
     if not torch.jit.is_scripting():
         if opaque.is_writing_onnx():
             return onnx_layout.write_node(kind, x, weights, h, c, lengths, peepholes, options)
-        if opaque.is_needed() and not certainly(x.size(0) == 1):
+        if opaque.is_needed() and not statically_known_true(x.size(0) == 1):
             extras = [] if peepholes is None else [peepholes]
             tensors = [x, h, c] + weights + extras
             y, h, c = _run_opaquely(opaque.encode(kind, options), tensors, lengths)
@@ -87,7 +88,11 @@ def _run(
     names = [activation[0] for activation in activations]
     fused = names == default_activations(kind) * directions or names == ["relu"] * directions
     fused = fused and clip is None and peepholes is None and not input_forget
-    fused = fused and (linear_before_reset or kind != "GRU") and not certainly(x.numel() == 0)
+    fused = (
+        fused
+        and (linear_before_reset or kind != "GRU")
+        and not statically_known_true(x.numel() == 0)
+    )
     if not torch.jit.is_scripting():
         # A compiler fuses the cell of a single step. In an export the kernels would fix the length.
         fused = fused and not opaque.is_needed()
@@ -150,7 +155,7 @@ def _run_fused(
     both = direction == "bidirectional"
     biased = len(weights) == (8 if both else 4)
     train = torch.is_grad_enabled()
-    if kind == "LSTM" and not both and certainly(x.size(0) == 1):
+    if kind == "LSTM" and not both and statically_known_true(x.size(0) == 1):
         # The kernel for sequences takes longer to start than a step takes.
         bias_ih, bias_hh = weights[2] if biased else None, weights[3] if biased else None
         h, c = torch.lstm_cell(x[0], [h[0], c[0]], weights[0], weights[1], bias_ih, bias_hh)

@@ -14,7 +14,7 @@ from torch import fx, nn
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.pickles import name_of, torch_path
-from onnx_fx.torchscript.spelling import SYNTAX
+from onnx_fx.torchscript.syntax import SYNTAX
 
 _LINE_LENGTH = 100
 
@@ -49,7 +49,7 @@ def wrapped(start: str, items: Sequence[str], end: str, indent: str) -> str:
     return "\n".join([indent + start, *(f"{indent}    {item}," for item in items), indent + end])
 
 
-class Speller:
+class CodeGenerator:
     """Remembers the functions that it has named, for the top of the file."""
 
     def __init__(self) -> None:

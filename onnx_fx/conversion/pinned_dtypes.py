@@ -1,7 +1,7 @@
 """Find the floats that keep the file's dtype after `.half()` or `.double()`.
 
 Exporters compute sizes, counters and positions in floats, and in bfloat16 257 is 256. So what turns
-floats into an integer, a truth value, a size or an angle is exact, and so is all that leads up to
+floats into an integer, a truth value, a size or an angle is pinned, and so is all that leads up to
 it, as far back as it is free of weights and of the inputs' real numbers. The converter casts where
 a value and its reader differ, so any choice made here gives a graph whose dtypes fit.
 """
@@ -142,7 +142,7 @@ class _Analysis:
     def mark(self) -> None:
         for value in _closure(self._demands(), self._keep):
             if value.is_graph_input() and self._is_free(value):
-                value.meta["exact"] = True
+                value.meta["pinned"] = True
 
     def _sources(self, value: ir.Value) -> list[ir.Value | None]:
         if value in self._slot_of:
@@ -205,16 +205,16 @@ class _Analysis:
         return node.op_type in _WHOLE or self._smooth.isdisjoint(floats)
 
     def _take(self, node: ir.Node | None) -> list[ir.Value]:
-        """Make the node exact if it may be. Returns the operands that should then be exact too."""
-        if node is None or node not in self._plain or is_exact(node):
+        """Pin the node if it may be. Returns the operands that should then be pinned too."""
+        if node is None or node not in self._plain or is_pinned(node):
             return []
         operands = _operands(node)
         is_sized = self._is_inert_arithmetic(node) and not self._counted.isdisjoint(operands)
         if not is_sized and not all(map(self._is_free, operands)):
             return []
-        node.meta["exact"] = True
+        node.meta["pinned"] = True
         for output in node.outputs:
-            output.meta["exact"] = True
+            output.meta["pinned"] = True
         return operands
 
     def _demands(self) -> Iterator[ir.Value | None]:
@@ -230,24 +230,24 @@ class _Analysis:
         if not self._is_free(value):
             return []
         slot = self._slot_of[value]
-        value.meta["exact"] = True
+        value.meta["pinned"] = True
         for reader, index in slot.edges:
             reader.meta.setdefault("exact_edges", set()).add(index)
         return [*slot.values, *self._sources(value)]
 
 
-def mark_exact(graph: ir.Graph) -> None:
+def mark_pinned(graph: ir.Graph) -> None:
     _Analysis(graph).mark()
 
 
-def is_exact(marked: ir.Node | ir.Value) -> bool:
-    return marked.meta.get("exact", False)
+def is_pinned(marked: ir.Node | ir.Value) -> bool:
+    return marked.meta.get("pinned", False)
 
 
-def reads_exactly(reader: ir.Node | ir.Graph, index: int) -> bool | None:
+def reads_pinned(reader: ir.Node | ir.Graph, index: int) -> bool | None:
     """Whether the edge wants the file's dtype. None if it takes any."""
     if index in reader.meta.get("exact_edges", ()):
         return True
     if isinstance(reader, ir.Graph):
         return False
-    return None if _takes_any_dtype(reader, index) else is_exact(reader)
+    return None if _takes_any_dtype(reader, index) else is_pinned(reader)

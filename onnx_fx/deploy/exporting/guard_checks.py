@@ -18,9 +18,9 @@ from torch.utils import _pytree as pytree
 
 from onnx_fx import graphs
 from onnx_fx.deploy.exporting.example import eagerly
+from onnx_fx.deploy.exporting.opaque_values import is_opaque
 from onnx_fx.deploy.exporting.piece import OtherCalls, Piece, resized
 from onnx_fx.deploy.exporting.tracing import Axis, Guard, Trace
-from onnx_fx.deploy.exporting.whole import is_whole
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.loading import load
 
@@ -75,7 +75,7 @@ def _grouped(axes: Iterable[Axis], key: Any) -> list[Group]:
     return [tuple(group) for group in groups.values()]
 
 
-class Prober:
+class GuardChecker:
     def __init__(self, piece: Piece, trace: Trace, labels: list[str]) -> None:
         """`labels` name the piece's tensors in messages."""
         self._piece, self._trace, self._labels = piece, trace, labels
@@ -224,8 +224,8 @@ class Prober:
 
     def _wiring(self, absent: Any) -> list[Any]:
         last = self._piece.last
-        found = pytree.tree_leaves((last.results, last.arguments), is_whole)
-        traced = pytree.tree_leaves((self._trace.results, self._trace.arguments), is_whole)
+        found = pytree.tree_leaves((last.results, last.arguments), is_opaque)
+        traced = pytree.tree_leaves((self._trace.results, self._trace.arguments), is_opaque)
         if len(found) != len(traced):
             return []
         return [

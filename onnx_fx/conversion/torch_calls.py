@@ -107,7 +107,7 @@ def _where(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
 def _matmul(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
     if _dtype(node) not in dtypes.FLOATS:
         return None
-    product: Any = precision.exact_matmul if scope.exact else torch.matmul
+    product: Any = precision.exact_matmul if scope.pinned else torch.matmul
     return scope.call(product, *map(scope.tensor, inputs))
 
 

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from onnx_fx.errors import UnsupportedError
 
 
-class _Whole:
+class _Opaque:
     _what: str
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
@@ -28,7 +28,7 @@ class _Whole:
         return f"<{self._what}>"
 
 
-class _WholeObject(_Whole):
+class _OpaqueObject(_Opaque):
     def __init__(self, kind: type) -> None:
         self._kind = kind
 
@@ -37,23 +37,23 @@ class _WholeObject(_Whole):
         """So that `isinstance` answers as for the real value."""
         return self._kind
 
-    __getattr__ = _Whole._refuse
+    __getattr__ = _Opaque._refuse
 
 
-class _WholeTensor(_Whole, Tensor):  # type: ignore[misc]
+class _OpaqueTensor(_Opaque, Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        next(filter(is_whole, pytree.tree_leaves((args, kwargs), is_whole)))._refuse()
+        next(filter(is_opaque, pytree.tree_leaves((args, kwargs), is_opaque)))._refuse()
 
 
-pytree.register_pytree_node(_WholeObject, _Whole._refuse, _Whole._refuse)  # type: ignore[arg-type]
+pytree.register_pytree_node(_OpaqueObject, _Opaque._refuse, _Opaque._refuse)  # type: ignore[arg-type]
 
 
-def is_whole(value: Any) -> bool:
-    return issubclass(type(value), _Whole)
+def is_opaque(value: Any) -> bool:
+    return issubclass(type(value), _Opaque)
 
 
-def whole(kind: type, what: str) -> Any:
-    stand_in = torch.empty(0).as_subclass(_WholeTensor) if kind is Tensor else _WholeObject(kind)
+def opaque(kind: type, what: str) -> Any:
+    stand_in = torch.empty(0).as_subclass(_OpaqueTensor) if kind is Tensor else _OpaqueObject(kind)
     stand_in._what = what
     return stand_in

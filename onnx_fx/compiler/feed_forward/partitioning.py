@@ -1,7 +1,7 @@
-"""Spell a graph as short functions, and one that calls them in turn.
+"""Partition a graph into short functions, and one that calls them in turn.
 
 At each graph break dynamo rewrites the whole function that it is in, so one long function with many
-breaks takes quadratic time. Without breaks it inlines the pieces, and they leave no trace.
+breaks takes quadratic time. Without breaks it inlines the partitions, and they leave no trace.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from onnx_fx.compiler.feed_forward import calls
 from onnx_fx.frames import eager_frame
 from onnx_fx.ops import convolution, creation, indexing, linear_algebra, sizes, sorting, suppression
 
-MAX_PIECE_NODES = 200
+MAX_PARTITION_NODES = 200
 
 # Their results are Python values read from a tensor, or have sizes that depend on values.
 _BREAKS = {
@@ -46,7 +46,7 @@ def _stretches(nodes: list[fx.Node]) -> Iterator[tuple[list[fx.Node], bool]]:
             untraced[first:last] = [True] * (last - first)
     for is_untraced, pairs in itertools.groupby(zip(nodes, untraced), key=lambda pair: pair[1]):
         run = [node for node, _ in pairs]
-        size = len(run) if is_untraced else MAX_PIECE_NODES
+        size = len(run) if is_untraced else MAX_PARTITION_NODES
         yield from ((run[i : i + size], is_untraced) for i in range(0, len(run), size))
 
 
@@ -71,7 +71,7 @@ class _Copier:
         return self.copies[node]
 
 
-def _piece(nodes: list[fx.Node]) -> tuple[Callable[..., Any], list[fx.Node], list[fx.Node]]:
+def _partition(nodes: list[fx.Node]) -> tuple[Callable[..., Any], list[fx.Node], list[fx.Node]]:
     """The function, with the nodes that it takes and returns."""
     inside = set(nodes)
     read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
@@ -84,12 +84,12 @@ def _piece(nodes: list[fx.Node]) -> tuple[Callable[..., Any], list[fx.Node], lis
     return _function(copier.graph), inputs, outputs
 
 
-def in_pieces(graph: fx.Graph) -> Callable[..., Any]:
+def partitioned(graph: fx.Graph) -> Callable[..., Any]:
     """A function of the module and of all its inputs."""
     nodes = [node for node in graph.nodes if node.op.startswith("call_")]
     caller = _Copier(graph.find_nodes(op="placeholder"))
     for run, is_untraced in _stretches(nodes):
-        function, inputs, outputs = _piece(run)
+        function, inputs, outputs = _partition(run)
         args = caller.module, *map(caller.copy, inputs)
         results = caller.graph.call_function(
             eager_frame(function) if is_untraced else function, args

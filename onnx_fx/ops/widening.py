@@ -1,4 +1,4 @@
-"""Carry values in a type that torch has kernels for.
+"""Widen values to a type that torch has kernels for.
 
 torch stores uint16, uint32, uint64 and the float8 types, but computes little with them.
 """
@@ -15,7 +15,7 @@ def is_float8(x: Tensor) -> bool:
     return x.is_floating_point() and x.element_size() == 1
 
 
-def carried(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     """For moving elements, and for arithmetic that wraps. `restored` undoes it."""
     if is_wide_unsigned(x):
         return x.long()
