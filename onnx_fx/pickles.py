@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.fx.node import _get_qualified_name
 
+from onnx_fx._torch.modules import qualified_name
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.ops import creation, precision, registry, sequence, sizes, text_codes
 
@@ -85,7 +85,7 @@ def name_of(thing: Any) -> str | None:
 
 def torch_path(function: Any) -> str | None:
     """How generated code spells a function of torch's. Not all of those can be pickled."""
-    path = _get_qualified_name(function) if hasattr(function, "__name__") else ""
+    path = qualified_name(function) if hasattr(function, "__name__") else ""
     return path if path.startswith("torch.") else None
 
 

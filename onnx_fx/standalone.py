@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from onnx_fx._torch.dynamo import graph_break
 from onnx_fx.compiler.steps import NO_LIMIT, Values, listed, run_steps, stacked, without_trips
 from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import resolve
@@ -91,8 +92,7 @@ class Loop(nn.Module):
         captured: Values,
         empties: Values,
     ) -> Values:
-        if torch.compiler.is_dynamo_compiling():
-            torch._dynamo.graph_break(msg="a loop in an editable package runs in Python")
+        graph_break("a loop in an editable package runs in Python")
         steps = range(NO_LIMIT if count is None else int(count))
         if not (start and steps):
             return without_trips(state, empties)

@@ -6,19 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from onnx_fx._torch.dynamo import lacks_cpp_compiler
 from onnx_fx.errors import UnsupportedError
 
 
 def require_compiler() -> None:
-    from torch._inductor import cpp_builder, exc  # which takes seconds
-
-    try:
-        cpp_builder.get_cpp_compiler()
-    except exc.InvalidCxxCompiler as error:
+    if lacks_cpp_compiler():
         raise UnsupportedError(
             "torch.compile needs a C++ compiler: install g++ (Debian and Ubuntu: apt install g++; "
             "macOS: xcode-select --install), or set CXX to the one that you have"
-        ) from error
+        )
 
 
 def compile_module(module: nn.Module) -> Callable[..., Any]:

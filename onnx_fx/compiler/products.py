@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._C import _functorch
-from torch.autograd import forward_ad
 
+from onnx_fx._torch.modes import is_autocast_enabled, may_use_forward_ad
+from onnx_fx._torch.modules import has_hooks
+from onnx_fx._torch.operators import onednn_linear, unbatched
 from onnx_fx.compiler.packing import FlatLayer
-from onnx_fx.compiler.purity import is_watched
 from onnx_fx.ops.guards import statically_known_true
 
 _CPU = torch.cpu.get_capabilities()
@@ -25,7 +25,7 @@ _MIN_SIDE = 16
 
 def is_inference(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary float32 tensors on the CPU, and only values are asked for."""
-    if torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+    if is_autocast_enabled() or may_use_forward_ad():
         return False
     for x in tensors:
         if x is not None and not (
@@ -56,7 +56,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not weight.is_contiguous() and not weight.t().is_contiguous():
         weight = weight.contiguous()
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return onednn_linear(x, weight, bias)
 
 
 def fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -74,19 +74,16 @@ def fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _for_all_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """One product for the whole batch of `torch.vmap`, which has no rule for oneDNN's."""
-    if not _functorch.is_batchedtensor(x) or not fits(x, weight, bias):
+    found = unbatched(x, weight, *([] if bias is None else [bias]))
+    if found is None or not fits(x, weight, bias) or not is_inference(found[0], weight, bias):
         return None
-    rows = _functorch.get_unwrapped(x)
-    tensors = [tensor for tensor in (rows, weight, bias) if tensor is not None]
-    if any(map(_functorch.is_functorch_wrapped_tensor, tensors)) or not is_inference(*tensors):
-        return None
-    result = linear(rows.movedim(_functorch.maybe_get_bdim(x), 0), weight, bias)
-    return _functorch._add_batch_dim(result, 0, _functorch.maybe_get_level(x))
+    rows, batched = found
+    return batched(linear(rows, weight, bias))
 
 
 def _batched_layer(layer: Any, *args: Any) -> Any:
     layer = layer.module if isinstance(layer, FlatLayer) else layer
-    if type(layer) is not nn.Linear or is_watched(layer):
+    if type(layer) is not nn.Linear or has_hooks(layer):
         return layer(*args)
     result = _for_all_rows(args[0], layer.weight, layer.bias)
     return layer(*args) if result is None else result

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx import dtypes, origin
+from onnx_fx._torch.modules import forward_hooks, uncompiled
 from onnx_fx.deploy.files import staging
 from onnx_fx.errors import InputError, UnsupportedError
 from onnx_fx.layers.layout import Layout
@@ -32,7 +33,7 @@ def unwrapped(module: Any) -> Any:
     while isinstance(module, nn.Module):
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
-        elif (inner := structure.uncompiled(module)) is not module:
+        elif (inner := uncompiled(module)) is not module:
             module = inner
         elif type(module).__module__ == "peft.peft_model":
             module = module.get_base_model()  # type: ignore[operator]
@@ -63,8 +64,7 @@ def _record_of(module: Any) -> dict[str, Any]:
 
 def _warn_of_hooks(module: nn.Module) -> None:
     for path, child in structure.walk(module):
-        hooks = [*child._forward_pre_hooks.values(), *child._forward_hooks.values()]
-        hooks += [vars(child)["forward"]] if "forward" in vars(child) else []
+        hooks = forward_hooks(child)
         if any(not getattr(h, "__module__", "").startswith("torch.distributed") for h in hooks):
             warnings.warn(
                 f"{repr(path) if path else 'the module'} has a hook or a replaced forward, which "

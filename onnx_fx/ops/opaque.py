@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import scan as scan_operator
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from onnx_fx._torch.exporting import scan_closure
+from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import is_exporting
 
 # Both take options as text, the tensors that have gradients, and one that has none.
@@ -39,7 +40,7 @@ def unknown_size(x: Tensor) -> int:
     return x.new_empty([2**31]).nonzero().size(0)
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _as_text(options: Any) -> str:
     return json.dumps(options)
 
@@ -111,4 +112,4 @@ def scan(
 
     # torch 2.11 drops the gradient that flows through a state unless its first value has one.
     zero = sequences[0].flatten()[:0].sum()
-    return scan_operator(unaliased, _fresh([x + zero for x in state]), _fresh(sequences))
+    return scan_closure(unaliased, _fresh([x + zero for x in state]), _fresh(sequences))

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from onnx_fx._torch.modes import is_autocast_enabled
+
 
 def at_least_float32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
@@ -37,6 +39,6 @@ def each_narrowed(xs: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
 def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
     """A product that autocast does not round, since it leaves float64 alone."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
-        if torch._C._is_any_autocast_enabled():
+        if is_autocast_enabled():
             return torch.matmul(a.double(), b.double()).to(a.dtype)
     return torch.matmul(a, b)

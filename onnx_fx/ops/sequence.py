@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
+from onnx_fx._torch.operators import check
 from onnx_fx.frames import eager_frame, prefer_graph_break
 from onnx_fx.graphs import INTERNAL
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
@@ -135,7 +136,7 @@ def extend(first: list[Tensor], rest: list[Tensor]) -> list[Tensor]:
 @op("ConcatFromSequence", since=11)
 def concat(input_sequence: list[Tensor], axis: int, new_axis: bool = False) -> Tensor:
     if not torch.jit.is_scripting() and isinstance(input_sequence, Tensor):
-        torch._check(input_sequence.size(0) > 0)
+        check(input_sequence.size(0) > 0)
         if new_axis:
             return input_sequence.movedim(0, axis)
         axis = axis + input_sequence.dim() - 1 if axis < 0 else axis
@@ -187,8 +188,8 @@ def chunk(input: Tensor, position: int, size: int, axis: int) -> Tensor:
     if guard_or_false(position < -count) or guard_or_false(position >= count):
         raise IndexError(f"cannot read element {position} of a sequence of {count}")
     if not torch.jit.is_scripting():
-        torch._check(position >= -count)
-        torch._check(position < count)
+        check(position >= -count)
+        check(position < count)
     start = (position if guard_or_false(position >= 0) else position % count) * size
     return torch.ops.aten.slice(input, axis, start, start + size)
 

@@ -6,16 +6,13 @@ from typing import Any
 
 from torch import fx, nn
 
+from onnx_fx._torch.modules import uncompiled
 from onnx_fx.pickles import name_of
 
 Description = dict[str, dict[str, str]]
 
 # Options of layers that matter only in training.
 _TRAINING_ONLY = ("inplace", "momentum", "p", "padding_idx", "scale_grad_by_freq", "sparse")
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    return getattr(module, "_orig_mod", module)
 
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

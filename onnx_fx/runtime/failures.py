@@ -2,6 +2,7 @@
 
 import traceback
 
+from onnx_fx._torch.modules import node_at_line
 from onnx_fx.errors import Error
 from onnx_fx.frames import eager_frame
 from onnx_fx.runtime.generated import Generated
@@ -38,8 +39,7 @@ def _place(error: Exception) -> str | None:
         module = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
         # Compiled frames have other code, whose lines do not follow the nodes.
         if isinstance(module, Generated) and frame.f_code is type(module).forward.__code__:
-            index = (module._lineno_map or {}).get(line - frame.f_code.co_firstlineno)
-            node = dict(enumerate(module.graph.nodes)).get(-1 if index is None else index)
+            node = node_at_line(module, line - frame.f_code.co_firstlineno)
             if node is not None and node.meta.get("onnx_node"):
                 return node.meta["onnx_node"]
     return None

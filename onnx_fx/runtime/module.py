@@ -4,14 +4,12 @@ from typing import Any, Self
 
 import torch
 from torch import fx, nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
-from torch.utils._pytree import tree_leaves
 
-from onnx_fx._torch.modes import is_exporting
+from onnx_fx._torch.dynamo import can_skip_frames, eval_frame_callback
+from onnx_fx._torch.modes import is_exporting, may_be_fx_tracing
+from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler.feed_forward.partitioning import partitioned
 from onnx_fx.compiler.feed_forward.substitution import with_stand_ins
-from onnx_fx.compiler.purity import is_watched
 from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, for_model
@@ -24,7 +22,7 @@ from onnx_fx.runtime.strings import revealed
 
 @eager_frame
 def _may_bypass_forward(module: nn.Module) -> bool:
-    return not is_exporting() and not is_watched(module)
+    return not is_exporting() and not has_hooks(module) and can_skip_frames()
 
 
 @pickled_as("OnnxModule")
@@ -84,9 +82,11 @@ class OnnxModule(Generated):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Here, since nn.Module could not pass on an input that is named `self`.
         values = in_order(self._inputs, args, kwargs)
-        if not torch.compiler.is_dynamo_compiling() and is_fx_symbolic_tracing():
+        if not torch.compiler.is_dynamo_compiling() and may_be_fx_tracing():
             # Operators look at their operands, so to `symbolic_trace` the model is one call.
-            for proxy in [leaf for leaf in tree_leaves(values) if isinstance(leaf, fx.Proxy)]:
+            leaves: list[Any] = []
+            fx.node.map_aggregate(values, leaves.append)
+            for proxy in [leaf for leaf in leaves if isinstance(leaf, fx.Proxy)]:
                 tracer: Any = proxy.tracer
                 return tracer.create_proxy("call_module", tracer.path_of_module(self), values, {})
         return nn.Module.__call__(self, *values)
@@ -103,7 +103,7 @@ class OnnxModule(Generated):
         if torch.compiler.is_dynamo_compiling():
             return self._call_forward(values, True)
         try:
-            return self._call_forward(values, bool(get_eval_frame_callback()))
+            return self._call_forward(values, bool(eval_frame_callback()))
         except Exception as error:
             raise_with_place(error)
             raise

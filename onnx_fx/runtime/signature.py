@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx import dtypes
+from onnx_fx._torch.operators import assert_async
 from onnx_fx.errors import InputError
 from onnx_fx.frames import eager_frame
 from onnx_fx.pickles import pickled_as
@@ -80,7 +81,7 @@ def _integers(port: Port, value: Tensor, dtype: torch.dtype) -> Tensor:
     message = f"input {port.name!r} has values that do not fit {dtype}, which the model takes"
     if torch.compiler.is_compiling() or value.is_meta:
         # Inductor pastes the message into source, so here it cannot have the name.
-        torch._assert_async(same.all(), "an integer input has values that do not fit its type")
+        assert_async(same.all(), "an integer input has values that do not fit its type")
     elif not same.all():
         raise InputError(message)
     return converted

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx import dtypes
+from onnx_fx._torch.dynamo import graph_break
 from onnx_fx.frames import eager_frame
 from onnx_fx.pickles import pickled_as
 
@@ -78,8 +79,7 @@ class OnHost(nn.Module):
 
     @eager_frame
     def forward(self, *args: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            torch._dynamo.graph_break(msg="strings and maps cannot be part of a compiled graph")
+        graph_break("strings and maps cannot be part of a compiled graph")
         return self._run(args)
 
     def _run(self, args: Sequence[Any]) -> Any:

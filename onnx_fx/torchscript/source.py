@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, fx, nn
 
+from onnx_fx._torch.modules import forward_hooks
 from onnx_fx.compatibility import Operator
 from onnx_fx.compiler.steps import NO_LIMIT
 from onnx_fx.errors import UnsupportedError
@@ -61,7 +62,7 @@ def _declared(node: fx.Node) -> Any:
 
 def _refuse_hooks(inlined: nn.Module) -> None:
     for part in [inlined, *inlined.children()]:
-        if part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part):
+        if forward_hooks(part):
             raise UnsupportedError("it has a hook or a replaced forward, which would be lost")
 
 

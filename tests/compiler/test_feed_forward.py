@@ -13,8 +13,7 @@ from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
 
 import onnx_fx
 from onnx_fx.compiler import products
-from onnx_fx.compiler.feed_forward import partitioning
-from onnx_fx.compiler.traced import calls
+from onnx_fx.compiler.feed_forward import calls, partitioning
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import floats, integers
 from tests.support.models import parse, run_module, run_onnxruntime

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
-from torch._higher_order_ops.cond import cond_op
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
+from onnx_fx._torch.exporting import cond, shape_env
+from onnx_fx._torch.operators import check
 from onnx_fx.compiler.exported.operands import Operands, fresh, plain, read_size, scalar
 from onnx_fx.compiler.steps import Values
 from onnx_fx.errors import UnsupportedError
@@ -52,7 +52,7 @@ class Chosen(NamedTuple):
         if not self.sizes:
             return self.elements.item() if self.is_number else self.elements
         shape = [read_size(size) if n is None else n for n, size in zip(known, self.sizes)]
-        torch._check(self.elements.size(0) == math.prod(shape))
+        check(self.elements.size(0) == math.prod(shape))
         return self.elements.view(shape)
 
     def joined(self) -> Any:
@@ -85,7 +85,7 @@ def choose(
 
         return run
 
-    results = cond_op(scalar(condition, torch.bool), flat(0), flat(1), operands.flat)
+    results = cond(scalar(condition, torch.bool), flat(0), flat(1), operands.flat)
     sizes = iter(results[len(is_number) :])
     return [
         Chosen(
@@ -100,8 +100,8 @@ def choose(
 
 def _can_join(branches: Sequence[Branch], captured: Values) -> bool:
     """Whether both branches run on these sizes, and give tensors of the same ranks."""
-    env = detect_fake_mode().shape_env  # type: ignore[union-attr]
-    with disable_proxy_modes_tracing(), env.ignore_fresh_unbacked_symbols(), env.suppress_guards():  # type: ignore[union-attr]
+    env = shape_env()
+    with disable_proxy_modes_tracing(), env.ignore_fresh_unbacked_symbols(), env.suppress_guards():
         try:
             first, second = ([_as_tensor(x).dim() for x in run(*captured)] for run in branches)
         except Exception:

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from onnx_fx._torch.exporting import shape_env
+from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler import identity
 from onnx_fx.compiler.exported.branches import branch
 from onnx_fx.compiler.exported.loops import loop
 from onnx_fx.compiler.packing import Layout, Packed, unpack
-from onnx_fx.compiler.purity import is_watched
 from onnx_fx.compiler.steps import Values
 from onnx_fx.errors import UnsupportedError
 
@@ -41,7 +41,7 @@ def _run_packed(site: int, condition: Any, tensors: list[Tensor], numbers: list[
     results = _run(list(map(identity.find, digests)), condition, unpack(layout, tensors, numbers))
     if get_proxy_mode() is None:
         # Dynamo asks for shapes, and wants no new symbols but those that the results show.
-        pending = detect_fake_mode(tensors).shape_env.pending_fresh_unbacked_symbols  # type: ignore[union-attr]
+        pending = shape_env(tensors).pending_fresh_unbacked_symbols
         shown = free_unbacked_symbols(results)
         pending[:] = [symbol for symbol in pending if symbol in shown]
     return results
@@ -52,7 +52,7 @@ def export_control(bodies: list[fx.GraphModule], condition: Any, args: Values) -
     if not torch.compiler.is_dynamo_compiling():
         return _run(bodies, condition, args)
     packed = Packed(args)
-    watched = any([is_watched(module) for body in bodies for module in body.modules()])  # noqa: C419
+    watched = any([has_hooks(module) for body in bodies for module in body.modules()])  # noqa: C419
     if watched or not packed.is_whole:
         raise UnsupportedError("a body with hooks or replaced layers needs strict=False to export")
     site = _site(tuple([identity.digests(body) for body in bodies]), packed.layout)  # noqa: C409

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
+from onnx_fx._torch.exporting import scan, while_loop
+from onnx_fx._torch.operators import check
 from onnx_fx.compiler.exported.branches import choose
 from onnx_fx.compiler.exported.operands import Operands, fresh, plain, read_size, scalar, tensors_in
 from onnx_fx.compiler.purity import why_impure
@@ -38,7 +38,7 @@ def _carried(before: Tensor, after: Any) -> Tensor:
     for old, new in differing:
         if not _may_stay(old, new):
             raise UnsupportedError(_CHANGING_STATE)
-        torch._check(old == new)
+        check(old == new)
     return fresh(after.reshape(before.shape) if differing else after)
 
 
@@ -66,7 +66,7 @@ def _until_done(body: Any, count: Any, start: Any, state: Values, *inputs: Value
         return (given[0] + 1, scalar(go_on, torch.bool), *state)
 
     carried: Any = (scalar(0, torch.int64), scalar(start, torch.bool), *map(fresh, state))
-    trips, _, *final = while_loop_op(goes_on, run, carried, operands.flat)
+    trips, _, *final = while_loop(goes_on, run, carried, operands.flat)
     return (trips, *final)
 
 
@@ -87,7 +87,7 @@ def _scan(body: Any, count: Any, state: Values, *inputs: Values) -> Values:
             raise UnsupportedError("torch cannot export a loop whose rows may differ in shape")
         return [*(after or [given[0].clone()]), *map(fresh, rows)]
 
-    results = scan_op(run, carried, [torch.arange(torch.sym_max(count, 1))], operands.flat)
+    results = scan(run, carried, [torch.arange(torch.sym_max(count, 1))], operands.flat)
     return (*results[: len(state)], *results[len(carried) :])
 
 

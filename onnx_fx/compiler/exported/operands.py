@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from onnx_fx._torch import pytree
+from onnx_fx._torch.exporting import evaluate, with_weights
+from onnx_fx._torch.operators import check
 from onnx_fx.compiler.packing import FlatLayer
 from onnx_fx.compiler.steps import Values
 
@@ -45,7 +44,7 @@ def plain(value: Any) -> Any:
 
 def read_size(x: Tensor) -> Any:
     size = x.item()
-    torch._check(size >= 0)
+    check(size >= 0)
     return size
 
 
@@ -86,7 +85,7 @@ class Operands:
         with ExitStack() as stack:
             for layer, held in self._weights.items():
                 weights = {name: inner[id(x)] for name, x in held.items()}
-                stack.enter_context(_reparametrize_module(layer, weights, tie_weights=True))
+                stack.enter_context(with_weights(layer, weights))
             leaves = [
                 inner[id(x)].item() if isinstance(x, torch.SymBool) else inner.get(id(x), x)
                 for x in self._leaves
@@ -106,4 +105,4 @@ class Operands:
             return known[expression]
         if not expression.free_symbols <= known.keys():
             return None
-        return sympy_interp(PythonReferenceAnalysis, known, expression)
+        return evaluate(expression, known)

@@ -5,23 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnx_fx._torch.dynamo import may_freeze_weights, traces_for_inductor
+from onnx_fx._torch.lookup import constant_result
+from onnx_fx._torch.modes import may_be_transformed
+from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler import products
 from onnx_fx.compiler.feed_forward import convolutions, dense
-from onnx_fx.compiler.purity import is_watched
 from onnx_fx.frames import not_a_frame
 
 LAYERS = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _is_for_inductor() -> bool:
     """With `freezing`, inductor packs the weights of torch's own operators, which is faster."""
-    from torch._inductor import config
-
-    from onnx_fx.compiler.traced.calls import traces_for_inductor
-
-    transformed = torch._C._are_functorch_transforms_active()
-    return traces_for_inductor() and not config.freezing and not transformed
+    return traces_for_inductor() and not may_freeze_weights() and not may_be_transformed()
 
 
 @not_a_frame
@@ -35,8 +33,8 @@ def _may_change(*tensors: Any) -> bool:
 
 @not_a_frame
 def _may_bypass(layer: Any, x: Tensor) -> bool:
-    is_stock = type(layer) in LAYERS and torch.compiler.is_dynamo_compiling()
-    return is_stock and not is_watched(layer) and _may_change(x, layer.weight, layer.bias)
+    is_plain = type(layer) in LAYERS and torch.compiler.is_dynamo_compiling()
+    return is_plain and not has_hooks(layer) and _may_change(x, layer.weight, layer.bias)
 
 
 @not_a_frame

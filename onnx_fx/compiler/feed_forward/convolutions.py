@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from onnx_fx._torch.lookup import constant_result
 from onnx_fx.compiler import products
 from onnx_fx.compiler.feed_forward import dense
 from onnx_fx.ops.guards import statically_known_true
@@ -36,7 +37,7 @@ def _ways_to_part(size: int, stride: int, dilation: int) -> list[Parts]:
     return ways
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _parts(
     channels: int, kernel: tuple[int, ...], stride: tuple[int, ...], dilation: tuple[int, ...]
 ) -> tuple[Parts, Parts] | None:

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.graph_module import _forward_from_src
 
+from onnx_fx._torch.modules import function_of
 from onnx_fx.compiler.feed_forward import calls
 from onnx_fx.frames import eager_frame
 from onnx_fx.ops import convolution, creation, indexing, linear_algebra, sizes, sorting, suppression
@@ -51,8 +51,7 @@ def _stretches(nodes: list[fx.Node]) -> Iterator[tuple[list[fx.Node], bool]]:
 
 
 def _function(graph: fx.Graph) -> Callable[..., Any]:
-    code = graph.python_code("self")
-    function = _forward_from_src(code.src, code.globals)
+    function = function_of(graph)
     function.__module__ = __name__  # fx names a function that it calls after its module
     return function
 

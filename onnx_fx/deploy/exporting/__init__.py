@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from onnx_fx._torch.modules import uncompiled
 from onnx_fx.errors import InputError, UnsupportedError
-from onnx_fx.origin.structure import uncompiled
 
 
 def export(module: nn.Module, args: Any, path: str | os.PathLike[str]) -> None:

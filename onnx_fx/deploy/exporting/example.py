@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from onnx_fx._torch import pytree
 from onnx_fx.deploy.exporting.originals import loaded_models
 from onnx_fx.runtime.module import OnnxModule
 

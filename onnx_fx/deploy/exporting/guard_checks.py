@@ -14,9 +14,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from onnx_fx import graphs
+from onnx_fx._torch import pytree
 from onnx_fx.deploy.exporting.example import eagerly
 from onnx_fx.deploy.exporting.opaque_values import is_opaque
 from onnx_fx.deploy.exporting.piece import OtherCalls, Piece, resized

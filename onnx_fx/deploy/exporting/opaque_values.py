@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from onnx_fx._torch import pytree
 from onnx_fx.errors import UnsupportedError
 
 

@@ -10,7 +10,7 @@ from onnx_ir.passes import common
 from torch import nn
 
 from onnx_fx import dtypes
-from onnx_fx.compiler.purity import is_watched
+from onnx_fx._torch.modules import has_hooks
 from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error
@@ -30,7 +30,7 @@ def _has_file_dtypes(model: OnnxModule) -> bool:
 def why_traced(model: OnnxModule) -> str | None:
     """What keeps `save` from writing all that the model's `forward` does."""
     for path, child in structure.walk(model):
-        if is_watched(child) if path else "forward" in vars(child):
+        if has_hooks(child) if path else "forward" in vars(child):
             return f"{path or 'forward'!r} has a hook or was replaced"
     if not _has_file_dtypes(model):
         return "its dtype was changed"

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from onnx_fx._torch import pytree
+from onnx_fx._torch.operators import check
 from onnx_fx.deploy.exporting.example import Call, Example, as_outputs, eagerly, is_data, replacing
 from onnx_fx.deploy.exporting.opaque_values import is_opaque, opaque
 from onnx_fx.errors import InputError, UnsupportedError
@@ -194,7 +195,7 @@ class Passage:
         shape = port.shape if port.shape and len(port.shape) == value.dim() else ()
         for size, seen, declared in zip(value.shape, example.shape, shape):
             if is_fixed(declared, seen) and fix:
-                torch._check(size == declared)
+                check(size == declared)
             self.labels.append(Label(size, model, declared))
 
     def call_model(self, model: OnnxModule, forward: Any, *args: Any) -> Any:

@@ -1,6 +1,5 @@
 """A piece as an ONNX model, with all that its trace assumed about sizes."""
 
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,12 +7,9 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
 from torch.export import Dim
-from torch.fx.experimental import _config as shape_config
-from torch.onnx._internal.exporter import _core
-from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from onnx_fx import graphs
+from onnx_fx._torch.exporting import first_symbol, for_onnx, to_onnx
 from onnx_fx.compiler.exported.branches import guards_are_checked
 from onnx_fx.deploy.exporting.opsets import TORCH_OPSET
 from onnx_fx.deploy.exporting.piece import Piece
@@ -51,26 +47,17 @@ class _AsModule(torch.nn.Module):
         return self._piece(*tensors)
 
 
-@set_onnx_exporting_flag
 def _program(piece: Piece) -> torch.export.ExportedProgram:
     dims = tuple(dict.fromkeys(dims, Dim.AUTO) for dims in piece.dynamic)
-    # Otherwise a size of 0 or 1 in the example is taken to be constant.
-    with shape_config.patch(backed_size_oblivious=True), guards_are_checked(), torch.no_grad():  # type: ignore[attr-defined]
+    with guards_are_checked(), torch.no_grad():
         tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in piece.samples)
-        return torch.export.export(
-            _AsModule(piece), tensors, dynamic_shapes=(dims,) if dims else None, strict=False
-        )
-
-
-@cache
-def _translations() -> ONNXRegistry:
-    return ONNXRegistry.from_torchlib(TORCH_OPSET)
+        return for_onnx(_AsModule(piece), tensors, (dims,) if dims else None)
 
 
 def _translated(program: torch.export.ExportedProgram) -> ir.Model:
     # Unlike `torch.onnx.export`, this can leave out the change of opset, which fails on nested
     # bodies. The optimiser takes minutes on large graphs, and relies on sizes that were assumed.
-    model = _core.export(program, registry=_translations(), optimize=False, verbose=False).model
+    model = to_onnx(program, TORCH_OPSET)
     parts: list[ir.Model | ir.Function] = [model, *model.functions.values()]
     newest = max(TORCH_OPSET, *(part.opset_imports.get("", 0) for part in parts))
     for part in parts:
@@ -112,18 +99,18 @@ class Trace:
         for size, model, label in passage.labels:
             if isinstance(size, torch.SymInt) and not (isinstance(label, int) and label > 0):
                 name = self._name(model, label)
-                declared[size.node._expr] = declared.get(size.node._expr) or name
+                declared[first_symbol(size)] = declared.get(first_symbol(size)) or name
                 if name and not size.node.expr.is_number:
                     self.names.setdefault(str(size.node.expr), name)
-        nodes: list[tuple[int, int, Any]] = [
-            (tensor, dim, size.node)
+        nodes: list[tuple[int, int, Any, Any]] = [
+            (tensor, dim, size.node, first_symbol(size))
             for tensor, shape in enumerate(passage.sizes)
             for dim, size in enumerate(shape)
             if isinstance(size, torch.SymInt)
         ]
         self.axes = [
-            Axis(tensor, dim, n._expr, n.expr, declared.get(n._expr), n._expr in declared)
-            for tensor, dim, n in nodes
+            Axis(tensor, dim, symbol, n.expr, declared.get(symbol), symbol in declared)
+            for tensor, dim, n, symbol in nodes
         ]
         guards = nodes[0][2].shape_env.guards if nodes else []
         self.guards = list({g.expr: _guard(g.expr, g.sloc) for g in reversed(guards)}.values())

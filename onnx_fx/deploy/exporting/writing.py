@@ -13,7 +13,7 @@ import torch
 from onnx_ir.passes import common
 from torch import nn
 
-from onnx_fx.compiler.purity import is_watched
+from onnx_fx._torch.modules import has_hooks
 from onnx_fx.deploy.exporting import names
 from onnx_fx.deploy.exporting.example import Example
 from onnx_fx.deploy.exporting.guard_checks import GuardChecker
@@ -100,7 +100,7 @@ def write(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], path
         torch.random.fork_rng(devices=[]),
     ):
         example = Example(module, args, kwargs)
-        if isinstance(module, OnnxModule) and not is_watched(module) and not why_traced(module):
+        if isinstance(module, OnnxModule) and not has_hooks(module) and not why_traced(module):
             return save(module, path)
         originals = Originals(module, Path(folder))
         try:

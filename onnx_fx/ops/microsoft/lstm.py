@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from onnx_fx._torch.lookup import constant_result
+from onnx_fx._torch.operators import assert_async
 from onnx_fx.graphs import MICROSOFT
 from onnx_fx.ops import opaque
 from onnx_fx.ops.microsoft.integer import dynamic_quantize_matmul
@@ -48,7 +50,7 @@ def _run_direction(tensors: list[Tensor], lengths: Tensor, options: Options) -> 
     return [y, h.masked_fill(empty, 0.0), c.masked_fill(empty, 0.0)]
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _encode(options: Options) -> str:
     return json.dumps(options)
 
@@ -108,7 +110,7 @@ def dynamic_quantize_lstm(
     if sequence_lens is None:
         sequence_lens = x.new_zeros([batch], dtype=torch.int64) + x.size(0)
     in_range = ((sequence_lens >= 0) & (sequence_lens <= x.size(0))).all()
-    torch._assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
+    assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
     results: list[list[Tensor]] = []
     for i in range(2 if direction == "bidirectional" else 1):
         functions = [(name, 0.0, 0.0) for name in default_activations("LSTM")]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx import dtypes
+from onnx_fx._torch.operators import assert_async
 from onnx_fx.ops.ml import ml_op
 from onnx_fx.ops.registry import Exact, prepared_by
 from onnx_fx.ops.text_codes import coded_by, codes_of, find
@@ -162,5 +163,5 @@ def one_hot_encoder(
 ) -> Tensor:
     columns = look_up(x, keys, values)
     if not zeros:
-        torch._assert_async((columns >= 0).all(), "OneHotEncoder met an unknown category")
+        assert_async((columns >= 0).all(), "OneHotEncoder met an unknown category")
     return (columns.unsqueeze(-1) == torch.arange(count, device=x.device)).to(output_dtype)

@@ -7,7 +7,9 @@ CPUs with 8-bit dot products take faster ways to the same numbers.
 import torch
 from torch import Tensor
 
+from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import is_exporting
+from onnx_fx._torch.operators import int8_matmul
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import conv, weigh_windows
 from onnx_fx.ops.guards import statically_known_true
@@ -15,8 +17,9 @@ from onnx_fx.ops.quantisation.linear import spread
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
 
+_CPU = torch.cpu.get_capabilities()
 # Without these instructions torch's 8-bit product is a plain loop, far slower than float64.
-HAS_VNNI = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+HAS_VNNI = torch.backends.mkldnn.is_available() and bool(_CPU.get("avx512_vnni"))
 
 
 @torch.jit.unused
@@ -25,7 +28,7 @@ def _has_fast_kernels(x: Tensor) -> bool:
     return HAS_VNNI and x.is_cpu and not is_recorded and not x.is_floating_point()
 
 
-@torch.compiler.assume_constant_result
+@constant_result
 def _convolves_exactly() -> bool:
     """Without oneDNN, torch may choose a Winograd kernel. Autocast rounds the result."""
     return bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
@@ -45,7 +48,7 @@ def _int8_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | 
         b = b.reshape(-1).contiguous().view(depth, columns)
     # A last row of ones sums the columns of `b` on the way.
     rows = torch.cat([a.reshape(a.shape[:-1].numel(), depth), a.new_ones([1, depth])])
-    sums = torch._int_mm(rows, b)
+    sums = int8_matmul(rows, b)
     result = sums[:-1].view(*a.shape[:-1], columns)
     if a_zero.any():
         result.sub_(a_zero * (sums[-1] - depth * b_zero))

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from onnx_fx._torch.modes import is_exporting
+from onnx_fx._torch.operators import assert_async
 from onnx_fx.ops import opaque
 from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.recurrent import native, onnx_layout
@@ -132,7 +133,7 @@ def _run(
 
 def _check_lengths(lengths: Tensor, steps: int) -> None:
     in_range = ((lengths >= 0) & (lengths <= steps)).all()
-    torch._assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
+    assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
 
 
 def _all_full(lengths: Tensor, steps: int) -> bool:
@@ -141,6 +142,18 @@ def _all_full(lengths: Tensor, steps: int) -> bool:
         if is_exporting() or torch.jit.is_tracing() or lengths.is_meta:
             return False
     return bool((lengths == steps).all())
+
+
+def _as_autocast(x: Tensor) -> Tensor:
+    """The input in the type that the CPU's autocast would give it.
+
+    torch 2.13 chooses oneDNN's LSTM by the input's type, and casts only afterwards. That
+    raises on a CPU for which oneDNN has no 16-bit kernel.
+    """
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
+        if x.is_cpu and x.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+            return x.to(torch.get_autocast_dtype("cpu"))
+    return x
 
 
 def _run_fused(
@@ -163,7 +176,7 @@ def _run_fused(
     if direction == "reverse":
         x = x.flip(0)
     if kind == "LSTM":
-        y, h, c = torch.lstm(x, [h, c], weights, biased, 1, 0.0, train, both, False)
+        y, h, c = torch.lstm(_as_autocast(x), [h, c], weights, biased, 1, 0.0, train, both, False)
     elif kind == "GRU":
         y, h = torch.gru(x, h, weights, biased, 1, 0.0, train, both, False)
     elif activation == "relu":

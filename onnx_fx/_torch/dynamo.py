@@ -1,0 +1,92 @@
+"""Questions for `torch.compile`, and its graph break. Importing this file imports no dynamo."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from onnx_fx._torch.lookup import constant_result, has, if_missing, set_skipped, skipped
+
+
+def _nothing() -> None:
+    pass
+
+
+@constant_result
+@if_missing(False)
+@cache
+def can_skip_frames() -> bool:
+    """Whether `skipped` has any effect."""
+    set_skipped(_nothing, callees=True)
+    return True
+
+
+@partial(skipped, callees=False)
+def eval_frame_callback() -> Any:
+    """What would compile the next frame: true between two graphs of a compiled call.
+
+    Below a frame that skips its callees, as `eager_frame` does, it is always None.
+    """
+    if has("torch._C._dynamo.eval_frame:get_eval_frame_callback"):
+        return torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    return None
+
+
+@if_missing(False)
+def is_inductor(backend: Any) -> bool:
+    """Whether a backend, or the callback that wraps one, is inductor."""
+    from torch._dynamo.eval_frame import innermost_backend
+
+    return getattr(innermost_backend(backend), "compiler_name", None) == "inductor"
+
+
+def _tracer() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+@constant_result
+@if_missing(False)
+def traces_for_inductor() -> bool:
+    """Whether the graph that dynamo now traces will go to inductor."""
+    return is_inductor(_tracer().output.compiler_fn)
+
+
+@constant_result
+@if_missing(False)
+def allows_graph_breaks() -> bool:
+    """Whether the trace that dynamo now makes may be split."""
+    tracer = _tracer()
+    return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)
+
+
+@skipped
+def graph_break(reason: str) -> None:
+    """End dynamo's graph here. Outside a trace it does nothing."""
+    if not torch.compiler.is_dynamo_compiling():
+        return
+    if has("torch._dynamo:graph_break"):
+        torch._dynamo.graph_break(msg=reason)
+    else:
+        torch.compiler.disable(_nothing)()
+
+
+@if_missing(True)
+def may_freeze_weights() -> bool:
+    """Whether inductor may treat weights as constants."""
+    from torch._inductor import config
+
+    return config.freezing
+
+
+@if_missing(False)
+def lacks_cpp_compiler() -> bool:
+    """Whether inductor is known to find no C++ compiler."""
+    from torch._inductor import cpp_builder, exc  # which takes seconds
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return True
+    return False
