@@ -27,8 +27,11 @@ def session(source, level, target=None):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = level
     options.optimized_model_filepath = str(target or "")
-    # Without this, processors that lack VNNI saturate products of uint8 and int8.
-    options.add_session_config_entry("session.x64quantprecision", "1" if target is None else "0")
+    if target is None:
+        # Without VNNI, products of uint8 and int8 saturate. The cure is one of the optimisations.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        # Others would put integer kernels in the place of float ones.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
@@ -99,8 +102,7 @@ def write(source, steps, feeds, folder):
 
 
 def expected(path, feeds):
-    """Without optimisations, which would put integer kernels in the place of float ones."""
-    return session(path, GraphOptimizationLevel.ORT_DISABLE_ALL).run(None, feeds)
+    return session(path, GraphOptimizationLevel.ORT_ENABLE_EXTENDED).run(None, feeds)
 
 
 def assert_alike(actual, wanted):
