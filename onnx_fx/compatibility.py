@@ -3,17 +3,17 @@
 import dataclasses
 import keyword
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from onnx_fx import graphs
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.loading import build
 from onnx_fx.pickles import pickled_as
 from onnx_fx.read import Source
+from onnx_fx.runtime.function_module import Operator
 from onnx_fx.runtime.module import OnnxModule
 
 
@@ -23,18 +23,6 @@ class OnnxMapping(NamedTuple):
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-
-
-@pickled_as("Operator")
-class Operator(nn.Module):
-    """A function as a module, so that it can have an `onnx_mapping` and hooks."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
 
 
 def _mapping(node: ir.Node) -> OnnxMapping:

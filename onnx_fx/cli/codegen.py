@@ -14,7 +14,7 @@ from torch import fx, nn
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.pickles import name_of, torch_path
-from onnx_fx.torchscript.syntax import SYNTAX
+from onnx_fx.runtime.torchscript.syntax import SYNTAX
 
 _LINE_LENGTH = 100
 

@@ -12,6 +12,7 @@ from onnx_fx.compiler.feed_forward.partitioning import partitioned
 from onnx_fx.compiler.feed_forward.substitution import with_stand_ins
 from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import pickled_as
+from onnx_fx.runtime import torchscript
 from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.generated import Generated
@@ -69,8 +70,6 @@ class OnnxModule(Generated):
         return code
 
     def __prepare_scriptable__(self) -> "OnnxModule":
-        from onnx_fx import torchscript  # which builds on all of the runtime
-
         torchscript.prepare(self, self._inputs)
         return self
 

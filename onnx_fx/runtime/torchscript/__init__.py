@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from onnx_fx.compatibility import Operator
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.runtime.control import If, Loop
+from onnx_fx.runtime.function_module import Operator
 from onnx_fx.runtime.generated import Body
 from onnx_fx.runtime.signature import Port
-from onnx_fx.torchscript.source import Writer
+from onnx_fx.runtime.torchscript.source import Writer
 
 # The source spells out their calls, so to TorchScript they are only containers.
 _INLINED: tuple[type, ...] = (Body, If, Loop, Operator)

@@ -14,7 +14,6 @@ import numpy as np
 from torch import Tensor, fx, nn
 
 from onnx_fx._torch.modules import forward_hooks
-from onnx_fx.compatibility import Operator
 from onnx_fx.compiler.steps import NO_LIMIT
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.identifiers import Identifiers
@@ -22,11 +21,12 @@ from onnx_fx.ops import sequence
 from onnx_fx.pickles import torch_path
 from onnx_fx.runtime.constants import ExactConstants
 from onnx_fx.runtime.control import If, Loop
+from onnx_fx.runtime.function_module import Operator
 from onnx_fx.runtime.gradient import Gradient
 from onnx_fx.runtime.signature import ANCHORS, HELD_AS, Port
 from onnx_fx.runtime.strings import OnHost
-from onnx_fx.torchscript import support
-from onnx_fx.torchscript.syntax import (
+from onnx_fx.runtime.torchscript import support
+from onnx_fx.runtime.torchscript.syntax import (
     NO_STRINGS,
     SYNTAX,
     annotation,
