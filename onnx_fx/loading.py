@@ -47,6 +47,8 @@ def build(
     tree = build_tree(model, original, trainable)
     unsavable = onnx2torch_fallback.install(model.graph, tree.root)
     module = to_module(model.graph, tree.root)
+    module.meta["guessed_parameters"] = tree.guessed
+    module._accept_former_keys(tree.key_changes)
     if adapt is not None:
         adapt(module, model.graph)
     cut_like = None if outputs is None else model.graph

@@ -93,6 +93,7 @@ def _survey(options: Namespace) -> Data:
         "stored_elements": sum(tensor.size for tensor in stored_tensors(original)),
         "parameters": module and {name: list(x.shape) for name, x in module.named_parameters()},
         "parameter_elements": module and sum(x.numel() for x in module.parameters()),
+        "guessed_parameters": module and module.meta["guessed_parameters"],
         "control_flow": _control_flow(graph, module, options),
         "unsupported": unsupported,
     }
@@ -132,6 +133,9 @@ def _text(data: Data) -> str:
         data["model"]: table(facts.items()),
         "Inputs": table((port["name"], _type(port)) for port in data["inputs"]),
         "Outputs": table((port["name"], _type(port)) for port in data["outputs"]),
+        "Parameters by guess (the file does not say that they were trained)": table(
+            (name, str(data["parameters"][name])) for name in data["guessed_parameters"] or ()
+        ),
         "Control flow": list(_tree_lines(data["control_flow"], "  ")),
         "Unsupported": [f"  {line}" for line in data["unsupported"]],
     }

@@ -97,7 +97,7 @@ def _output(scope: Scope, symbol: Symbol) -> fx.Node | None:
     return node
 
 
-def _fixed_buffers(graph: ir.Graph) -> tuple[str, ...]:
+def _scales(graph: ir.Graph) -> set[str]:
     """The keys of stored tensors that operators read only as scales or the like."""
     reads = [
         (node.attributes["path"].as_string(), is_fixed(*use))
@@ -105,7 +105,7 @@ def _fixed_buffers(graph: ir.Graph) -> tuple[str, ...]:
         if (node.domain, node.op_type) == (graphs.INTERNAL, "Weight")
         for use in node.outputs[0].uses()
     ]
-    return tuple(sorted({key for key, _ in reads} - {key for key, fixed in reads if not fixed}))
+    return {key for key, _ in reads} - {key for key, fixed in reads if not fixed}
 
 
 def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
@@ -114,7 +114,7 @@ def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
     for value in graph.inputs:
         if value.dtype in dtypes.FLOATS:
             scope.dtype(value.dtype)  # stores the buffer that a call's float inputs follow
-    mark_pinned(graph)
+    fixed_buffers = tuple(sorted(mark_pinned(graph) | _scales(graph)))
     outputs = [_output(scope, symbol) for symbol in _Converter().graph(scope, graph, inputs)]
     scope.finish(outputs[0] if len(outputs) == 1 else tuple(outputs))
     input_ports = tuple(
@@ -122,4 +122,4 @@ def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
         for value, node in zip(graph.inputs, inputs)
     )
     output_ports = tuple(map(port, graph.outputs))
-    return OnnxModule(scope.graph, tree, input_ports, output_ports, _fixed_buffers(graph)).eval()
+    return OnnxModule(scope.graph, tree, input_ports, output_ports, fixed_buffers).eval()

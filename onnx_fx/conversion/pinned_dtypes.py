@@ -116,11 +116,16 @@ def _closure(
     return found
 
 
+def _is_table(node: ir.Node) -> bool:
+    """Whether the node reads a buffer that is a constant in all but its key."""
+    return node.meta.get("is_table", False)
+
+
 def _is_plain(node: ir.Node) -> bool:
     """Whether the node computes in whichever float type it is given, and its types are known."""
     values = [*filter(None, node.inputs), *filter(graphs.is_used, node.outputs)]
     is_ours = node.domain == graphs.INTERNAL and node.op_type in _MOVING
-    is_known = is_ours or is_standard(node, node.op_type)
+    is_known = is_ours or _is_table(node) or is_standard(node, node.op_type)
     return is_known and not any(graphs.bodies(node)) and all(map(_is_typed, values))
 
 
@@ -236,8 +241,15 @@ class _Analysis:
         return [*slot.values, *self._sources(value)]
 
 
-def mark_pinned(graph: ir.Graph) -> None:
+def mark_pinned(graph: ir.Graph) -> set[str]:
+    """Mark the pinned nodes and values, and return the keys of the buffers among them."""
     _Analysis(graph).mark()
+    reads = {n: n.attributes["path"].as_string() for n in graphs.all_nodes(graph) if _is_table(n)}
+    keys = {key for node, key in reads.items() if is_pinned(node)}
+    for node, key in reads.items():
+        if key in keys:
+            node.outputs[0].meta["pinned"] = True
+    return keys
 
 
 def is_pinned(marked: ir.Node | ir.Value) -> bool:

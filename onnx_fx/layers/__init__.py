@@ -4,7 +4,8 @@ The root of the tree owns every weight and layer, under one `state_dict` key eac
 they are handed what they use on each call. In the graph this stage leaves two kinds of node, both
 in the internal domain and with a `path` attribute:
 
-- `Weight() -> value` reads the parameter or buffer at `path`.
+- `Weight() -> value` reads the parameter or buffer at `path`. `meta["is_table"]` marks a buffer
+  that may keep the file's dtype, as a constant may.
 - `Layer(*inputs) -> outputs` calls the module at `path`. An omitted input is passed as None, and a
   node with several outputs unpacks a tuple.
 
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 
 from onnx_fx import graphs
 from onnx_fx.layers import convolutions, dense, layer_norms, naming, norms, recurrent, tree
+from onnx_fx.layers.fixed import Judge
 from onnx_fx.layers.layout import Layout
 from onnx_fx.layers.matching import Context, Match, Matcher
 from onnx_fx.layers.quantised import thaw
@@ -27,6 +29,7 @@ from onnx_fx.layers.stored import Stored
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.read.external import stored_tensors
 from onnx_fx.rewrite.editing import readers, replace
+from onnx_fx.runtime.migration import KeyChanges
 
 # A larger tensor that does not train is a buffer, so that `save` needs no copy of it.
 _LARGEST_CONSTANT = 1024
@@ -49,10 +52,16 @@ _MATCHERS: dict[str, Matcher] = {
 }
 
 
+Members = dict[str, nn.Module | Tensor]
+
+
 class Tree(NamedTuple):
     root: nn.Module
     # The file's tensors that the tree holds, and how.
     held: list[tuple[ir.TensorProtocol, Layout]]
+    key_changes: KeyChanges
+    # The keys of the parameters for which the file gives no evidence that they were trained.
+    guessed: list[str]
 
 
 def _identity(match: Match) -> Hashable:
@@ -94,56 +103,73 @@ def _alone_reads_gates(context: Context, calls: list[Match]) -> bool:
     )
 
 
+def _place_layers(
+    layers: list[list[Match]], namer: naming.Namer, judge: Judge, members: Members
+) -> dict[Stored, tuple[Layout, tuple[int, ...]]]:
+    """Make the layers and call them. Returns how, and in which shape, they hold each tensor."""
+    places = {}
+    replacements = []
+    for calls, path in zip(layers, namer.layers):
+        match = calls[0]
+        views = match.tensors.items()
+        fixed = [name for name, view in views if not judge.trains_in_layer(view.stored, match.kind)]
+        members[path] = tree.make_layer(match, fixed)
+        for attribute, view in views:
+            places[view.stored] = Layout((f"{path}.{attribute}",), view.transposed), view.shape
+        for attributes, gates in match.stacks.items():
+            keys = tuple(f"{path}.{attribute}" for attribute in attributes)
+            places[gates.view.stored] = Layout(keys, gates=gates.order), gates.view.stored.shape
+        replacements += [pair for call in calls for pair in tree.call_layer(call, path)]
+    for old, new in replacements:
+        replace(old, new)
+    return places
+
+
+def _first_reader(stored: Stored) -> ir.Node | None:
+    used = next(filter(graphs.is_used, stored.values))
+    return next(filter(None, readers(used)), None)
+
+
 def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) -> Tree:
     graph = model.graph
     in_file = list(stored_tensors(original))
     thawed = {id(item.floats): item for item in thaw(graph, in_file, trainable)}
     context = Context(graph, [*in_file, *(item.floats for item in thawed.values())], trainable)
+    judge = Judge(graph, original, context.rule, context.stored)
     layers = _choose(context, graph)
-    wanted = [
-        naming.layer_path(match.kind, match.node, [view.name for view in match.views])
-        for match, *_ in layers
-    ]
-    paths = naming.Paths(wanted, [tensor.name or "" for tensor in in_file])
-    members: dict[str, nn.Module | Tensor] = {}
-    layouts: dict[Stored, Layout] = {}
-    shapes: dict[Stored, tuple[int, ...]] = {}
-    replacements = []
-    for calls, name in zip(layers, wanted):
-        match = calls[0]
-        path = paths.for_layer(name, match.kind)
-        members[path] = tree.make_layer(match)
-        for attribute, view in match.tensors.items():
-            layouts[view.stored] = Layout((f"{path}.{attribute}",), view.transposed)
-            shapes[view.stored] = view.shape
-        for attributes, gates in match.stacks.items():
-            keys = tuple(f"{path}.{attribute}" for attribute in attributes)
-            layouts[gates.view.stored] = Layout(keys, gates=gates.order)
-        replacements += [pair for call in calls for pair in tree.call_layer(call, path)]
-    for old, new in replacements:
-        replace(old, new)
+    namer = naming.Namer(
+        [(match.kind, match.node, [view.name for view in match.views]) for match, *_ in layers],
+        [tensor.name or "" for tensor in in_file],
+    )
+    members: Members = {}
+    places = _place_layers(layers, namer, judge, members)
     graphs.drop_dead_nodes(graph)
 
-    for stored in dict.fromkeys(context.stored.values()):
-        used = [value for value in stored.values if graphs.is_used(value)]
-        if used and stored not in layouts and (member := _member(context, stored)) is not None:
-            reader = next(filter(None, readers(used[0])), None)
-            path = paths.take(naming.tensor_path(stored.name, reader))
-            members[path], layouts[stored] = member, Layout((path,))
-        if used and stored in layouts:
-            tree.read_from_tree(stored, layouts[stored], shapes.get(stored, stored.shape))
+    used = [s for s in dict.fromkeys(context.stored.values()) if any(map(graphs.is_used, s.values))]
+    loose = [stored for stored in used if stored not in places]
+    weights = set(filter(context.rule.looks_like_weight, loose))
+    paths = {
+        stored: namer.tensor(stored.name, _first_reader(stored))
+        for stored in loose
+        if stored in weights or (stored.has_place and stored.tensor.size > _LARGEST_CONSTANT)
+    }
+    trained = {s for s in loose if (judge.trains if s in weights else judge.trains_after_all)(s)}
+    added = {
+        stored: namer.new_tensor(stored.name, _first_reader(stored))
+        for stored in loose
+        if stored in trained and stored not in paths
+    }
+    for stored, path in (paths | added).items():
+        members[path] = nn.Parameter(stored.read()) if stored in trained else stored.read()
+        places[stored] = Layout((path,)), stored.shape
+    for stored in filter(places.__contains__, used):
+        tree.read_from_tree(stored, *places[stored], stored in weights and stored not in trained)
     graphs.drop_dead_nodes(graph)
     held = []
-    for stored, layout in layouts.items():
+    for stored, (layout, _) in places.items():
         if item := thawed.get(id(stored.tensor)):
             held.append((item.levels, layout._replace(grid=tuple(item.grid))))
         else:
             held.append((stored.tensor, layout))
-    return Tree(tree.assemble(members), held)
-
-
-def _member(context: Context, stored: Stored) -> Tensor | None:
-    """The parameter or buffer for a tensor that no layer holds. None for a constant."""
-    if context.rule.is_parameter(stored):
-        return nn.Parameter(stored.read())
-    return stored.read() if stored.has_place and stored.tensor.size > _LARGEST_CONSTANT else None
+    guessed = [places[stored][0].keys[0] for stored in loose if stored in judge.guessed]
+    return Tree(tree.assemble(members), held, KeyChanges(namer.former, (*added.values(),)), guessed)

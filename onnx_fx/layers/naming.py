@@ -1,6 +1,7 @@
 """The authors' names as paths of modules.
 
-Users' checkpoints depend on every choice here, so none may change. `docs/weights.md` has the rule.
+Users' checkpoints depend on every choice here, so none may change unless `Namer` also gives the
+former path. `docs/weights.md` has the rule.
 """
 
 import keyword
@@ -42,6 +43,9 @@ _ROLE = r"weights?|bias|gamma|beta|scale|offset|kernel|[wb](?:_\d+)?|running_mea
 _ROLE_IN_NAME = re.compile(rf"^(?:{_ROLE})$|^(?:weight|bias)_|_(?:{_ROLE})$", re.IGNORECASE)
 _NUMBERED_ROLE = re.compile(r"(?:w|weights?|kernel)_(\d{1,32})", re.ASCII | re.IGNORECASE)
 _RECURRENT_ROLE = re.compile(r"(?:weight|bias)_[ih]h(?:_l(\d+))?(?:_reverse)?")
+# What optimum adds to the name of a tensor that two decoders share.
+_MERGED = re.compile(r"_merged_\d+(?=_|$)")
+_DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
 # What TensorFlow puts between a layer's name and its operations and variables.
 _TF_PLUMBING = ("ReadVariableOp", "resource", "Tensordot", "einsum")
 
@@ -54,6 +58,14 @@ def is_dotted(name: str) -> bool:
 def is_literal(name: str) -> bool:
     """Whether an exporter made the name up."""
     return bool(_NUMBERED.fullmatch(name) or (_LITERAL.search(name) and not is_dotted(name)))
+
+
+def unmerged(name: str) -> str:
+    return _MERGED.sub("", name)
+
+
+def has_dynamo_scope(node: ir.Node) -> bool:
+    return _DYNAMO_SCOPES in node.metadata_props
 
 
 def _safe(parts: Iterable[str]) -> Path:
@@ -77,9 +89,7 @@ def _split(name: str) -> list[str]:
 
 def _scope(node: ir.Node) -> Path:
     """The module that the node was exported from."""
-    if scopes := re.findall(
-        r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", "")
-    ):
+    if scopes := re.findall(r"'([^']*)'", node.metadata_props.get(_DYNAMO_SCOPES, "")):
         return _safe(scopes[-2].split(".")) if len(scopes) > 1 else ()
     # TensorFlow Lite joins the names of the operations that it fused.
     names = (node.name or "").split(";")
@@ -151,3 +161,35 @@ class Paths:
         self._leaves.add(path)
         self._containers.update(path[:end] for end in range(len(path)))
         return ".".join(path)
+
+
+class Namer:
+    """Hands out paths, and notes in `former` those that release 0.1.0 gave otherwise."""
+
+    def __init__(
+        self, layers: Sequence[tuple[str, ir.Node, list[str]]], tensor_names: Sequence[str]
+    ) -> None:
+        """`layers` has each layer's kind, its node and the names of its tensors."""
+        self.former: dict[str, str] = {}
+        self._paths: list[Paths] = []
+        given = []
+        for spell in (unmerged, str):
+            wanted = [layer_path(kind, node, [*map(spell, names)]) for kind, node, names in layers]
+            paths = Paths(wanted, map(spell, tensor_names))
+            given.append([paths.for_layer(path, kind) for path, (kind, *_) in zip(wanted, layers)])
+            self._paths.append(paths)
+        self.layers = list(map(self._noted, *given))
+
+    def tensor(self, name: str, reader: ir.Node | None) -> str:
+        now, before = self._paths
+        path = now.take(tensor_path(unmerged(name), reader))
+        return self._noted(path, before.take(tensor_path(name, reader)))
+
+    def new_tensor(self, name: str, reader: ir.Node | None) -> str:
+        """The path of a tensor that had no key. Ask for these last, so that they take none."""
+        return self._paths[0].take(tensor_path(unmerged(name), reader))
+
+    def _noted(self, path: str, former: str) -> str:
+        if path != former:
+            self.former[former] = path
+        return path

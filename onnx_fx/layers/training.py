@@ -1,4 +1,7 @@
-"""Which stored tensors are weights. Checkpoints rely on this rule: see `docs/weights.md`."""
+"""Which stored tensors look like weights, and so have keys.
+
+Checkpoints rely on this rule, so it may not change. `fixed.py` has the last word on what trains.
+"""
 
 import enum
 import re
@@ -130,8 +133,20 @@ class Rule:
             self._kinds[stored] = self._judge(stored)
         return self._kinds[stored]
 
-    def is_parameter(self, stored: Stored) -> bool:
-        """For a tensor that no layer holds."""
+    def is_chosen(self, stored: Stored) -> bool:
+        """Whether the user named the tensor in `trainable`."""
+        return stored in self._chosen
+
+    def could_train(self, stored: Stored) -> bool:
+        """Whether a gradient reaches the tensor, and it is neither a mask nor a quantiser's."""
+        if not _can_train(stored) or self._reached.isdisjoint(stored.values):
+            return False
+        if any(is_fixed(*use) for value in stored.values for use in value.uses()):
+            return False
+        return not (_SETTING_NAME.search(stored.name) or _is_additive_mask(stored, levels(stored)))
+
+    def looks_like_weight(self, stored: Stored) -> bool:
+        """Whether a tensor that no layer holds has a key as a weight."""
         gets_gradient = not self._reached.isdisjoint(stored.values)
         is_wanted = gets_gradient or stored in self._chosen or naming.is_dotted(stored.name)
         return is_wanted and self.kind(stored) is Kind.WEIGHT

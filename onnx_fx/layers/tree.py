@@ -1,6 +1,6 @@
 """Put layers and tensors at their paths, and make the graph read them there."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import onnx_ir as ir
@@ -14,8 +14,12 @@ from onnx_fx.layers.stored import Stored
 from onnx_fx.rewrite.editing import Writer, replace
 
 
-def make_layer(match: Match) -> nn.Module:
+def make_layer(match: Match, fixed: Collection[str]) -> nn.Module:
+    """The tensors that are named in `fixed` become buffers."""
     layer = match.build(device="meta")
+    for name in filter(layer._parameters.__contains__, fixed):
+        delattr(layer, name)
+        layer.register_buffer(name, None)
 
     def put(name: str, tensor: Tensor) -> None:
         setattr(layer, name, nn.Parameter(tensor) if name in layer._parameters else tensor)
@@ -83,7 +87,7 @@ def call_layer(match: Match, path: str) -> list[tuple[ir.Value, ir.Value]]:
     return pairs
 
 
-def read_from_tree(stored: Stored, layout: Layout, shape: tuple[int, ...]) -> None:
+def read_from_tree(stored: Stored, layout: Layout, shape: tuple[int, ...], is_table: bool) -> None:
     """Make the graph's remaining readers of a tensor take it from the module, which has `shape`."""
     for value in filter(graphs.is_used, stored.values):
         graph = value.graph
@@ -93,6 +97,7 @@ def read_from_tree(stored: Stored, layout: Layout, shape: tuple[int, ...]) -> No
         holds = ir.TensorType(stored.tensor.dtype)
         (key,) = layout.keys
         new = writer.value(f"{graphs.INTERNAL}::Weight", [], holds, path=key)
+        new.producer().meta["is_table"] = is_table  # type: ignore[union-attr]
         turned = stored.shape[::-1] if layout.transposed else stored.shape
         if shape != turned:
             new = writer.value("Reshape", [new, writer.constant(turned)], holds)

@@ -14,7 +14,10 @@ _DERIVED = ("_graph", "_code", "_lineno_map", "_prologue_start")
 
 
 class Generated(fx.GraphModule):
-    __jit_ignored_attributes__ = [*_DERIVED, "meta", "_inputs", "_outputs", "_origin"]
+    __jit_ignored_attributes__ = [
+        *_DERIVED,
+        *("meta", "_inputs", "_outputs", "_origin", "_key_changes"),
+    ]
 
     def __init__(self, graph: fx.Graph, owned: nn.Module, class_name: str) -> None:
         """Adopts the children, parameters and buffers of `owned` as they are, in their order."""

@@ -17,6 +17,7 @@ from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.generated import Generated
 from onnx_fx.runtime.jit_trace import nothing_frozen
+from onnx_fx.runtime.migration import KeyChanges
 from onnx_fx.runtime.signature import Port, bind, has_strings, in_order
 from onnx_fx.runtime.strings import revealed
 
@@ -35,6 +36,8 @@ class OnnxModule(Generated):
         "input_names",
         "output_names",
     ]
+
+    _key_changes = KeyChanges({}, ())
 
     def __init__(
         self,
@@ -59,6 +62,22 @@ class OnnxModule(Generated):
     def output_names(self) -> list[str]:
         """The ONNX names of the outputs, in order."""
         return [port.name for port in self._outputs]
+
+    def _accept_former_keys(self, changes: KeyChanges) -> None:
+        """Let paths and `state_dict`s of earlier releases work as they did."""
+        if any(changes):
+            self._key_changes = changes
+            changes.keep_attributes(self)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        self._key_changes.migrate(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def get_buffer(self, target: str) -> torch.Tensor:
+        return super().get_buffer(self._key_changes.present(target))
+
+    def set_submodule(self, target: str, *args: Any, **kwargs: Any) -> None:
+        super().set_submodule(self._key_changes.present(target), *args, **kwargs)
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         return super()._apply(for_model(self, fn), recurse)
