@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import onnx_fx
+from onnx_fx.ops.microsoft import decoding
+from onnx_fx.ops.microsoft.grouped_attention import group_query_attention
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same, to_torch
 from tests.support.microsoft import microsoft_model
@@ -154,9 +156,7 @@ def test_gradients_are_right_and_the_cache_is_left_alone():
     assert_same(tensors[3].float(), inputs[3], 0, 0)
 
 
-@pytest.mark.parametrize(
-    "attributes", [{"k_quant_type": "PER_TENSOR"}, {"sliding_window_cache": 1}, {"qk_output": 1}]
-)
+@pytest.mark.parametrize("attributes", [{"k_quant_type": "PER_TENSOR"}, {"qk_output": 1}])
 def test_refusals(attributes):
     model, _ = microsoft_model("GroupQueryAttention", operands(1, [1]), **SIZES, **attributes)
     with pytest.raises(onnx_fx.UnsupportedError, match=next(iter(attributes))):
@@ -177,3 +177,74 @@ def test_refusals(attributes):
 def test_rotary_embedding(check_operator, positions, shape, attributes):
     inputs = [Draw().floats(*shape), positions, *tables().values()]
     check_operator("RotaryEmbedding", inputs, **attributes)
+
+
+@pytest.mark.parametrize("capacity", [3, 5])
+@pytest.mark.parametrize(("length", "ends"), [(8, [8, 8]), (1, [9, 3]), (1, [6, 7]), (6, [11])])
+def test_a_windowed_cache_slides(check_operator, capacity, length, ends):
+    bias = Draw(2).floats(1, HEADS, length, max(ends))
+    inputs = operands(length, ends, capacity, attention_bias=bias, **tables())
+    step = capacity - 3 + 1
+    kept = [end if end <= capacity else end - step * -((capacity - end) // step) for end in ends]
+
+    def compare(actual, expected):
+        assert [tuple(x.shape) for x in actual] == [x.shape for x in expected]
+        for entry, rows in enumerate(zip(ends, kept, kept)):
+            for ours, theirs, count in zip(actual, expected, rows):
+                assert_same(ours[entry][..., :count, :], theirs[entry][..., :count, :])
+
+    options = {"do_rotary": 1, "local_window_size": 3, "sliding_window_cache": 1}
+    check_operator("GroupQueryAttention", inputs, compare, outputs=3, **SIZES, **options)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"rotary_interleaved": True, "scale": 0.7}, {"local_window_size": 5, "softcap": 2.0}],
+)
+def test_the_kernel_matches_the_operator_in_steps(monkeypatch, in_place, length, options):
+    heads, width, total, results = 10, 32, 45, []
+    past = torch.randn(2, 2, 2, 50 if in_place else total - length, width)
+    seqlens = torch.tensor([total - 1, 20 if in_place else total - 1], dtype=torch.int32)
+    packed, angles = torch.randn(2, length, (heads + 4) * width), torch.randn(total, 12)
+    rest = seqlens, total, angles.cos(), angles.sin(), None, None, torch.randn(heads), *[None] * 5
+    extend, by_kernel = decoding._extend, []
+    monkeypatch.setattr(
+        decoding, "_extend", lambda *a: by_kernel.append(extend(*a)) or by_kernel[0]
+    )
+    for in_steps in False, True:
+        given = past.clone()
+        flags = {"do_rotary": True, "in_place": in_place, "in_steps": in_steps}
+        with torch.no_grad():
+            y = group_query_attention(
+                packed, None, None, *given, *rest, heads, 2, **flags, **options
+            )
+        assert (y[1].data_ptr() == given.data_ptr()) == in_place
+        results.append(y)
+    torch.testing.assert_close(*results)
+    assert len(by_kernel) == 1 and by_kernel[0].equal(results[0][0])
+
+
+def test_a_position_past_the_table_of_angles_is_an_error():
+    model, feeds = microsoft_model(
+        "GroupQueryAttention", operands(1, [13], 12, **tables()), **SIZES, do_rotary=1
+    )
+    with pytest.raises(Exception, match="out of bounds"):
+        run_module(onnx_fx.load(model), feeds)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"mrope_section": [3, 3, 2]},
+        {"mrope_section": [4, 2, 2], "mrope_layout": 1, "interleaved": 1, "scale": 0.5},
+        {"mrope_section": [2, 1, 1], "mrope_layout": 1, "rotary_embedding_dim": 8},
+    ],
+)
+@pytest.mark.parametrize("shape", [(2, 5, 64), (2, 4, 5, 16)])
+def test_multimodal_rotary_embedding(check_operator, attributes, shape):
+    positions = Draw().rng.integers(0, 12, (3, 2, 5))
+    cos, sin = tables(2 * sum(attributes["mrope_section"])).values()
+    attributes = attributes | {"num_heads": 4}
+    check_operator("MRotaryEmbedding", [Draw().floats(*shape), positions, cos, sin], **attributes)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from onnx_fx import dtypes
 from onnx_fx.graphs import MICROSOFT
+from onnx_fx.ops.quantisation.blockwise import block_linear
 from onnx_fx.ops.quantisation.linear import dequantise, spread
 from onnx_fx.ops.quantisation.packed import unpack_bits
 from onnx_fx.ops.registry import choices, fixed, ignores, op, prepared_by
@@ -24,8 +25,7 @@ _BNB_LEVELS = (
 
 @op("MatMulNBits", MICROSOFT)
 @choices(bits=[2, 4, 8], weight_prepacked=[0])
-# The accuracy level is the least that is allowed, and the product here has all of it.
-@ignores("accuracy_level", "weight_prepacked")
+@ignores("weight_prepacked")
 @fixed("scales", "zero_points")
 def matmul_n_bits(
     a: Tensor,
@@ -38,25 +38,14 @@ def matmul_n_bits(
     n: int,
     block_size: int,
     bits: int = 4,
+    accuracy_level: int = 0,
 ) -> Tensor:
     if b.numel() == 0:  # a projection that was left out
         zeros = a.new_zeros(list(a.shape[:-1]) + [n])
         return zeros if bias is None else zeros + bias
-    blocks = (k + block_size - 1) // block_size
-    levels = unpack_bits(b.reshape([n, blocks, -1]), bits)
-    scales = scales.reshape([n, blocks])
-    if zero_points is None:
-        offsets = torch.full_like(scales, 1 << (bits - 1))
-    elif zero_points.is_floating_point():
-        offsets = zero_points.reshape([n, blocks])
-    else:
-        offsets = unpack_bits(zero_points.reshape([n, -1]), bits)[:, :blocks]
-    if g_idx is None:
-        weight = dequantise(levels, scales.unsqueeze(2), offsets.unsqueeze(2)).flatten(1)[:, :k]
-    else:
-        scales, offsets = scales.index_select(1, g_idx[:k]), offsets.index_select(1, g_idx[:k])
-        weight = dequantise(levels.flatten(1)[:, :k], scales, offsets)
-    return functional.linear(a, weight.to(a.dtype), bias)
+    may_round = accuracy_level == 4  # which allows int8 activations
+    y = block_linear(a, b, scales, zero_points, g_idx, n, k, block_size, bits, may_round)
+    return y if bias is None else y + bias
 
 
 def _name_levels(quant_type: int, **others: Any) -> dict[str, Any]:

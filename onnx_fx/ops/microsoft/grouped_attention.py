@@ -1,44 +1,19 @@
-"""GroupQueryAttention and RotaryEmbedding, which exported language models are built from."""
+"""GroupQueryAttention, which exported language models are built from."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from onnx_fx.graphs import MICROSOFT
-from onnx_fx.ops import attention
 from onnx_fx.ops.activations import kept_from_fusing
 from onnx_fx.ops.attention import join_heads, share_heads, split_heads
+from onnx_fx.ops.microsoft import decoding
 from onnx_fx.ops.microsoft.attention import scaled_scores
+from onnx_fx.ops.microsoft.rotary import rotary_embedding
+from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, fixed, ignores, op
-
-
-@op("RotaryEmbedding", MICROSOFT)
-@choices(scale=[1.0])
-@ignores("scale", "is_packed_batching")
-@fixed("cos_cache", "sin_cache")
-def rotary_embedding(
-    input: Tensor,
-    position_ids: Tensor,
-    cos_cache: Tensor,
-    sin_cache: Tensor,
-    interleaved: bool = False,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Tensor:
-    if position_ids.dim() < 2:  # where the sequence starts
-        steps = torch.arange(input.size(-2), device=input.device)
-        position_ids = (position_ids.reshape([]) + steps).unsqueeze(0)
-    if num_heads == 0 and input.dim() == 3:
-        num_heads = input.size(2) // (2 * cos_cache.size(1))
-    return attention.rotary_embedding(
-        input,
-        cos_cache.to(input.dtype),
-        sin_cache.to(input.dtype),
-        position_ids,
-        interleaved=interleaved,
-        num_heads=num_heads,
-        rotary_embedding_dim=rotary_embedding_dim,
-    )
 
 
 def _rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -68,6 +43,26 @@ def _extend_cache(past: Tensor | None, new: Tensor, starts: Tensor, total: int) 
     return cache.masked_fill_(unused, 0.0).scatter_(2, rows.expand_as(new), new)
 
 
+def _write_in_place(cache: Tensor, new: Tensor, starts: Tensor) -> Tensor:
+    """The cache has room for the new rows, and only finite values in those that are unused."""
+    rows = starts[:, None, None, None] + torch.arange(new.size(2), device=new.device).unsqueeze(1)
+    return cache.scatter_(2, rows.expand_as(new), new.to(cache.dtype))
+
+
+def _evicted(count: Tensor, capacity: int, window: int) -> Tensor:
+    """How many of `count` tokens a windowed cache has dropped. It drops all its slack at once."""
+    step = capacity - window + 1
+    return ((count - capacity).clamp(min=0) + step - 1) // step * step
+
+
+def _slid(cache: Tensor, firsts: Tensor, ends: Tensor, capacity: int) -> Tensor:
+    """For each batch entry: its rows from first to end, then zeros."""
+    rows = firsts[:, None, None, None] + torch.arange(capacity, device=cache.device).unsqueeze(1)
+    shape = [cache.size(0), cache.size(1), capacity, cache.size(3)]
+    kept = cache.gather(2, rows.clamp(max=cache.size(2) - 1).expand(shape))
+    return kept.masked_fill(rows >= ends[:, None, None, None], 0.0)
+
+
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -82,19 +77,21 @@ def _attend(
         return functional.scaled_dot_product_attention(
             query, key, value, bias, scale=factor, enable_gqa=True
         )
-    scores = scaled_scores(query, share_heads(key, query.size(1)), scale)
+    # Scores soon pass the range of float16.
+    key, value = at_least_float32(key), at_least_float32(value)
+    scores = scaled_scores(at_least_float32(query), share_heads(key, query.size(1)), scale)
     scores = (scores if softcap == 0 else softcap * torch.tanh(scores / softcap)) + bias
     if sink is None:
         weights = kept_from_fusing(scores.softmax(3))
     else:
-        sinks = sink.reshape([-1, 1, 1]).expand_as(scores[:, :, :, :1])
+        sinks = sink.to(scores.dtype).reshape([-1, 1, 1]).expand_as(scores[:, :, :, :1])
         weights = torch.cat([sinks, scores], 3).softmax(3)[:, :, :, 1:]
-    return weights @ share_heads(value, query.size(1))
+    return (weights @ share_heads(value, query.size(1))).to(query.dtype)
 
 
 @op("GroupQueryAttention", MICROSOFT)
-@choices(k_quant_type=["NONE"], v_quant_type=["NONE"], qk_output=[0], sliding_window_cache=[0])
-@ignores("k_quant_type", "v_quant_type", "kv_cache_bit_width", "qk_output", "sliding_window_cache")
+@choices(k_quant_type=["NONE"], v_quant_type=["NONE"], qk_output=[0], in_steps=[0])
+@ignores("k_quant_type", "v_quant_type", "kv_cache_bit_width", "qk_output")
 @fixed("cos_cache", "sin_cache")
 def group_query_attention(
     query: Tensor,
@@ -126,12 +123,31 @@ def group_query_attention(
     qk_norm_epsilon: float = 1e-6,
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
+    sliding_window_cache: bool = False,
+    in_place: bool = False,
+    in_steps: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """No file has the last two attributes.
+
+    With `in_place` and no gradients, the past becomes the present. `in_steps` avoids the kernel.
+    """
+    in_place = in_place and not torch.is_grad_enabled()
+    if head_sink is None and smooth_softmax == 1:
+        head_sink = query.new_zeros([num_heads])
+    if not torch.jit.is_scripting():
+        rare = position_ids, attention_bias, k_scale, v_scale, q_norm_weight, k_norm_weight
+        is_usual = causal and not (sliding_window_cache or in_steps) and query_seqlens is None
+        if is_usual and all([x is None for x in rare]) and do_rotary == (cos_cache is not None):  # noqa: C419
+            operands = query, key, value, past_key, past_value, seqlens_k, cos_cache, sin_cache
+            heads = num_heads, kv_num_heads, rotary_interleaved, local_window_size, scale, softcap
+            if decoding.serves(*operands, head_sink):
+                total = total_sequence_length
+                return decoding.attend(in_place, total, *operands, head_sink, *heads)
     if k_scale is not None or v_scale is not None:
         raise ValueError("k_scale and v_scale belong to a quantised cache")
     if key is None or value is None:
-        heads = split_heads(query, num_heads + 2 * kv_num_heads)
-        query, key, value = heads.split([num_heads, kv_num_heads, kv_num_heads], 1)
+        packed = split_heads(query, num_heads + 2 * kv_num_heads)
+        query, key, value = packed.split([num_heads, kv_num_heads, kv_num_heads], 1)
     else:
         query = split_heads(query, num_heads)
         key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
@@ -158,10 +174,28 @@ def group_query_attention(
         query = _rotate(query, angles, cos_cache, sin_cache, rotary_interleaved)
         if has_keys:
             key = _rotate(key, angles, cos_cache, sin_cache, rotary_interleaved)
-    key = _extend_cache(past_key, key, starts if has_keys else ends, total_sequence_length)
-    value = _extend_cache(past_value, value, starts if has_keys else ends, total_sequence_length)
+    starts, total = starts if has_keys else ends, total_sequence_length
+    # The position of each entry's first row, which is 0 unless the cache slides.
+    firsts = torch.zeros_like(ends)
+    if sliding_window_cache:
+        if past_key is None or not 0 < local_window_size <= past_key.size(2):
+            raise ValueError("sliding_window_cache needs a past_key that holds local_window_size")
+        capacity = past_key.size(2)
+        firsts, total = _evicted(starts, capacity, local_window_size), capacity + length
+        key = _extend_cache(past_key, key, starts - firsts, total)
+        value = _extend_cache(past_value, value, starts - firsts, total)
+        kept = _evicted(ends, capacity, local_window_size) - firsts
+        present_key = _slid(key, kept, ends - firsts, capacity)
+        present_value = _slid(value, kept, ends - firsts, capacity)
+    elif in_place and past_key is not None and past_value is not None:
+        present_key = _write_in_place(past_key, key, starts)
+        present_value = _write_in_place(past_value, value, starts)
+        key, value = present_key[:, :, :total], present_value[:, :, :total]
+    else:
+        key = present_key = _extend_cache(past_key, key, starts, total)
+        value = present_value = _extend_cache(past_value, value, starts, total)
 
-    columns = torch.arange(key.size(2), device=query.device)
+    columns = firsts[:, None, None, None] + torch.arange(key.size(2), device=query.device)
     last = (ends - 1)[:, None, None, None]
     if causal:
         last = torch.minimum(last, positions[:, None, :, None])
@@ -171,8 +205,23 @@ def group_query_attention(
     if attention_bias is None:
         bias = query.new_zeros([])
     else:
-        bias = functional.pad(attention_bias, [0, key.size(2) - attention_bias.size(3)])
+        bias = attention_bias.expand([query.size(0), -1, -1, -1])
+        shape = [-1, bias.size(1), bias.size(2), -1]
+        bias = bias.gather(3, columns.clamp(max=bias.size(3) - 1).expand(shape))
     bias = torch.where(hidden, float("-inf"), bias)
-    if head_sink is None and smooth_softmax == 1:
-        head_sink = query.new_zeros([1])
-    return join_heads(_attend(query, key, value, bias, head_sink, scale, softcap)), key, value
+    y = _attend(query, key, value, bias, head_sink, scale, softcap)
+    return join_heads(y), present_key, present_value
+
+
+def _in_steps(in_place: bool, total: int, *operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The operator's own code, which also raises the error of a call that is not valid."""
+    *tensors, cos, sin, sinks, heads, kv_heads, interleaved, window, scale, softcap = operands
+    given: list[Any] = [*tensors, total, cos, sin, None, None, sinks, *[None] * 5, heads, kv_heads]
+    given += [True, cos is not None, interleaved, window, scale, softcap]
+    flags: dict[str, Any] = {"in_place": in_place, "in_steps": True}
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        y, keys, values = group_query_attention(*given, **flags)
+    return y.contiguous(), keys.contiguous(), values.contiguous()
+
+
+decoding.implement(_in_steps)

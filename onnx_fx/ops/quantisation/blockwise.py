@@ -1,0 +1,218 @@
+"""Products with weights of 2, 4 or 8 bits that have a scale for each block of a row.
+
+The weight stays packed, as MatMulNBits has it. No more than a slab of it is ever dequantised, and
+the backward pass keeps nothing but the packed tensors.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onnx_fx.ops import c_kernels
+from onnx_fx.ops.c_kernels import OPERATORS, address, threads_for
+from onnx_fx.ops.quantisation.linear import dequantise
+from onnx_fx.ops.quantisation.packed import unpack_bits
+
+_SOURCE = "quantisation/blockwise.c"
+_KERNEL_BLOCKS = (16, 32, 64, 128, 256)
+# Up to here, reading the packed weight for each row beats dequantising it once for a BLAS.
+_FEW_ROWS = 6
+# Elements of a slab: one that stays in a CPU's cache, and one that keeps a GPU busy.
+_CPU_SLAB, _DEVICE_SLAB = 1 << 18, 1 << 25
+
+
+def zero_levels(zero_points: Tensor | None, scales: Tensor, bits: int) -> Tensor:
+    """The level that stands for zero in each block, shaped like the matrix of scales."""
+    if zero_points is None:
+        return torch.full_like(scales, 1 << (bits - 1))
+    if zero_points.is_floating_point():
+        return zero_points.reshape(scales.shape)
+    return unpack_bits(zero_points.reshape([scales.size(0), -1]), bits)[:, : scales.size(1)]
+
+
+def dequantise_blocks(
+    levels: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    g_idx: Tensor | None,
+    depth: int,
+    block_size: int,
+    bits: int,
+) -> Tensor:
+    """The weight as `[columns, depth]`, in at least float32."""
+    scales = scales.reshape([-1, (depth + block_size - 1) // block_size])
+    levels = unpack_bits(levels.reshape([scales.size(0), scales.size(1), -1]), bits)
+    offsets = zero_levels(zero_points, scales, bits)
+    if g_idx is None:
+        return dequantise(levels, scales.unsqueeze(2), offsets.unsqueeze(2)).flatten(1)[:, :depth]
+    scales, offsets = scales.index_select(1, g_idx[:depth]), offsets.index_select(1, g_idx[:depth])
+    return dequantise(levels.flatten(1)[:, :depth], scales, offsets)
+
+
+class _Weight:
+    """A packed weight whose tensors are known to fit each other."""
+
+    def __init__(
+        self,
+        levels: Tensor,
+        scales: Tensor,
+        zero_points: Tensor | None,
+        g_idx: Tensor | None,
+        columns: int,
+        depth: int,
+        block_size: int,
+        bits: int,
+    ) -> None:
+        self.blocks = blocks = -(-depth // block_size)
+        self.kind = 0 if zero_points is None else 2 if zero_points.is_floating_point() else 1
+        found = [levels.numel(), scales.numel(), 0 if zero_points is None else zero_points.numel()]
+        per_row = (
+            blocks * block_size * bits // 8,
+            blocks,
+            (0, -(-blocks * bits // 8), blocks)[self.kind],
+        )
+        if found != [columns * count for count in per_row]:
+            raise ValueError(
+                f"a weight of {columns} by {depth} with {bits} bits in blocks of {block_size} "
+                f"needs {per_row} bytes, scales and zero points in each row, but has {found} in all"
+            )
+        self.tensors, self.g_idx = (levels, scales, zero_points), g_idx
+        self.columns, self.depth, self.block_size, self.bits = columns, depth, block_size, bits
+
+    def kernel(self, name: str, count: int, x: Tensor) -> Any:
+        """Return the C function if it can serve, and keep the tensors as it reads them."""
+        levels, scales, zeros = self.tensors
+        fits = self.g_idx is None and self.block_size in _KERNEL_BLOCKS
+        fits = fits and x.is_cpu and x.dtype != torch.float64 and scales.is_cpu
+        fits = fits and levels.is_cpu and levels.dtype == torch.uint8
+        if zeros is not None:
+            fits = fits and zeros.is_cpu and (self.kind == 2 or zeros.dtype == torch.uint8)
+        if not fits:
+            return None
+        if zeros is not None:
+            zeros = (zeros.float() if self.kind == 2 else zeros).contiguous()
+        self.tensors = levels, scales, zeros = levels.contiguous(), _dense(scales), zeros
+        self.arguments = levels.data_ptr(), scales.data_ptr(), address(zeros), self.kind
+        return c_kernels.kernel(_SOURCE, name, count, BITS=self.bits, BLOCK=self.block_size)
+
+    def slabs(self, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of dequantised rows with the dtype of `x`. Each may overwrite the one before."""
+        width = self.blocks * self.block_size
+        step = min(self.columns, max(256, (_CPU_SLAB if x.is_cpu else _DEVICE_SLAB) // width))
+        if kernel := self.kernel("dequantise", 9, x):
+            slab = x.new_empty([step, width], dtype=torch.float32)
+        for first in range(0, self.columns, step):
+            count = min(step, self.columns - first)
+            rows = slice(first, first + count)
+            if kernel:
+                threads = threads_for(count * width)
+                kernel(*self.arguments, slab.data_ptr(), self.blocks, first, count, threads)
+                weight = slab[:count, : self.depth]
+            else:
+                parts = [
+                    t if t is None else t.reshape(self.columns, -1)[rows] for t in self.tensors
+                ]
+                sizes = self.depth, self.block_size, self.bits
+                weight = dequantise_blocks(*parts, self.g_idx, *sizes)  # type: ignore[arg-type, call-arg]
+            yield rows, weight.to(x.dtype)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return (x if x.dtype == torch.float32 else x.float()).contiguous()
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    """CPUs multiply 16-bit floats slowly, and round the sums."""
+    x = x.reshape(x.shape[:-1].numel(), x.size(-1))
+    return x.float() if x.is_cpu and x.element_size() < 4 else x
+
+
+def _product(x: Tensor, rounds: bool, *packed: Any) -> Tensor:
+    weight, (*leading, depth) = _Weight(*packed), x.shape
+    if depth != weight.depth:
+        raise ValueError(f"the weight takes {weight.depth} features, but the input has {depth}")
+    rows, columns = x.numel() // depth, weight.columns
+    if rows and (rounds or rows <= _FEW_ROWS) and (kernel := weight.kernel("product", 11, x)):
+        dense = _dense(x)
+        y, threads = dense.new_empty([*leading, columns]), threads_for(rows * depth * columns)
+        sizes = rows, depth, columns, int(rounds), threads
+        if kernel(*weight.arguments, dense.data_ptr(), y.data_ptr(), *sizes):
+            raise MemoryError("no memory is left for the activations of a quantised product")
+        return y if dense is x else y.to(x.dtype)
+    matrix = _as_matrix(x)
+    y = matrix.new_empty([rows, columns])
+    for part, slab in weight.slabs(matrix):
+        y[:, part].addmm_(matrix, slab.t(), beta=0)
+    return y.view(*leading, columns).to(x.dtype)
+
+
+def _transposed_product(y: Tensor, *packed: Any) -> Tensor:
+    weight, matrix = _Weight(*packed), _as_matrix(y)
+    x = matrix.new_zeros([matrix.size(0), weight.depth])
+    for part, slab in weight.slabs(matrix):
+        x.addmm_(matrix[:, part], slab)
+    return x.view(*y.shape[:-1], weight.depth).to(y.dtype)
+
+
+_PACKED = (
+    "Tensor levels, Tensor scales, Tensor? zero_points, Tensor? g_idx, "
+    "int columns, int depth, int block_size, int bits"
+)
+OPERATORS.define(f"block_product(Tensor x, bool rounds, {_PACKED}) -> Tensor")
+OPERATORS.define(f"block_product_transposed(Tensor y, {_PACKED}) -> Tensor")
+OPERATORS.impl("block_product", _product, "CompositeExplicitAutograd")
+OPERATORS.impl("block_product_transposed", _transposed_product, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "onnx_fx::block_product", lambda x, _, *packed: x.new_empty([*x.shape[:-1], packed[4]])
+)
+torch.library.register_fake(
+    "onnx_fx::block_product_transposed", lambda y, *packed: y.new_empty([*y.shape[:-1], packed[5]])
+)
+
+
+class _Product(torch.autograd.Function):
+    """The product with the weight or with its transpose. Each is the other's backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, transposed: bool, *packed: Any) -> Tensor:
+        ctx.save_for_backward(*packed[:4])
+        ctx.transposed, ctx.sizes = transposed, packed[4:]
+        if transposed:
+            return torch.ops.onnx_fx.block_product_transposed.default(x, *packed).detach()
+        return torch.ops.onnx_fx.block_product.default(x, False, *packed).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Product.apply(grad, not ctx.transposed, *ctx.saved_tensors, *ctx.sizes), *[None] * 9
+
+
+@torch.jit.unused
+def _stays_packed(scales: Tensor, zero_points: Tensor | None) -> bool:
+    return c_kernels.may_be_opaque() and not c_kernels.needs_gradient(scales, zero_points)
+
+
+def block_linear(
+    x: Tensor,
+    levels: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    g_idx: Tensor | None,
+    columns: int,
+    depth: int,
+    block_size: int,
+    bits: int,
+    may_round: bool,
+) -> Tensor:
+    """`x @ weight.T`. With `may_round`, compiled inference rounds each block of `x` to int8."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a lone test)
+        if depth > 0 and _stays_packed(scales, zero_points):
+            packed = levels, scales, zero_points, g_idx, columns, depth, block_size, bits
+            if torch.is_grad_enabled() and x.requires_grad:
+                return _Product.apply(x, False, *packed)
+            rounds = may_round and torch.compiler.is_compiling() and not torch.is_grad_enabled()
+            return torch.ops.onnx_fx.block_product.default(x, rounds, *packed)
+    weight = dequantise_blocks(levels, scales, zero_points, g_idx, depth, block_size, bits)
+    return functional.linear(x, weight.reshape([columns, depth]).to(x.dtype))

@@ -1,0 +1,90 @@
+"""Tiny random language models, as onnxruntime-genai's builder writes them."""
+
+import contextlib
+import io
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+VOCABULARY = 96
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_LINEAR_ATTENTION = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", {"tie_word_embeddings": True}),
+    "qwen3": ("Qwen3ForCausalLM", {"head_dim": 16}),
+    "gemma2": ("Gemma2ForCausalLM", {"head_dim": 16, "sliding_window": 4}),
+    "gpt_oss": ("GptOssForCausalLM", {"head_dim": 16, "sliding_window": 4, **_EXPERTS}),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    ),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", _LINEAR_ATTENTION),
+}
+
+
+def tokenizer():
+    """One token for each of the words `w3` to `w95`."""
+    words = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, VOCABULARY))]
+    inner = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def original(family):
+    name, options = FAMILIES[family]
+    kind, options = getattr(transformers, name), _COMMON | options
+    if family == "qwen3_5":
+        vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
+        options = {"text_config": options, "vision_config": vision | {"out_hidden_size": 64}}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = kind(kind.config_class(**options, attn_implementation="eager")).eval()
+        for weight in model.parameters():
+            if weight.dim() == 1:  # norms and biases start out all equal
+                weight.data += 0.1 * torch.randn_like(weight)
+    return model
+
+
+def build(family, precision, folder: Path, *options):
+    """Write the model to `folder / "onnx"`, and return that."""
+    from onnxruntime_genai.models import builder
+
+    source, target = folder / "source", folder / "onnx"
+    original(family).save_pretrained(source)
+    tokenizer().save_pretrained(source)
+    arguments = None, str(source), str(target), precision, "cpu", str(folder / "cache")
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        extra = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
+        builder.create_model(*arguments, **extra)
+    return target
