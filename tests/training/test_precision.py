@@ -326,3 +326,12 @@ def test_another_batch_size_than_the_file_fixes():
     model, x = with_weights(text, {"k": (2, 2, 3, 3), "w": (8, 3)}), normal(5, 2, 4, 4)
     one_by_one = np.concatenate([run_onnxruntime(model, [row[None]])[0] for row in x])
     assert_same(run_module(onnx_fx.load(model), [x]), [one_by_one])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_lstm_runs_under_autocast_on_any_cpu(dtype):
+    text = "g (float[5, 2, 3] x) => (float[] y) { y = LSTM<hidden_size=4>(x, w, r) }"
+    model, feeds = with_weights(text, {"w": (1, 16, 3), "r": (1, 16, 4)}), [normal(5, 2, 3)]
+    with torch.autocast("cpu", dtype):
+        actual = [y.float() for y in run_module(onnx_fx.load(model), feeds)]
+    assert_same(actual, run_onnxruntime(model, feeds), 0.02, 0.02)

@@ -148,7 +148,7 @@ def _as_autocast(x: Tensor) -> Tensor:
     """The input in the type that the CPU's autocast would give it.
 
     torch 2.13 chooses oneDNN's LSTM by the input's type, and casts only afterwards. That
-    raises on a CPU for which oneDNN has no 16-bit kernel.
+    raises on a CPU for which oneDNN has no 16-bit kernel. TorchScript crashes if asked the same.
     """
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
         if x.is_cpu and x.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
