@@ -160,8 +160,15 @@ def _transpose(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | N
 
 
 def _concat(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
+    """Only where the other sizes are known to agree, since those of an empty input need not."""
     axis = read_attributes(node).get("axis")
-    return None if axis is None else scope.call(torch.cat, list(map(scope.tensor, inputs)), axis)
+    shapes = [list(value.shape or [None, None]) if value else [] for value in node.inputs]
+    if axis is None or not all(-len(shape) <= axis < len(shape) for shape in shapes):
+        return None
+    others = [shape[:axis] + shape[axis:][1:] for shape in shapes]
+    if not all(isinstance(n, int) for n in others[0]) or others.count(others[0]) < len(others):
+        return None
+    return scope.call(torch.cat, list(map(scope.tensor, inputs)), axis)
 
 
 def _slice(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:

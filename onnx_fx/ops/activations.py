@@ -128,12 +128,17 @@ def shrink(input: Tensor, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     return restored(torch.where(x < -lambd, x + bias, torch.where(x > lambd, x - bias, 0.0)), input)
 
 
+def _bound(x: Tensor) -> Tensor:
+    """Exporters give a bound the shape [1], which must not raise the result's rank."""
+    return ordered(x.reshape([]) if guard_or_false(x.numel() == 1) else x)
+
+
 @op("Clip", since=11)
 def clip(input: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
     if min is None and max is None:
         return input
-    low = None if min is None else ordered(min)
-    high = None if max is None else ordered(max)
+    low = None if min is None else _bound(min)
+    high = None if max is None else _bound(max)
     return unordered(ordered(input).clamp(low, high), input)
 
 

@@ -21,6 +21,9 @@ def gather(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 def _slice_backwards(data: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
     size = data.size(axis)
+    # By the specification these give nothing. Exporters and onnxruntime mean "to the end".
+    if guard_or_false(end == 2147483647) or guard_or_false(end == 9223372036854775807):
+        end = -1 - size
     start = max(start, -size)  # ONNX clamps it to the first element, where Python takes nothing.
     # On the flipped axis, position p is -1 - p, whether it counts from the front or the back.
     flipped = widened(data).flip(axis)
@@ -37,6 +40,8 @@ def _slice_either_way(data: Tensor, axis: int, start: int, end: int, step: int) 
     backwards = (stride < 0).long()
     first = torch.minimum(bounds[0].clamp(min=0), size - backwards)
     stop = bounds[1].clamp(-backwards, size - backwards)
+    is_open = (operands[1] == 2147483647) | (operands[1] == 9223372036854775807)
+    stop = torch.where(is_open & (stride < 0), -1, stop)
     count = read_int((-((first - stop) // stride)).clamp(min=0))
     return gather(data, first + torch.arange(count, device=data.device) * stride, axis)
 

@@ -24,7 +24,9 @@ def gemm(
     trans_a: bool = False,
     trans_b: bool = False,
 ) -> Tensor:
-    if trans_a and a.dim() > 1:
+    if a.dim() == 1:  # one row, as in onnxruntime; a Squeeze without axes leaves it of a batch of 1
+        a = a.unsqueeze(0)
+    if trans_a:
         a = a.transpose(-1, -2)
     if trans_b:
         b = b.t()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.ops.guards import statically_known_true
+from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, first_output_by, op
 
@@ -167,7 +167,8 @@ def layer_norm(
     fused = stash_type == 1 and x.dtype == scale.dtype and _has_shape(scale, shape)
     if fused and (b is None or (b.dtype == x.dtype and _has_shape(b, shape))):
         return torch.layer_norm(x, shape, scale, b, epsilon)
-    y = torch.layer_norm(_stashed(x, stash_type), shape, None, None, epsilon).to(x.dtype) * scale
+    y = torch.layer_norm(_stashed(x, stash_type), shape, None, None, epsilon)
+    y = y.to(scale.dtype) * scale
     return y if b is None else y + b
 
 
@@ -213,10 +214,23 @@ def mean_variance_norm(x: Tensor, axes: list[int] | None = None, epsilon: float 
     return ((wide - mean) / (std + epsilon)).to(x.dtype)
 
 
+@op("MeanVarianceNormalization")
+def experimental_mean_variance_norm(
+    input: Tensor, across_channels: bool = False, normalize_variance: bool = True
+) -> Tensor:
+    axes = ([0, 1] if across_channels else [0]) + list(range(2, input.dim()))
+    if normalize_variance:
+        return mean_variance_norm(input, axes)
+    wide = at_least_float32(input)
+    return (wide - wide.mean(axes, keepdim=True)).to(input.dtype)
+
+
 @op("LRN")
 def local_response_norm(
     x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
+    if guard_or_false(x.numel() == 0):
+        return x
     squares = at_least_float32(x).square().reshape([x.size(0), 1, x.size(1), -1])
     squares = functional.pad(squares, [0, 0, (size - 1) // 2, size // 2])
     means = functional.avg_pool2d(squares, [size, 1], [1, 1]).reshape(x.shape)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnx_fx.ops import sliding
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, first_output_by, op
 from onnx_fx.ops.sizes import product
@@ -21,8 +22,11 @@ def _geometry(
     dilations: list[int] | None,
     pads: list[int] | None,
     strides: list[int] | None,
-) -> tuple[list[int], list[int], list[int], list[int]]:
-    """Strides, dilations, pads, and the pads with the overhang that `ceil_mode` allows."""
+) -> tuple[list[int], list[int], list[int], list[int], list[int]]:
+    """Strides, dilations, pads, the pads with any overhang, and how short each axis is.
+
+    Windows hang over the end under `ceil_mode`, and where an axis is shorter than one window.
+    """
     rank = len(kernel)
     if x.dim() != rank + 2:
         raise ValueError(f"the kernel {kernel} does not fit an input of rank {x.dim()}")
@@ -35,7 +39,25 @@ def _geometry(
             # The last window must start before the padding at the end does.
             end = padding[rank + axis]
             outer[rank + axis] = max(end, min(end + steps[axis], reach[axis]) - 1)
-    return steps, gaps, padding, outer
+    shortfalls = per_axis(None, rank, 0)
+    for axis in range(rank):
+        shortfall = reach[axis] - x.size(axis + 2) - padding[axis] - padding[rank + axis]
+        if guard_or_false(shortfall > 0):
+            if shortfall >= 2 * steps[axis]:
+                raise ValueError(f"the kernel {kernel} is too large for the input {x.shape}")
+            shortfalls[axis], outer[rank + axis] = shortfall, padding[rank + axis] + shortfall
+    return steps, gaps, padding, outer, shortfalls
+
+
+def _without_far_windows(y: Tensor, shortfalls: list[int], steps: list[int]) -> Tensor:
+    """onnxruntime rounds the count of windows toward zero.
+
+    So an axis that is short by less than a stride has one window, and a shorter one has none.
+    """
+    for axis, shortfall in enumerate(shortfalls):
+        if shortfall >= steps[axis]:
+            y = y.narrow(axis + 2, 0, 0)
+    return y
 
 
 def _torch_can_pad(kernel: list[int], steps: list[int], pads: list[int], auto_pad: str) -> bool:
@@ -55,11 +77,11 @@ def max_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     kernel, rank = kernel_shape, len(kernel_shape)
-    steps, gaps, padding, outer = _geometry(
+    steps, gaps, padding, outer, shortfalls = _geometry(
         x, kernel, auto_pad, ceil_mode, dilations, pads, strides
     )
     y = x if x.is_floating_point() else x.float()
-    if _torch_can_pad(kernel, steps, padding, auto_pad):
+    if max(shortfalls) == 0 and _torch_can_pad(kernel, steps, padding, auto_pad):
         padding = padding[:rank]
     else:
         y, padding, ceil_mode = sliding.pad(y, outer, -math.inf), per_axis(None, rank, 0), False
@@ -73,7 +95,7 @@ def max_pool(
         y = torch.max_pool3d(y, kernel, steps, padding, gaps, ceil_mode)
     else:
         y = sliding.windows(y, kernel, steps, gaps).amax(-1)
-    return y.to(x.dtype)
+    return _without_far_windows(y, shortfalls, steps).to(x.dtype)
 
 
 @op("MaxPool")
@@ -89,7 +111,7 @@ def max_pool_with_indices(
     storage_order: int = 0,
     strides: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    steps, gaps, _, outer = _geometry(
+    steps, gaps, _, outer, shortfalls = _geometry(
         x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides
     )
     places = torch.arange(x.numel(), device=x.device)
@@ -104,7 +126,9 @@ def max_pool_with_indices(
     # The padding must not win a tie with an element that is -inf.
     is_best = ((values == values.amax(-1, keepdim=True)) | values.isnan()) & (places >= 0)
     best = is_best.to(torch.uint8).argmax(-1, keepdim=True)
-    return values.gather(-1, best).squeeze(-1).to(x.dtype), places.gather(-1, best).squeeze(-1)
+    y, indices = values.gather(-1, best).squeeze(-1), places.gather(-1, best).squeeze(-1)
+    y = _without_far_windows(y, shortfalls, steps).to(x.dtype)
+    return y, _without_far_windows(indices, shortfalls, steps)
 
 
 @op("AveragePool")
@@ -118,12 +142,14 @@ def average_pool(
     dilations: list[int] | None = None,
     pads: list[int] | None = None,
     strides: list[int] | None = None,
+    opset: int = 19,
 ) -> Tensor:
     kernel, rank = kernel_shape, len(kernel_shape)
-    steps, gaps, padding, outer = _geometry(
+    steps, gaps, padding, outer, shortfalls = _geometry(
         x, kernel, auto_pad, ceil_mode, dilations, pads, strides
     )
-    if max(gaps) == 1 and _torch_can_pad(kernel, steps, padding, auto_pad):
+    is_short = max(shortfalls) > 0
+    if max(gaps) == 1 and not is_short and _torch_can_pad(kernel, steps, padding, auto_pad):
         half = padding[:rank]
         if rank == 1:
             y = functional.avg_pool2d(
@@ -141,10 +167,13 @@ def average_pool(
     )
     # Whether the overhang of `ceil_mode` counts as padding is not specified. onnxruntime and torch
     # leave it out, but ONNX's conformance tests count it in a dilated window, which torch lacks.
-    overhang = 1.0 if count_include_pad and max(gaps) > 1 else 0.0
+    # That of a window larger than the input counted in onnxruntime until opset 19.
+    counts_overhang = max(gaps) > 1 if ceil_mode else opset < 19
+    overhang = 1.0 if count_include_pad and counts_overhang else 0.0
     counted = sliding.pad(counted, [a - b for a, b in zip(outer, padding)], overhang)
     sums = sliding.windows(sliding.pad(wide, outer), kernel, steps, gaps).sum(-1)
-    return (sums / sliding.windows(counted, kernel, steps, gaps).sum(-1).clamp(min=1)).to(x.dtype)
+    means = sums / sliding.windows(counted, kernel, steps, gaps).sum(-1).clamp(min=1)
+    return _without_far_windows(means, shortfalls, steps).to(x.dtype)
 
 
 @op("LpPool")
@@ -159,11 +188,11 @@ def lp_pool(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    steps, gaps, _, outer = _geometry(
+    steps, gaps, _, outer, shortfalls = _geometry(
         x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides
     )
     elements = sliding.windows(sliding.pad(x, outer), kernel_shape, steps, gaps)
-    return torch.linalg.vector_norm(elements, p, [-1])
+    return _without_far_windows(torch.linalg.vector_norm(elements, p, [-1]), shortfalls, steps)
 
 
 @op("GlobalAveragePool")

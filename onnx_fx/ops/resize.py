@@ -13,6 +13,7 @@ from torch.nn import functional
 from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.widening import is_wide_unsigned
 
 
 def _to_float32(value: float) -> float:
@@ -98,6 +99,18 @@ def _interpolate(
     values = x.index_select(axis, neighbours.clamp(0, size - 1).flatten())
     values = values.unflatten(axis, weights.shape)
     return (values * _trailing(weights, x.dim() - axis - 1)).sum(axis)
+
+
+def _blendable(x: Tensor) -> Tensor:
+    """float32, or float64 for a type whose values float32 cannot hold."""
+    return x.double() if x.element_size() > 4 else at_least_float32(x)
+
+
+def _saturated(y: Tensor, like: Tensor) -> Tensor:
+    """In the integer type of `like`. A cubic filter overshoots, and a plain cast would wrap."""
+    is_signed = like.dtype != torch.uint8 and not is_wide_unsigned(like)
+    above = 2.0 ** (8 * like.element_size() - (1 if is_signed else 0))
+    return y.double().clamp(-above if is_signed else 0.0, above * (1 - 2.0**-53)).to(like.dtype)
 
 
 def _trailing(x: Tensor, count: int) -> Tensor:
@@ -201,7 +214,7 @@ def resize(
 
     crops = transformation == "tf_crop_and_resize"
     work = torch.float64 if x.dtype == torch.float64 and mode != "nearest" else torch.float32
-    y = x if mode == "nearest" else at_least_float32(x)
+    y = x if mode == "nearest" else _blendable(x)
     outside = torch.zeros([], dtype=torch.bool, device=x.device)
     for index, given_axis in enumerate(chosen):
         size, new_size = x.size(given_axis), shape[given_axis]
@@ -235,6 +248,9 @@ def resize(
             y = _interpolate(y, axis, positions, stretch, cubic, cubic_coeff_a, exclude_outside)
     if crops:
         y = torch.where(outside, y.new_full([], extrapolation_value), y)
+    if mode != "nearest" and not x.is_floating_point():
+        # onnxruntime rounds only under antialiasing.
+        return _saturated(y.round() if antialias else y, x)
     return y.to(x.dtype)
 
 

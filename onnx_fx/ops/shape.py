@@ -66,9 +66,35 @@ def transpose(data: Tensor, perm: list[int] | None = None) -> Tensor:
     return data.permute(list(range(data.dim() - 1, -1, -1)) if perm is None else perm)
 
 
+def _lines_up(x: Tensor, model: Tensor, axis: int) -> bool:
+    """Whether the two have the same sizes, but for `axis`."""
+    same = x.dim() == model.dim()
+    for index in range(x.dim()):
+        if same and index != from_first(axis, x.dim()):
+            same = not guard_or_false(x.size(index) != model.size(index))
+    return same
+
+
 @op("Concat")
 def concat(inputs: list[Tensor], axis: int = 1) -> Tensor:
-    return torch.cat(inputs, axis)
+    """As in onnxruntime, an input without elements need not have the sizes of the others."""
+    is_empty = [guard_or_false(x.numel() == 0) for x in inputs]
+    if not any(is_empty):
+        return torch.cat(inputs, axis)
+    model = inputs[0]
+    for index in range(len(inputs) - 1, -1, -1):
+        if not is_empty[index]:
+            model = inputs[index]
+    parts: list[Tensor] = []
+    for x, empty in zip(inputs, is_empty):
+        if not empty or _lines_up(x, model, axis):
+            parts.append(x)
+        elif all(is_empty) and x.dim() == model.dim():
+            sizes = list(model.shape)
+            sizes[axis] = x.size(axis)
+            if guard_or_false(product(sizes) == 0):
+                parts.append(x.new_empty(sizes))
+    return torch.cat(parts, axis)
 
 
 @op("Expand")

@@ -13,6 +13,7 @@ _FOLLOWED = {
     "DequantizeLinear": (1,),
     "EmbedLayerNormalization": (2,),
     "GatherBlockQuantized": (2,),
+    "LayerNormalization": (1,),
     "MatMulIntegerToFloat": (2,),
     "QAttention": (2,),
     "QEmbedLayerNormalization": (8,),
@@ -38,7 +39,16 @@ _SAME_RANK = (
     *("Attention", "BiasGelu", "DequantizeLinear", "FastGelu", "FusedConv", "Gelu", "QuickGelu"),
     *("LayerNormalization", "MatMulNBits", "QuantizeLinear", "SimplifiedLayerNormalization"),
     *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    *("Affine", "Crop", "DynamicSlice", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh"),
+    *("BiasAdd", "BiasSplitGelu", "CDist", "CropAndResize", "GroupNorm", "Inverse", "MurmurHash3"),
+    *("NhwcConv", "SkipGroupNorm"),
 )
+
+
+def is_mixed_layer_norm(node: ir.Node, inputs: list[tuple[Any, Any]]) -> bool:
+    """Before opset 17 the operator is onnxruntime's, whose scale may have another float type."""
+    is_early = node.op_type == "LayerNormalization" and (node.version or 1) < 17
+    return is_early and None not in (types := {t for t, _ in inputs[:2]}) and len(types) > 1
 
 
 def infer_foreign(node: ir.Node, inputs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
@@ -49,6 +59,9 @@ def infer_foreign(node: ir.Node, inputs: list[tuple[Any, Any]]) -> list[tuple[An
     given = [i for i in _FOLLOWED.get(node.op_type, (0,)) if graphs.input_at(node, i) is not None]
     first = inputs[given[0]][0] if given else ir.TensorType(DataType.UINT8)
     fixed = {i: ir.TensorType(dtype) for i, dtype in _FIXED.get(node.op_type, {}).items()}
+    if node.op_type == "MurmurHash3":
+        is_positive = node.attributes.get_int("positive", 1)
+        first = ir.TensorType(DataType.UINT32 if is_positive else DataType.INT32)
     keeps_rank = node.op_type in _SAME_RANK
     sizes = (None,) * len(inputs[0][1]) if keeps_rank and inputs[0][1] is not None else None
     return [(fixed.get(i, first), None if i else sizes) for i in range(len(node.outputs))]

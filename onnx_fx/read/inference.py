@@ -19,7 +19,7 @@ from onnx_fx import graphs
 from onnx_fx.errors import ModelError
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.read import maps
-from onnx_fx.read.foreign import infer_foreign
+from onnx_fx.read.foreign import infer_foreign, is_mixed_layer_norm
 from onnx_fx.read.limits import MAX_RANK
 from onnx_fx.read.schemas import Schema, find_schema, formal_at, kind_of
 
@@ -29,6 +29,8 @@ _UNKNOWN: Known = None, None
 # Larger constants are data, which no shape depends on.
 _MAX_READ_ELEMENTS = 64
 _MAX_SIZE = 2**31
+# Where ONNX infers an empty result for these, onnxruntime and we may have a full one.
+_EMPTY_ONLY_IN_ONNX = ("AveragePool", "LpPool", "MaxPool", "Slice")
 
 
 def _dims(shape: ir.Shape | None) -> Dims:
@@ -118,6 +120,23 @@ def _trusted(node: ir.Node, dims: Dims) -> Dims:
     return dims and tuple(None if n == 0 or "Attention" in node.op_type else n for n in dims)
 
 
+def _concatenated(node: ir.Node, inputs: list[Known], dims: Dims) -> Dims:
+    """An input that may be empty says nothing of the result's sizes, unless all agree."""
+    shapes = [shape for _, shape in inputs]
+    if dims is None or any(shape is not None and len(shape) != len(dims) for shape in shapes):
+        return dims
+    full = [shape for shape in shapes if shape is not None and all(shape)]
+    axis = node.attributes.get_int("axis", 1) % max(len(dims), 1)
+
+    def size(index: int) -> int | None:
+        if index == axis:
+            return dims[index] if len(dims) == 1 or len(full) == len(shapes) else None
+        sizes = {shape and shape[index] for shape in full or shapes}
+        return dims[index] if sizes == {dims[index]} else None
+
+    return tuple(map(size, range(len(dims))))
+
+
 def _check_kinds(node: ir.Node, schema: Schema, inputs: list[Known]) -> None:
     for index, (onnx_type, _) in enumerate(inputs):
         if (kind := kind_of(onnx_type)) is None:
@@ -192,7 +211,9 @@ class _Inference:
             self.graph(body, [_UNKNOWN] * len(body.inputs))
         if bodies:
             return []
-        return self._operator(node, schema, inputs) if schema else infer_foreign(node, inputs)
+        if schema is None or is_mixed_layer_norm(node, inputs):
+            return infer_foreign(node, inputs)
+        return self._operator(node, schema, inputs)
 
     def _operator(self, node: ir.Node, schema: Schema, inputs: list[Known]) -> list[Known]:
         bound = _bind_types(node, schema, inputs)
@@ -213,7 +234,10 @@ class _Inference:
                 found = found or _ask_onnx(node, schema, shapeless, [])
             if node.op_type == "Reshape" and found and found[0][1] is None:
                 found = [(found[0][0], _reshaped(inputs[1:]))]
-            if any(dims is None or None in dims for onnx_type, dims in inputs if onnx_type):
+            if node.op_type == "Concat" and found:
+                found = [(found[0][0], _concatenated(node, inputs, found[0][1]))]
+            is_open = any(dims is None or None in dims for onnx_type, dims in inputs if onnx_type)
+            if is_open or node.op_type in _EMPTY_ONLY_IN_ONNX:
                 found = [(onnx_type, _trusted(node, dims)) for onnx_type, dims in found]
             self._answers[question] = [
                 (onnx_type or _stated_type(node, schema, index, bound), dims)

@@ -59,8 +59,8 @@ def _opsets(imports: Mapping[str, int]) -> dict[str, int]:
 
 def _version(node: ir.Node, opsets: Mapping[str, int]) -> int:
     newest = _NEWEST.get(node.domain)
-    # Like onnxruntime, excuse a missing import of any domain but the default one.
-    version = opsets.get(node.domain, (newest or 1) if node.domain else 0)
+    # Like onnxruntime, excuse a missing import, unless the model has none at all.
+    version = opsets.get(node.domain, (newest or 1) if node.domain or opsets else 0)
     if not 0 < version < 2**31:
         raise ModelError(f"it imports no valid opset of the domain {node.domain or 'ai.onnx'!r}")
     if newest is not None and version > newest:

@@ -76,6 +76,53 @@ def _refuse_redefinitions(given: Iterable[str], nodes: Iterable[onnx.NodeProto])
     _refuse_repeats("the value", [*given, *produced])
 
 
+def _definition(tensor: onnx.TensorProto) -> Any:
+    """Equal for tensors of the same contents, in whichever field they are stored."""
+    tensors.check_tensor(tensor)
+    if tensor.data_location == tensor.EXTERNAL:
+        contents: Any = sorted((entry.key, entry.value) for entry in tensor.external_data)
+    elif tensor.data_type == tensor.STRING:
+        contents = list(tensor.string_data)
+    else:
+        contents = ir.serde.TensorProtoTensor(tensor).tobytes()
+    return tensor.data_type, list(tensor.dims), contents
+
+
+def _constant_of(node: onnx.NodeProto) -> onnx.TensorProto | None:
+    is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+    is_whole = len(node.output) == len(node.attribute) == 1
+    return (
+        node.attribute[0].t
+        if is_constant and is_whole and node.attribute[0].HasField("t")
+        else None
+    )
+
+
+def _drop_repeated_definitions(graph: onnx.GraphProto) -> None:
+    """Keep the first of equal declarations of an input, and of equal stored values.
+
+    Exporters repeat a weight for each layer that shares it.
+    """
+    declared: dict[str, onnx.ValueInfoProto] = {}
+    repeats = [
+        (graph.input, index)
+        for index, value in enumerate(graph.input)
+        if (first := declared.setdefault(value.name, value)) is not value and first == value
+    ]
+    listed = [(graph.initializer, i, t.name, t) for i, t in enumerate(graph.initializer)]
+    for index, node in enumerate(graph.node):
+        if (tensor := _constant_of(node)) is not None:
+            listed.append((graph.node, index, node.output[0], tensor))
+    stored: dict[str, onnx.TensorProto] = {}
+    for field, index, name, tensor in listed:
+        if name in stored and _definition(stored[name]) == _definition(tensor):
+            repeats.append((field, index))
+        else:
+            stored[name] = tensor
+    for field, index in reversed(repeats):
+        del field[index]
+
+
 class _Preparer:
     """Has a method for each type of message that needs a check or a change."""
 
@@ -103,6 +150,7 @@ class _Preparer:
     def graph(self, graph: onnx.GraphProto) -> None:
         graph.initializer.extend(map(self._dense, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")
+        _drop_repeated_definitions(graph)
         inputs = {value.name: value for value in graph.input}
         weights = {tensor.name for tensor in graph.initializer} - inputs.keys()
         _refuse_redefinitions([*(value.name for value in graph.input), *weights], graph.node)

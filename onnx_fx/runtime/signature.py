@@ -1,5 +1,6 @@
 """A model's inputs and outputs, and the checks of a call against them."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,6 +116,8 @@ def _checked(module: nn.Module, port: Port, value: Any) -> Any:
         return value
     if port.kind == "tensor":
         value = _tensor(module, port, value)
+        if port.shape == () and getattr(value, "ndim", 0) > 0 and math.prod(value.shape) == 1:
+            return value.reshape(())  # onnxruntime takes it, so programs pass it
         if port.shape is not None and getattr(value, "ndim", None) != len(port.shape):
             raise InputError(
                 f"input {port.name!r} must have rank {len(port.shape)}, as in {list(port.shape)}, "

@@ -23,7 +23,7 @@ def _check(run, case):
         check_case(run, case, **tolerance)
 
 
-@pytest.mark.parametrize("case", map(_param, UNTIDY))
+@pytest.mark.parametrize("case", list(map(_param, UNTIDY)))
 def test_eager_compiled_and_saved(case, tmp_path):
     module = onnx_fx.load(model_path(case))
     _check(module, case)
@@ -36,7 +36,7 @@ def test_eager_compiled_and_saved(case, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", map(_param, UNTIDY))
+@pytest.mark.parametrize("case", list(map(_param, UNTIDY)))
 def test_through_inductor(case):
     torch.compiler.reset()
     _check(torch.compile(onnx_fx.load(model_path(case))), case)

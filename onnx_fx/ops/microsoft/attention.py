@@ -9,6 +9,7 @@ from onnx_fx.ops.activations import kept_from_fusing
 from onnx_fx.ops.attention import join_heads, split_heads
 from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.microsoft.integer import matmul_integer_to_float
+from onnx_fx.ops.precision import at_least_float32, narrowed
 from onnx_fx.ops.registry import choices, fixed, ignores, op
 
 
@@ -44,7 +45,8 @@ def _score_bias(
     """All that is added to the scores of `length` keys."""
     if mask is not None:
         padding = _is_padding(mask, query.size(0), length)
-        penalty = torch.where(padding, mask_filter_value, 0.0).to(query.dtype)
+        # In float32: float16 may hold neither the penalty nor its sum with the bias.
+        penalty = torch.where(padding, mask_filter_value, at_least_float32(query.new_zeros([])))
         bias = penalty if bias is None else bias + penalty
     # A single query sees all keys, even more than the past and its own.
     if unidirectional and not guard_or_false(query.size(2) == 1):
@@ -54,10 +56,12 @@ def _score_bias(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    factor = scale if scale != 0 else None
-    return join_heads(
-        functional.scaled_dot_product_attention(query, key, value, bias, scale=factor)
-    )
+    factor, dtype = scale if scale != 0 else None, query.dtype
+    if dtype == torch.float16 and query.is_cpu:  # whose kernel would round the scores
+        query, key, value = query.float(), key.float(), value.float()
+    bias = None if bias is None else narrowed(bias, query.dtype)
+    y = functional.scaled_dot_product_attention(query, key, value, bias, scale=factor)
+    return join_heads(y.to(dtype))
 
 
 def _self_attention(
@@ -233,11 +237,7 @@ def multi_head_attention(
     if output_count < 4:
         output = _attend(query, keys, values, added, scale)
         return output, present_key, present_value, output
-    scores = scaled_scores(query, keys, scale)
+    scores = scaled_scores(at_least_float32(query), at_least_float32(keys), scale)
     scores = scores if added is None else scores + added
-    return (
-        join_heads(kept_from_fusing(scores.softmax(3)) @ values),
-        present_key,
-        present_value,
-        scores,
-    )
+    output = join_heads(kept_from_fusing(scores.softmax(3)) @ at_least_float32(values))
+    return output.to(query.dtype), present_key, present_value, scores.to(query.dtype)

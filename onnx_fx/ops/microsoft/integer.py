@@ -6,7 +6,7 @@ from torch import Tensor
 from onnx_fx.graphs import MICROSOFT
 from onnx_fx.ops.quantisation.integer import rescale
 from onnx_fx.ops.quantisation.linear import quantise_to_range, to_levels
-from onnx_fx.ops.quantisation.products import level_matmul
+from onnx_fx.ops.quantisation.products import level_matmul, like_product
 from onnx_fx.ops.registry import fixed, op
 
 
@@ -22,8 +22,9 @@ def matmul_integer_to_float(
     bias: Tensor | None,
     output_dtype: torch.dtype,
 ) -> Tensor:
-    y = rescale(level_matmul(a, b, a_zero_point, b_zero_point), a_scale, b_scale, output_dtype)
-    return y if bias is None else y + bias
+    sums = level_matmul(a, b, a_zero_point, b_zero_point)
+    y = rescale(sums, like_product(a_scale, a, b), like_product(b_scale, a, b), output_dtype)
+    return y if bias is None else y + like_product(bias, a, b)
 
 
 @op("DynamicQuantizeMatMul", MICROSOFT)
@@ -59,6 +60,7 @@ def q_gemm(
     trans_b: bool = False,
 ) -> Tensor:
     """The result is a float if it has no scale."""
+    a = torch.atleast_2d(a)
     a, b = a.t() if trans_a else a, b.t() if trans_b else b
     sums = level_matmul(a, b, a_zero_point, b_zero_point)
     if c is not None:

@@ -25,13 +25,26 @@ def simplified_layer_normalization(
     return (x * inverse * scale).to(scale.dtype), inverse
 
 
+def _total(input: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    """In float32, since the sum may overflow float16, or lose the digits that are normalised."""
+    total = at_least_float32(input) + skip
+    return total if bias is None else total + bias
+
+
+def _layer_norm(
+    total: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    beta = None if beta is None else beta.to(total.dtype)
+    return torch.native_layer_norm(total, [total.size(-1)], gamma.to(total.dtype), beta, epsilon)
+
+
 @op("SkipSimplifiedLayerNormalization", MICROSOFT)
 def skip_simplified_layer_normalization(
     input: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None, epsilon: float = 1e-12
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    total = input + skip if bias is None else input + skip + bias
+    total = _total(input, skip, bias)
     output, inverse = simplified_layer_normalization(total, gamma, -1, epsilon)
-    return output, torch.zeros_like(inverse), inverse, total
+    return output, torch.zeros_like(inverse), inverse, total.to(input.dtype)
 
 
 @op("SkipLayerNormalization", MICROSOFT)
@@ -43,9 +56,9 @@ def skip_layer_normalization(
     bias: Tensor | None,
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    total = input + skip if bias is None else input + skip + bias
-    output, mean, inverse = torch.native_layer_norm(total, [total.size(-1)], gamma, beta, epsilon)
-    return output, at_least_float32(mean), at_least_float32(inverse), total
+    total = _total(input, skip, bias)
+    output, mean, inverse = _layer_norm(total, gamma, beta, epsilon)
+    return output.to(input.dtype), mean, inverse, total.to(input.dtype)
 
 
 def _positions(ids: Tensor) -> Tensor:
@@ -71,12 +84,12 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, Tensor, Tensor]:
     positions = _positions(input_ids) if position_ids is None else position_ids
-    total = functional.embedding(input_ids, word_embedding)
+    total = at_least_float32(functional.embedding(input_ids, word_embedding))
     total = total + functional.embedding(positions, position_embedding)
     if segment_ids is not None and segment_embedding is not None:
         total = total + functional.embedding(segment_ids, segment_embedding)
-    output = functional.layer_norm(total, [total.size(2)], gamma, beta, epsilon)
-    return output, _lengths(input_ids, mask), total
+    output, dtype = _layer_norm(total, gamma, beta, epsilon)[0], word_embedding.dtype
+    return output.to(dtype), _lengths(input_ids, mask), total.to(dtype)
 
 
 def _look_up(ids: Tensor, table: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from onnx_fx.graphs import INTERNAL
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import add_channel_bias
 from onnx_fx.ops.quantisation.linear import spread, to_levels
-from onnx_fx.ops.quantisation.products import by_row, level_conv, level_matmul
+from onnx_fx.ops.quantisation.products import by_row, level_conv, level_matmul, like_product
 from onnx_fx.ops.registry import choices, fixed, ignores, op
 
 
@@ -42,7 +42,7 @@ def qlinear_matmul(
 ) -> Tensor:
     sums = level_matmul(a, b, a_zero_point, b_zero_point)
     multiplier = by_row(a_scale).float() * b_scale.float() / y_scale.float().reshape([])
-    return to_levels(sums.float() * multiplier, y_zero_point, a.dtype)
+    return to_levels(sums.float() * like_product(multiplier, a, b), y_zero_point, a.dtype)
 
 
 @op("ConvInteger", since=10)

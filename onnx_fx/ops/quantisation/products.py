@@ -12,7 +12,7 @@ from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.operators import int8_matmul
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import conv, weigh_windows
-from onnx_fx.ops.guards import statically_known_true
+from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.quantisation.linear import spread
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
@@ -82,10 +82,21 @@ def by_row(parameter: Tensor) -> Tensor:
     return parameter.unsqueeze(1) if parameter.dim() == 1 else parameter
 
 
+def like_product(factor: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A scale or bias for `[..., rows, columns]`, without the axes that `a @ b` lacks."""
+    if guard_or_false(factor.numel() == 1):
+        return factor.reshape([])
+    if a.dim() == 1 and factor.dim() > 1:
+        return factor.squeeze(-2)
+    return factor.squeeze(-1) if b.dim() == 1 else factor
+
+
 def level_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     """`(a - a_zero) @ (b - b_zero)`: int32 for integer levels, and float64 for float ones."""
     if a_zero is not None:
         a_zero = by_row(a_zero)
+    if b_zero is not None and statically_known_true(b_zero.numel() == 1):
+        b_zero = b_zero.reshape([])
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a lone test)
         if a.dim() >= 2 and b.dim() == 2 and _has_fast_kernels(a) and _has_fast_kernels(b):
             return _opaque_product(a, b, a_zero, b_zero)

@@ -6,6 +6,8 @@ from torch import Tensor
 
 def checked_input(x: Tensor, name: str, dtype: torch.dtype, rank: int) -> Tensor:
     """The input in the type that the module computes with. A negative rank is unknown."""
+    if rank == 0 and x.numel() == 1:
+        x = x.reshape([])
     if rank >= 0 and x.dim() != rank:
         raise ValueError(f"input '{name}' must have rank {rank}, but has the shape {x.shape}")
     if x.dtype == dtype:
