@@ -18,6 +18,7 @@ HUGE = u64([2**64 - 1, 2**63, 2**63 - 1, 3])
 EMPTY = np.zeros((2, 0), f32)
 
 AS_ONNXRUNTIME = {
+    "Slice backwards to the largest end": ("Slice", [ROW, *i64([[-1], [MAX], [0], [-1]])], {}),
     "integer Div truncates": ("Div", [i32([7, -7, 7, -7]), i32([2, 2, -2, -2])], {}),
     "Div of uint64": ("Div", [HUGE, u64([3, 2**63 + 1, 2, 2])], {}),
     "Mod follows the divisor": ("Mod", [i64([7, -7, 7]), i64([-3, 3, 3])], {}),
@@ -82,7 +83,6 @@ AS_REFERENCE = {
     "ReduceMin of no integers": ("ReduceMin", [EMPTY.astype(i32), i64([1])], {}),
     "no axes, but squares": ("ReduceSumSquare", [-ROW, i64([])], {"noop_with_empty_axes": 1}),
     "no axes, but magnitudes": ("ReduceL1", [-ROW], {"noop_with_empty_axes": 1}),
-    "Slice backwards to the largest end": ("Slice", [ROW, *i64([[-1], [MAX], [0], [-1]])], {}),
     "Cast saturates": ("Cast", [f32([1e6, -INF])], {"to": TensorProto.FLOAT8E5M2}),
     "Pad crops into the other border": ("Pad", [ROW[:3], i64([-4, 3]), f32(9)], {}),
 }
