@@ -17,6 +17,7 @@ from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import resolve
 from onnx_fx.runtime.constants import Change, Constants, ExactConstants, for_model
 from onnx_fx.runtime.gradient import Gradient
+from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear
 from onnx_fx.runtime.recurrent import GRU, LSTM, RNN
 from onnx_fx.runtime.signature import Port, bind, has_strings
 from onnx_fx.runtime.strings import OnCodes, OnHost, hidden, revealed
@@ -25,8 +26,10 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "BlockQuantisedLinear",
     "Constants",
     "Converted",
+    "DynamicInt8Linear",
     "ExactConstants",
     "Gradient",
     "If",

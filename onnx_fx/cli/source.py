@@ -162,7 +162,8 @@ class Source:
             raise UnsupportedError(f"{name!r} is a {kind.__name__}, whose source is not known")
         elif not _is_holder(child):
             args, kwargs = _arguments_of(child)
-            dtype = next((x.dtype for x in child.state_dict().values()), torch.float32)
+            floats = [x.dtype for x in child.state_dict().values() if x.is_floating_point()]
+            dtype = floats[0] if floats else torch.float32
             end = ")" if dtype == torch.float32 else f").to({dtype})"
         return f"{home}.{kind.__name__}(", self._codegen.arguments(args, kwargs), end
 

@@ -12,6 +12,7 @@ _CONVOLUTIONS: tuple[type, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONVOLUTIONS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _PURE_IN_EVAL = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Dropout)
+_OUR_LAYERS = ("onnx_fx.runtime.quantised", "onnx_fx.runtime.recurrent")
 _PURE_MODULES = ("onnx_fx.", "torch", "_operator", "builtins", "math")
 
 
@@ -43,7 +44,7 @@ def is_stock(layer: nn.Module) -> bool:
         return not layer.track_running_stats
     if kind is nn.Embedding:
         return layer.max_norm is None and not layer.sparse
-    return kind in _STATELESS or kind.__module__ == "onnx_fx.runtime.recurrent"
+    return kind in _STATELESS or kind.__module__ in _OUR_LAYERS
 
 
 def module_of(target: Any) -> str:

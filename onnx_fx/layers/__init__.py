@@ -20,7 +20,16 @@ import onnx_ir as ir
 from torch import Tensor, nn
 
 from onnx_fx import graphs
-from onnx_fx.layers import convolutions, dense, layer_norms, naming, norms, recurrent, tree
+from onnx_fx.layers import (
+    convolutions,
+    dense,
+    layer_norms,
+    naming,
+    norms,
+    quantised_linear,
+    recurrent,
+    tree,
+)
 from onnx_fx.layers.fixed import Judge
 from onnx_fx.layers.layout import Layout
 from onnx_fx.layers.matching import Context, Match, Matcher
@@ -125,6 +134,40 @@ def _place_layers(
     return places
 
 
+def _place_quantised(
+    layers: list[list[Match]],
+    loose: dict[Stored, str],
+    changes: KeyChanges,
+    members: Members,
+    places: dict[Stored, tuple[Layout, tuple[int, ...]]],
+) -> KeyChanges:
+    """Make the layers, take their tensors out of `loose`, and note which keys that changes."""
+    owned = [quantised_linear.owned(calls) for calls in layers]
+    before = {view.stored: loose.pop(view.stored, None) for own in owned for view in own.values()}
+    moved: dict[str, str] = {}
+    added = []
+    paths = naming.Paths([], [])
+    for path in members:
+        paths.take(tuple(path.split(".")))
+    placed = quantised_linear.place(layers, paths)
+    # A tensor makes way for a layer, as a bias does that a fused operator reads.
+    for stored, path in loose.items():
+        loose[stored] = paths.take(tuple(path.split(".")))
+        moved |= {} if loose[stored] == path else {path: loose[stored]}
+    for (path, layer), (match, *_), own in zip(placed, layers, owned):
+        members[path] = layer
+        for name, view in match.tensors.items():
+            key = f"{path}.{name}"
+            if name in own:
+                places[view.stored] = Layout((key,)), view.shape
+            if (former := before.get(view.stored)) is None:
+                added.append(key)
+            elif former != key:
+                moved[former] = key
+    released = {former: moved.pop(path, path) for former, path in changes.moved.items()}
+    return KeyChanges(released | moved, (*[moved.get(key, key) for key in changes.added], *added))
+
+
 def _first_reader(stored: Stored) -> ir.Node | None:
     used = next(filter(graphs.is_used, stored.values))
     return next(filter(None, readers(used)), None)
@@ -159,7 +202,12 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
         for stored in loose
         if stored in trained and stored not in paths
     }
-    for stored, path in (paths | added).items():
+    loose_paths = paths | added
+    changes = KeyChanges(namer.former, (*added.values(),))
+    if quantised := quantised_linear.find(context, graph, trained):
+        changes = _place_quantised(quantised, loose_paths, changes, members, places)
+        graphs.drop_dead_nodes(graph)
+    for stored, path in loose_paths.items():
         members[path] = nn.Parameter(stored.read()) if stored in trained else stored.read()
         places[stored] = Layout((path,)), stored.shape
     for stored in filter(places.__contains__, used):
@@ -172,4 +220,4 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
         else:
             held.append((stored.tensor, layout))
     guessed = [places[stored][0].keys[0] for stored in loose if stored in judge.guessed]
-    return Tree(tree.assemble(members), held, KeyChanges(namer.former, (*added.values(),)), guessed)
+    return Tree(tree.assemble(members), held, changes, guessed)

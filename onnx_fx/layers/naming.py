@@ -44,7 +44,8 @@ _ROLE_IN_NAME = re.compile(rf"^(?:{_ROLE})$|^(?:weight|bias)_|_(?:{_ROLE})$", re
 _NUMBERED_ROLE = re.compile(r"(?:w|weights?|kernel)_(\d{1,32})", re.ASCII | re.IGNORECASE)
 _RECURRENT_ROLE = re.compile(r"(?:weight|bias)_[ih]h(?:_l(\d+))?(?:_reverse)?")
 # What optimum adds to the name of a tensor that two decoders share.
-_MERGED = re.compile(r"_merged_\d+(?=_|$)")
+# onnxruntime-genai's builder puts the operator between a linear layer's name and its tensors'.
+_MERGED = re.compile(r"_merged_\d+(?=_|$)|\.MatMul(?=\.weight$)|\.Add(?=\.bias$)")
 _DYNAMO_SCOPES = "pkg.torch.onnx.name_scopes"
 # What TensorFlow puts between a layer's name and its operations and variables.
 _TF_PLUMBING = ("ReadVariableOp", "resource", "Tensordot", "einsum")

@@ -9,7 +9,8 @@ import torch
 from onnx import helper, numpy_helper
 
 import onnx_fx
-from tests.support import real_models
+from tests.microsoft.test_written_by_onnxruntime import write
+from tests.support import real_models, small_networks
 from tests.support.cases import CASES, assert_same, check_case, model_path
 from tests.support.models import parse, run_module
 from tests.support.node_suite import feeds_of, one_node_tests
@@ -150,3 +151,12 @@ def test_nothing_is_overwritten(cli, tmp_path):
     for target in (folder, folder / "model.py", folder / "model.py" / "inner"):
         assert cli("code", COUNTING, "--out", target).code == 2
     assert (folder / "model.py").read_text() == "edited"
+
+
+@pytest.mark.parametrize("steps", ["four_bits", "dynamic_by_channel"])
+def test_a_package_has_quantised_layers(package, steps, tmp_path):
+    source = small_networks.export(small_networks.Encoder, tmp_path / "float.onnx")
+    path, feeds = write(source, steps, None, tmp_path), small_networks.Encoder.feeds(0)
+    written, loaded = package(path).load(), onnx_fx.load(path)
+    assert_same_weights(written, loaded)
+    torch.testing.assert_close(run_module(written, feeds), run_module(loaded, feeds))

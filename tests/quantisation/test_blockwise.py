@@ -96,7 +96,7 @@ def test_threads_give_the_same_result(monkeypatch, rows):
 def test_the_backward_pass_keeps_only_the_packed_weight():
     weight, x, saved = packed(300, 64, 32, 4), torch.randn(2, 4, 64, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        y = block_linear(x, *weight, True)
+        y = block_linear(x, *weight, 4)
     assert {t.data_ptr() for t in saved} == {weight[0].data_ptr(), weight[1].data_ptr()}
     y.relu_().sum().backward()
     torch.testing.assert_close(x.grad, (y > 0).float() @ dense(weight))
@@ -104,7 +104,7 @@ def test_the_backward_pass_keeps_only_the_packed_weight():
 
 def test_derivatives_of_every_kind():
     weight, x = packed(5, 32, 16, 4, "packed"), torch.randn(2, 32).double().requires_grad_()
-    product = functools.partial(lambda weight, x: block_linear(x, *weight, False), weight)
+    product = functools.partial(lambda weight, x: block_linear(x, *weight, 0), weight)
     assert torch.autograd.gradcheck(product, x, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(product, x, fast_mode=True)
     torch.testing.assert_close(torch.func.jacrev(product)(x[0]), dense(weight).double())
@@ -117,16 +117,16 @@ def test_only_compiled_inference_rounds_and_only_where_allowed(may_round):
     compiled = torch.compile(block_linear, backend="aot_eager", fullgraph=True)
     exact = x @ dense(weight).T
     with torch.no_grad():
-        torch.testing.assert_close(block_linear(x, *weight, may_round), exact)
+        torch.testing.assert_close(block_linear(x, *weight, 4 * may_round), exact)
         expected = rounded(x, 32) @ dense(weight).T if may_round else exact
-        torch.testing.assert_close(compiled(x, *weight, may_round), expected)
-    torch.testing.assert_close(y := compiled(x.requires_grad_(), *weight, may_round), exact)
+        torch.testing.assert_close(compiled(x, *weight, 4 * may_round), expected)
+    torch.testing.assert_close(y := compiled(x.requires_grad_(), *weight, 4 * may_round), exact)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0][0], dense(weight).sum(0))
 
 
 def test_tensors_that_do_not_fit_are_refused_before_the_kernel_reads_them():
     levels, *rest = packed(8, 64, 32, 4)
     with pytest.raises(ValueError, match="bytes, scales and zero points"):
-        block_linear(torch.randn(1, 64), levels[:7], *rest, False)
+        block_linear(torch.randn(1, 64), levels[:7], *rest, 0)
     with pytest.raises(ValueError, match="takes 64 features"):
-        block_linear(torch.randn(2, 32), levels, *rest, False)
+        block_linear(torch.randn(2, 32), levels, *rest, 0)

@@ -1,5 +1,6 @@
 """The graphs of the loaded models that still compute what their files say."""
 
+import contextlib
 import tempfile
 import warnings
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import nn
 
 from onnx_fx import dtypes
 from onnx_fx._torch.modules import has_hooks
+from onnx_fx.deploy.adapters import written_beside
 from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error
@@ -18,6 +20,7 @@ from onnx_fx.origin import structure
 from onnx_fx.read.external import attach_external_data
 from onnx_fx.read.protos import to_ir
 from onnx_fx.runtime.module import OnnxModule
+from onnx_fx.runtime.quantised import QuantisedLinear
 
 
 def _has_file_dtypes(model: OnnxModule) -> bool:
@@ -65,10 +68,13 @@ class Originals:
         self.traced: dict[OnnxModule, str] = {}
         for model in loaded_models(module):
             try:
-                if reason := why_traced(model):
-                    self.traced[model] = reason
-                else:
-                    self.graphs[model] = _with_current_weights(model, folder)
+                # A trace would lose the operators that were fused around quantised layers.
+                is_quantised = any(isinstance(child, QuantisedLinear) for child in model.modules())
+                with written_beside(model) if is_quantised else contextlib.nullcontext():
+                    if reason := why_traced(model):
+                        self.traced[model] = reason
+                    else:
+                        self.graphs[model] = _with_current_weights(model, folder)
             except (Error, ir.passes.PassError, ValueError) as error:
                 self.traced[model] = str(error)
         opsets = newest_opsets(self.graphs.values())

@@ -43,8 +43,7 @@ def matmul_n_bits(
     if b.numel() == 0:  # a projection that was left out
         zeros = a.new_zeros(list(a.shape[:-1]) + [n])
         return zeros if bias is None else zeros + bias
-    may_round = accuracy_level == 4  # which allows int8 activations
-    y = block_linear(a, b, scales, zero_points, g_idx, n, k, block_size, bits, may_round)
+    y = block_linear(a, b, scales, zero_points, g_idx, n, k, block_size, bits, accuracy_level)
     return y if bias is None else y + bias
 
 

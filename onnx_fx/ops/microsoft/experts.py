@@ -52,7 +52,7 @@ def _project(
             if zero is not None:
                 zero = unpack_bits(zero, bits)[:columns].float().unsqueeze(1).expand_as(scale)
         size = depth // scale.size(1)
-        y = block_linear(x, weights[expert], scale, zero, None, columns, depth, size, bits, False)
+        y = block_linear(x, weights[expert], scale, zero, None, columns, depth, size, bits, 0)
     return y if biases is None else y + biases[expert]
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.ops import c_kernels
+from onnx_fx.graphs import MICROSOFT
+from onnx_fx.ops import c_kernels, opaque
 from onnx_fx.ops.c_kernels import OPERATORS, address, threads_for
 from onnx_fx.ops.quantisation.linear import dequantise
 from onnx_fx.ops.quantisation.packed import unpack_bits
@@ -204,15 +205,27 @@ def block_linear(
     depth: int,
     block_size: int,
     bits: int,
-    may_round: bool,
+    accuracy_level: int,
 ) -> Tensor:
-    """`x @ weight.T`. With `may_round`, compiled inference rounds each block of `x` to int8."""
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a lone test)
+    """`x @ weight.T`. At accuracy level 4, compiled inference rounds each block of `x` to int8."""
+    if not torch.jit.is_scripting():
+        packed = levels, scales, zero_points, g_idx, columns, depth, block_size, bits
+        is_valid_node = x.dtype == scales.dtype and block_size in _KERNEL_BLOCKS
+        if opaque.is_writing_onnx() and is_valid_node and not scales.requires_grad:
+            sizes = {"N": columns, "K": depth, "block_size": block_size, "bits": bits}
+            return torch.onnx.ops.symbolic(
+                f"{MICROSOFT}::MatMulNBits",
+                [x, levels, scales, zero_points, g_idx],
+                dict(sizes, accuracy_level=accuracy_level),
+                dtype=x.dtype,
+                shape=[*x.shape[:-1], columns],
+                version=1,
+            )
         if depth > 0 and _stays_packed(scales, zero_points):
-            packed = levels, scales, zero_points, g_idx, columns, depth, block_size, bits
             if torch.is_grad_enabled() and x.requires_grad:
                 return _Product.apply(x, False, *packed)
-            rounds = may_round and torch.compiler.is_compiling() and not torch.is_grad_enabled()
+            is_inference = torch.compiler.is_compiling() and not torch.is_grad_enabled()
+            rounds = accuracy_level == 4 and is_inference
             return torch.ops.onnx_fx.block_product.default(x, rounds, *packed)
     weight = dequantise_blocks(levels, scales, zero_points, g_idx, depth, block_size, bits)
     return functional.linear(x, weight.reshape([columns, depth]).to(x.dtype))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.errors import ModelError
+from onnx_fx.ops.opaque import is_writing_onnx
 from onnx_fx.ops.registry import choices, op, prepared_by
 from onnx_fx.ops.sizes import product
 
@@ -51,8 +52,11 @@ def unpack_bits(packed: Tensor, bits: int) -> Tensor:
     """Split each byte of the last axis into neighbouring fields, the lowest first."""
     if bits == 8:
         return packed
-    fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
-    return torch.stack(fields, -1).flatten(-2)
+    source = packed
+    if not torch.jit.is_scripting() and is_writing_onnx():
+        source = packed.int()  # torch's exporter mistypes a shift of uint8
+    fields = [(source >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    return torch.stack(fields, -1).flatten(-2).to(packed.dtype)
 
 
 def _planes(packed: Tensor, bits: int, run: int) -> Tensor:

@@ -1,0 +1,177 @@
+"""MatMulNBits and the dynamic int8 products as layers."""
+
+import copy
+import pickle
+
+import numpy as np
+import onnx
+import peft
+import pytest
+import torch
+from onnx import numpy_helper
+
+import onnx_fx
+from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear, QuantisedLinear
+from tests.microsoft import test_written_by_onnxruntime as tools
+from tests.support import small_networks
+from tests.support.arrays import Draw
+from tests.support.cases import assert_same, to_torch
+from tests.support.models import parse, run_module, run_onnxruntime
+from tests.support.modes import compile_whole
+from tests.support.small_networks import Encoder
+
+NAMES = ["query", "key", "value", "out", "up", "down"]
+KINDS = {
+    "four_bits": BlockQuantisedLinear,
+    "four_bits optimise": BlockQuantisedLinear,
+    "dynamic": DynamicInt8Linear,
+    "dynamic_unsigned": DynamicInt8Linear,
+    "dynamic_by_channel optimise": DynamicInt8Linear,
+}
+FEEDS = Encoder.feeds(1)
+pytestmark = pytest.mark.filterwarnings("ignore:a changed weight")
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def file(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    source = small_networks.export(Encoder, folder / "float.onnx")
+    return tools.write(source, request.param, Encoder.feeds, folder), KINDS[request.param]
+
+
+def adapted(path, **options):
+    config = peft.LoraConfig(target_modules=NAMES, r=2, init_lora_weights=False, **options)
+    return peft.get_peft_model(onnx_fx.load(path), config).eval()
+
+
+def check_file(path, module):
+    tools.assert_alike(run_module(module, FEEDS), tools.expected(path, FEEDS))
+
+
+def test_layers_have_their_authors_names_and_no_float_weight(file):
+    module = onnx_fx.load(file[0])
+    layers = {name: m for name, m in module.named_modules() if isinstance(m, torch.nn.Linear)}
+    assert {name: type(layer) for name, layer in layers.items()} == dict.fromkeys(NAMES, file[1])
+    assert all(dict(layer.named_parameters()).keys() <= {"bias"} for layer in layers.values())
+    check_file(file[0], module)
+
+
+def test_gradients_are_those_of_the_dequantised_weight(file):
+    layer, x, saved = onnx_fx.load(file[0]).query, torch.randn(2, 3, 32, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = layer(x)
+    assert all(t.numel() < 32 * 32 for t in saved if t.is_floating_point())
+    torch.testing.assert_close(y, x @ layer.weight.T + layer.bias, rtol=0, atol=0.03)
+    expected = layer.weight.sum(0).expand_as(x)
+    for run in layer, torch.jit.script(layer), compile_whole(layer):
+        torch.testing.assert_close(torch.autograd.grad(run(x).sum(), x)[0], expected)
+    torch.testing.assert_close(torch.func.grad(lambda x: layer(x).sum())(x), expected)
+
+
+def test_every_adapter_gets_a_gradient(file):
+    model = adapted(file[0])
+    (model(*to_torch([*FEEDS.values()])) * torch.randn(32)).sum().backward()
+    gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
+    assert len(gradients) == 12 and all(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("safe", [False, True])
+def test_merging_quantises_again_and_says_what_it_costs(file, safe, tmp_path):
+    model = adapted(file[0])
+    layer = model.get_base_model().up
+    wanted = layer.base_layer.weight + layer.get_delta_weight("default")
+    with pytest.warns(UserWarning, match=r"rounding error of about \d+% of the change"):
+        merged = model.merge_and_unload(safe_merge=safe)
+    assert (merged.up.weight - wanted).norm() < 0.2 * layer.get_delta_weight("default").norm()
+    onnx_fx.save(merged, tmp_path / "merged.onnx")
+    check_file(tmp_path / "merged.onnx", merged)
+
+
+def test_storing_the_same_weight_changes_nothing(file):
+    layer = onnx_fx.load(file[0]).up
+    before = copy.deepcopy(layer.state_dict())
+    layer.weight = layer.weight.clone()
+    layer.weight.data += 1e-7
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_weight_of_zeros_takes_new_values(bits):
+    layer, weight = BlockQuantisedLinear(40, 3, bits=bits, block_size=16), torch.randn(3, 40)
+    layer.weight[:2] = weight[:2]
+    steps = layer.scales.repeat_interleave(16, 1)[:, :40]
+    assert ((layer.weight - weight).abs() <= steps / 2 + 1e-6)[:2].all()
+    assert not layer.weight[2].any()
+    with pytest.raises(onnx_fx.InputError, match="finite"):
+        layer.weight.fill_(torch.nan)
+    with pytest.raises(RuntimeError, match="adapter"):
+        layer.weight.requires_grad = True
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.slow)])
+def test_export_keeps_the_packed_weights_beside_the_adapters(file, options, tmp_path):
+    model = adapted(file[0], **options)
+    onnx_fx.export(model, tuple(to_torch([*Encoder.feeds(0).values()])), tmp_path / "model.onnx")
+    check_file(tmp_path / "model.onnx", model)
+    tensors = map(numpy_helper.to_array, onnx.load(tmp_path / "model.onnx").graph.initializer)
+    stored = {tensor.tobytes() for tensor in tensors}
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantisedLinear)]
+    assert all(layer.levels.numpy().tobytes() in stored for layer in layers)
+
+
+def test_copies_and_other_dtypes(file):
+    module = onnx_fx.load(file[0])
+    expected = run_module(module, FEEDS)
+    for other in (
+        pickle.loads(pickle.dumps(module)),
+        copy.deepcopy(module),
+        torch.jit.script(module),
+    ):
+        torch.testing.assert_close(run_module(other, FEEDS), expected)
+    up = module.bfloat16().up
+    assert (up.scales.dtype, up.weight.dtype) == (torch.float32, torch.bfloat16)
+    torch.testing.assert_close(run_module(module, FEEDS)[0].float(), expected[0], rtol=0, atol=0.15)
+
+
+def four_bit_model(body, **names):
+    model = parse(f"g (float[n, 64] x, bool c) => (float[n, 48] y) {{ {body} }}", 21)
+    draw = Draw()
+    arrays = {"w": draw.levels(np.uint8, 48, 2, 16), "s": draw.scales(96)}
+    model.graph.initializer.extend(
+        numpy_helper.from_array(array, names.get(name, name)) for name, array in arrays.items()
+    )
+    return model
+
+
+PRODUCT = "com.microsoft.MatMulNBits <K=64, N=48, block_size=32>"
+X = {"x": Draw().floats(3, 64), "c": np.array(True)}
+
+
+def test_a_checkpoint_of_the_first_release_loads():
+    """That release kept a large tensor under the file's name, and a small one as a constant."""
+    key = "fc.MatMul.weight_Q4"
+    model = four_bit_model(f'y = {PRODUCT} (x, "{key}", s)', w=key)
+    module, levels = onnx_fx.load(model), Draw(1).levels(np.uint8, 48, 2, 16)
+    assert [*module.state_dict()] == ["fc.levels", "fc.scales"]
+    module.load_state_dict({key: torch.from_numpy(levels)})
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(levels, key))
+    assert_same(run_module(module, X), run_onnxruntime(model, X))
+
+
+def test_branches_share_one_layer():
+    model = four_bit_model(
+        f"""y = If (c) <then_branch = a () => (float[n, 48] p) {{ p = {PRODUCT} (x, w, s) }},
+        else_branch = b () => (float[n, 48] q) {{ m = Neg (x) q = {PRODUCT} (m, w, s) }}>"""
+    )
+    module = onnx_fx.load(model)
+    assert sum(isinstance(layer, QuantisedLinear) for layer in module.modules()) == 1
+    for run in module, compile_whole(module):
+        for feeds in X, X | {"c": np.array(False)}:
+            assert_same(run_module(run, feeds), run_onnxruntime(model, feeds))
+
+
+def test_a_weight_that_another_node_reads_stays_with_its_operator():
+    model = four_bit_model(f"p = {PRODUCT} (x, w, s) m = ReduceSum (s) y = Add (p, m)")
+    module = onnx_fx.load(model)
+    assert not any(isinstance(layer, QuantisedLinear) for layer in module.modules())
+    assert_same(run_module(module, X), run_onnxruntime(model, X))
