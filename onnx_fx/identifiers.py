@@ -20,6 +20,17 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
+def name_of_member(path: str) -> str:
+    """A name for the attribute at a dotted path, or for its result: `fc1`, `blocks_0`."""
+    *parents, name = path.split(".")
+    return f"{parents[-1] if parents else 'layer'}_{name}" if name.isdigit() else name
+
+
+def _last_words(text: str) -> str:
+    tail = text[-_MAX_LENGTH:]
+    return text if tail == text else tail.partition("_")[2] or tail
+
+
 class Identifiers:
     """Hands out lower-case ASCII identifiers, each once."""
 
@@ -28,8 +39,8 @@ class Identifiers:
         self._last_suffix: dict[str, int] = {}
 
     def new(self, name: str | None) -> str:
-        text = snake_case((name or "").removesuffix("_output_0")[-_MAX_LENGTH:])
-        base = re.sub(r"[^a-z0-9]+", "_", text).strip("_") or "value"
+        text = snake_case((name or "").removesuffix("_output_0")[-2 * _MAX_LENGTH :])
+        base = _last_words(re.sub(r"[^a-z0-9]+", "_", text)).strip("_") or "value"
         if base[0].isdigit() or base.startswith("onnx_fx"):
             base = f"v_{base}"
         candidate = base

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnx_fx import origin
+from onnx_fx.blocks import record, split_into_blocks
 from onnx_fx.conversion import onnx2torch_fallback
 from onnx_fx.conversion.audit import audit
 from onnx_fx.conversion.graph import to_module
@@ -16,7 +17,11 @@ from onnx_fx.runtime.module import OnnxModule
 
 
 def load(
-    source: Source, *, outputs: Sequence[str] | None = None, trainable: Sequence[str] = ()
+    source: Source,
+    *,
+    outputs: Sequence[str] | None = None,
+    trainable: Sequence[str] = (),
+    blocks: bool = False,
 ) -> OnnxModule:
     """Turn an ONNX model into a `torch.fx.GraphModule`, in eval mode.
 
@@ -25,12 +30,13 @@ def load(
         outputs: Names of values to return instead of the graph's outputs. What they do not need is
             dropped, inputs included.
         trainable: Names of stored tensors to make parameters, beside those that look like weights.
+        blocks: Whether the authors' blocks are modules that are called, and not one flat graph.
 
     Raises:
         ModelError: The source is not a valid model.
         UnsupportedError: The model needs something that onnx_fx lacks. All of it is listed.
     """
-    return build(source, outputs, trainable)
+    return build(source, outputs, trainable, blocks=blocks)
 
 
 def build(
@@ -38,19 +44,24 @@ def build(
     outputs: Sequence[str] | None,
     trainable: Sequence[str],
     adapt: Callable[[OnnxModule, ir.Graph], None] | None = None,
+    *,
+    blocks: bool = False,
 ) -> OnnxModule:
     """`adapt` may change the module, given the graph it came from, before its state is recorded."""
     original, model = read(source, outputs)
     onnx2torch_fallback.borrow(model.graph)
     audit(model.graph, describe(source))
+    recorded = record(model.graph) if blocks else None
     rewrite(model)
     tree = build_tree(model, original, trainable)
     unsavable = onnx2torch_fallback.install(model.graph, tree.root)
     module = to_module(model.graph, tree.root)
-    module.meta["guessed_parameters"] = tree.guessed
+    if recorded is not None:
+        split_into_blocks(module, recorded)
     module._accept_former_keys(tree.key_changes)
     if adapt is not None:
         adapt(module, model.graph)
     cut_like = None if outputs is None else model.graph
     module._origin = origin.record(module, original, tree.held, cut_like, unsavable)  # type: ignore[assignment]
+    vars(module)["_origin"]["guessed"] = tree.guessed
     return module

@@ -29,6 +29,7 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "broadcast_combine": sizes.combine,
     "choose": sizes.choose,
     "common_length": sizes.common_length,
+    "common_size": sizes.common_size,
     "decode_strings": text_codes.decode,
     "divide": sizes.divide,
     "divide_up": sizes.divide_up,

@@ -53,6 +53,13 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def unwrapped_child(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of `torch.compile` and of activation checkpointing."""
+    module = uncompiled(module)
+    inner = module._modules.get("_checkpoint_wrapped_module")
+    return module if inner is None or forward_hooks(module) else unwrapped_child(inner)
+
+
 def node_at_line(module: fx.GraphModule, line: int) -> fx.Node | None:
     """The node behind a line of the generated `forward`, counted from its first."""
     index = (getattr(module, "_lineno_map", None) or {}).get(line, -1)

@@ -93,7 +93,7 @@ def _survey(options: Namespace) -> Data:
         "stored_elements": sum(tensor.size for tensor in stored_tensors(original)),
         "parameters": module and {name: list(x.shape) for name, x in module.named_parameters()},
         "parameter_elements": module and sum(x.numel() for x in module.parameters()),
-        "guessed_parameters": module and module.meta["guessed_parameters"],
+        "guessed_parameters": module and vars(module)["_origin"]["guessed"],
         "control_flow": _control_flow(graph, module, options),
         "unsupported": unsupported,
     }

@@ -15,6 +15,7 @@ from onnx_fx.conversion.scope import python_type
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.runtime.constants import Constants, ExactConstants
+from onnx_fx.runtime.containers import Container, ContainerList
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.gradient import Gradient
 from onnx_fx.runtime.module import OnnxModule
@@ -27,6 +28,7 @@ _MAX_LITERAL_ITEMS = 4
 # A long `forward` lets go of its tensors in batches of this many.
 _TENSORS_PER_DEL = 24
 _GLOBALS = ("ops", "nn", "np", "rt", "load")
+_PLAIN: dict[type, type] = {Container: nn.Module, ContainerList: nn.ModuleList}
 _INDENT = " " * 8
 _HEADER = '''"""An ONNX model as PyTorch source. `load()` gives it with its weights."""
 
@@ -144,7 +146,7 @@ class Source:
 
     def _construction(self, name: str, child: nn.Module) -> tuple[str, list[str], str]:
         """The expression that makes a module: its start, its arguments and its end."""
-        kind = type(child)
+        kind = _PLAIN.get(type(child), type(child))
         home = "rt" if kind.__name__ in standalone.__all__ else "nn"
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
@@ -234,7 +236,7 @@ class Source:
 
 
 def _is_holder(module: nn.Module) -> bool:
-    return type(module) in (nn.Module, nn.ModuleList, Constants, ExactConstants)
+    return type(module) in (Container, ContainerList, Constants, ExactConstants)
 
 
 def _packages(graph: fx.Graph) -> set[str]:

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from onnx_fx import graphs
 from onnx_fx.conversion.binder import host_value
+from onnx_fx.conversion.names import local_name
 from onnx_fx.conversion.pinned_dtypes import is_pinned
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.strings import reorder
@@ -65,7 +66,7 @@ def _if(scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGraph
     outputs: list[Symbol] = []
     position = 0
     for output, form in zip(node.outputs, forms):
-        scope.hint = output.name
+        scope.hint = local_name(output)
         if form is None:
             outputs.append(scope.item(result, position, python_type_of(output)))
         else:
@@ -122,7 +123,7 @@ def _loop(scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGra
     step_dims, go_on_dims = ([1] * len(value.shape or []) for value in body.inputs[:2])
     step = scalars(inner.parameter("step", int))
     step.items = step.items.reshape(step_dims)
-    carried = [inner.parameter(v.name, _holds(v, s)) for v, s in zip(body.inputs[2:], state)]
+    carried = [inner.parameter(local_name(v), _holds(v, s)) for v, s in zip(body.inputs[2:], state)]
     results = convert(inner, body, [step, Constant(np.ones(go_on_dims, bool)), *carried])
     limits = (
         None if count is None else _number(scope, count, int),
@@ -170,7 +171,7 @@ def _scan(scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGra
     inner = Scope(nn.Module(), scope)
     inner.parameter("step", int)
     results = convert(
-        inner, body, [inner.parameter(v.name, python_type_of(v)) for v in body.inputs]
+        inner, body, [inner.parameter(local_name(v), python_type_of(v)) for v in body.inputs]
     )
     outputs = _scan_body(scope, node, state, scanned, inner, results)
     count = len(outputs) - len(state)
@@ -196,7 +197,7 @@ def _sequence_map(
     for value, symbol in zip(body.inputs, inputs):
         if isinstance(symbol, fx.Node) and python_type(symbol) == list[Tensor]:
             scanned.append(symbol)
-            symbol = inner.parameter(value.name, python_type_of(value))
+            symbol = inner.parameter(local_name(value), python_type_of(value))
         arguments.append(symbol)
     if not scanned or len(body.inputs) != len(inputs) or len(body.outputs) != len(node.outputs):
         raise ModelError("the body's inputs and outputs do not match the node's")
@@ -209,7 +210,9 @@ def _gradient(
     scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGraph
 ) -> list[Symbol]:
     body, inner = node.attributes["body"].as_graph(), Scope(nn.Module(), scope)
-    results = convert(inner, body, [inner.parameter(value.name, Tensor) for value in body.inputs])
+    results = convert(
+        inner, body, [inner.parameter(local_name(value), Tensor) for value in body.inputs]
+    )
     module = Gradient(_body(inner, list(map(inner.value, results))))
     given, count = tuple(map(scope.value, inputs)), len(node.outputs)
     call = scope.call_child(_name(node), module, given[:count], (*given[count:], *inner.captures))

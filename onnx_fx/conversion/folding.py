@@ -95,7 +95,7 @@ def fold(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Symbol] | No
     if results is None or not all(isinstance(result, Tensor) for result in results):
         return None
     return [
-        Constant(dtypes.to_numpy(result, output.dtype), output.name)
+        Constant(dtypes.to_numpy(result, output.dtype), "constant")
         for result, output in zip(results, node.outputs)
     ]
 

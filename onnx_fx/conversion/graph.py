@@ -18,6 +18,7 @@ from onnx_fx.conversion import (
     structural,
     torch_calls,
 )
+from onnx_fx.conversion.names import local_name
 from onnx_fx.conversion.pinned_dtypes import is_float, is_pinned, mark_pinned, reads_pinned
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.symbols import Constant, Symbol
@@ -46,7 +47,7 @@ class _Converter:
     def graph(self, scope: Scope, graph: ir.Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
         self._symbols.update(zip(graph.inputs, inputs))
         for node in graph:
-            scope.place, scope.hint = graphs.place(node), node.outputs[0].name or node.op_type
+            scope.place, scope.hint = graphs.place(node), local_name(node.outputs[0])
             scope.pinned = is_pinned(node)
             try:
                 results = self._node(scope, node, self._read(scope, node, node.inputs))
@@ -55,6 +56,9 @@ class _Converter:
                     raise
                 raise type(error)(f"{graphs.place(node)}: {error}") from error
             self._symbols.update(zip(node.outputs, results))
+            for value, result in zip(node.outputs, results):
+                if isinstance(result, fx.Node) and result.op.startswith("call"):
+                    result.meta["onnx_value"] = value.name
         scope.pinned = False
         return self._read(scope, graph, graph.outputs)
 
@@ -78,7 +82,7 @@ class _Converter:
         if value is None:
             return None
         if value not in self._symbols and value.const_value is not None:
-            self._symbols[value] = Constant(value.const_value.numpy(), value.name)
+            self._symbols[value] = Constant(value.const_value.numpy(), local_name(value))
         return self._symbols[value]
 
     def _node(self, scope: Scope, node: ir.Node, inputs: list[Symbol]) -> list[Symbol]:
@@ -111,11 +115,16 @@ def _scales(graph: ir.Graph) -> set[str]:
 def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
     scope = Scope(tree)
     inputs = [scope.parameter(value.name, python_type_of(value)) for value in graph.inputs]
-    for value in graph.inputs:
+    for value, node in zip(graph.inputs, inputs):
+        node.meta["onnx_value"] = value.name
         if value.dtype in dtypes.FLOATS:
             scope.dtype(value.dtype)  # stores the buffer that a call's float inputs follow
     fixed_buffers = tuple(sorted(mark_pinned(graph) | _scales(graph)))
-    outputs = [_output(scope, symbol) for symbol in _Converter().graph(scope, graph, inputs)]
+    symbols = _Converter().graph(scope, graph, inputs)
+    count = len(scope.graph.nodes)
+    outputs = [_output(scope, symbol) for symbol in symbols]
+    for node in list(scope.graph.nodes)[count:]:
+        node.meta["is_result"] = True  # so it is in no block, whichever node came last
     scope.finish(outputs[0] if len(outputs) == 1 else tuple(outputs))
     input_ports = tuple(
         replace(port(value, node.name), exact=is_pinned(value))

@@ -1,6 +1,7 @@
 """Write nodes into one fx graph, capturing whatever comes from an enclosing one."""
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,16 +12,17 @@ from onnx_ir import DataType
 from torch import Tensor, fx, nn
 
 from onnx_fx import dtypes, graphs
+from onnx_fx.conversion.names import local_name
 from onnx_fx.conversion.symbols import Constant, IntList, Quotients, Scalars, Symbol
 from onnx_fx.conversion.types import python_type_of
 from onnx_fx.errors import ModelError
-from onnx_fx.identifiers import Identifiers
+from onnx_fx.identifiers import Identifiers, name_of_member
 from onnx_fx.ops import precision, sequence, sizes
 from onnx_fx.runtime.constants import Constants, ExactConstants
 from onnx_fx.runtime.module import OnnxModule
 from onnx_fx.runtime.strings import hidden
 
-_HOST_TYPES = (int, bool, list[int], torch.dtype, torch.device)
+HOST_TYPES = (int, bool, list[int], torch.dtype, torch.device)
 
 
 def python_type(node: fx.Node) -> Any:
@@ -74,15 +76,22 @@ class Scope:
 
     def emit(self, kind: str, target: Any, args: Any, kwargs: Any, returns: Any) -> fx.Node:
         args, kwargs = fx.map_arg((tuple(args), kwargs), self.local)
-        name = self._names.new(target.rpartition(".")[2] if kind == "get_attr" else self.hint)
+        name = self._names.new(self._name_for(kind, target, args))
         node = self.graph.create_node(kind, target, args, kwargs, name)
         node.meta.update(python_type=returns, onnx_node=self.place)
         return node
 
+    def _name_for(self, kind: str, target: Any, args: Any) -> str | None:
+        if kind in ("get_attr", "call_module"):
+            return name_of_member(target)
+        if target == "__call__":
+            return re.sub(r"_\d+$", "", args[0].name)
+        return args[1] if target is getattr else self.hint
+
     def call(self, target: Callable[..., Any] | str, *args: Any, returns: Any = Tensor) -> fx.Node:
         """Call a function, or the named method of the first argument."""
         kind = "call_method" if isinstance(target, str) else "call_function"
-        if returns not in _HOST_TYPES:
+        if returns not in HOST_TYPES:
             return self.emit(kind, target, args, {}, returns)
         # Exporters repeat size arithmetic, and equal sizes should be the same node.
         key = (target, *[tuple(arg) if isinstance(arg, list) else arg for arg in args])
@@ -95,7 +104,7 @@ class Scope:
         """The elements of a tuple that something reads."""
         unpacked: list[Symbol] = []
         for index, output in enumerate(outputs):
-            self.hint = output.name
+            self.hint = local_name(output)
             used = graphs.is_used(output)
             unpacked.append(self.item(results, index, python_type_of(output)) if used else None)
         return unpacked
@@ -172,7 +181,7 @@ class Scope:
         self.graph.output(fx.map_arg(results, self.local))
         for node in reversed(self.graph.nodes):
             unused = not node.users and node.op not in ("placeholder", "output")
-            if unused and (node.op == "get_attr" or python_type(node) in _HOST_TYPES):
+            if unused and (node.op == "get_attr" or python_type(node) in HOST_TYPES):
                 self.graph.erase_node(node)
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:

@@ -98,6 +98,21 @@ def _scope(node: ir.Node) -> Path:
     return _safe(_split(name.rpartition("/")[0]))
 
 
+def enclosing_modules(node: ir.Node) -> tuple[Path, ...] | None:
+    """The modules whose calls the node was exported from, outermost first. None if not known."""
+    if has_dynamo_scope(node):
+        *names, _ = re.findall(r"'([^']*)'", node.metadata_props[_DYNAMO_SCOPES]) or [""]
+        if not names or names[0].startswith("_empty_nn_module_stack"):
+            return None
+        paths = [_safe(name.split(".")) for name in names[:_MAX_DEPTH]]
+    else:
+        parts = (node.name or "").split(";")[0].split("/")[:-1][:_MAX_DEPTH]
+        if not parts:
+            return None
+        paths = [_safe(_split("/".join(parts[: end + 1]))) for end in range(len(parts))]
+    return tuple(filter(None, dict.fromkeys(paths)))
+
+
 def _owner(name: str) -> Path:
     """A tensor's name without the word for its role: `attn.in_proj_weight` gives `attn.in_proj`."""
     *parents, leaf = name.split(".")

@@ -12,6 +12,7 @@ from onnx_fx.layers.layout import Layout, regroup
 from onnx_fx.layers.matching import Match, Step
 from onnx_fx.layers.stored import Stored
 from onnx_fx.rewrite.editing import Writer, replace
+from onnx_fx.runtime.containers import Container, ContainerList
 
 
 def make_layer(match: Match, fixed: Collection[str]) -> nn.Module:
@@ -49,8 +50,8 @@ def assemble(members: dict[str, nn.Module | Tensor]) -> nn.Module:
 def _container(members: dict[str, Any], module: nn.Module | None = None) -> nn.Module:
     numbers = [str(index) for index in range(len(members))]
     if module is None and all(isinstance(members.get(n), nn.Module | dict) for n in numbers):
-        module, members = nn.ModuleList(), {number: members[number] for number in numbers}
-    module = nn.Module() if module is None else module
+        module, members = ContainerList(), {number: members[number] for number in numbers}
+    module = Container() if module is None else module
     for name, member in members.items():
         if isinstance(member, nn.Parameter | nn.Module | dict):
             setattr(module, name, _container(member) if isinstance(member, dict) else member)

@@ -151,3 +151,11 @@ def share(values: list[int], index: int, count: int) -> list[int]:
     """One of `count` parts, cut as Split cuts them."""
     length = divide_up(len(values), count)
     return values[index * length : (index + 1) * length]
+
+
+def common_size(sizes: list[int], name: str) -> int:
+    """The size of the inputs' axes that have this name."""
+    for size in sizes:
+        if size != sizes[0]:
+            raise ValueError(f"the inputs differ in the size of the axis '{name}': {sizes}")
+    return sizes[0]

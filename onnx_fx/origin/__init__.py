@@ -10,6 +10,7 @@ It is plain data, because pickles keep it and every later release must read them
   large one that it does not.
 - `external`: whether the file had external data.
 - `borrowed`: the children, made by onnx2torch converters, whose weights have no known place.
+- `guessed`: the keys of parameters that the file does not say were trained. It may be missing.
 - `structure`: what `structure.describe` said of the module.
 """
 

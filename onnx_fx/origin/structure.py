@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from onnx_fx._torch.modules import uncompiled
+from onnx_fx._torch.modules import unwrapped_child
 from onnx_fx.pickles import name_of
 
 Description = dict[str, dict[str, str]]
@@ -16,8 +16,8 @@ _TRAINING_ONLY = ("inplace", "momentum", "p", "padding_idx", "scale_grad_by_freq
 
 
 def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Like `named_modules`, but it sees through `torch.compile` and lists a module at each path."""
-    module = uncompiled(module)
+    """Like `named_modules`, but it sees through wrappers and lists a module at each path."""
+    module = unwrapped_child(module)
     yield path, module
     for name, child in module._modules.items():
         # Private children hold constants, and what is derived from the others.
@@ -30,7 +30,7 @@ def tensors_of(module: nn.Module) -> dict[str, Any]:
     return {name: tensor for name, tensor in owned.items() if tensor is not None}
 
 
-def _fingerprint(graph: fx.Graph) -> str:
+def fingerprint(graph: fx.Graph) -> str:
     """The same after pickling, which may rename nodes and reorder reads of attributes."""
     digest = hashlib.sha256()
     labels: dict[fx.Node, str] = {}
@@ -60,7 +60,7 @@ def _facts(module: nn.Module) -> dict[str, str]:
     facts = {"type": _kind(module)}
     facts |= {f"shape of {name}": str(tuple(t.shape)) for name, t in tensors_of(module).items()}
     if isinstance(module, fx.GraphModule):
-        facts["graph"] = _fingerprint(module.graph)
+        facts["graph"] = fingerprint(module.graph)
     elif not module._modules:
         options = [
             name for name in getattr(module, "__constants__", ()) if name not in _TRAINING_ONLY

@@ -38,8 +38,11 @@ def _place(error: Exception) -> str | None:
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
         # Compiled frames have other code, whose lines do not follow the nodes.
-        if isinstance(module, Generated) and frame.f_code is type(module).forward.__code__:
-            node = node_at_line(module, line - frame.f_code.co_firstlineno)
+        for holder, forward in (
+            module._generated_forwards() if isinstance(module, Generated) else ()
+        ):
+            is_running = frame.f_code is forward.__code__
+            node = node_at_line(holder, line - frame.f_code.co_firstlineno) if is_running else None
             if node is not None and node.meta.get("onnx_node"):
                 return node.meta["onnx_node"]
     return None

@@ -8,15 +8,17 @@ from torch import fx, nn
 from onnx_fx.compiler import identity
 from onnx_fx.pickles import name_of, pickled_as, reduced
 from onnx_fx.runtime.graph_records import from_records, to_records
+from onnx_fx.runtime.printing import folded
 
 # The graph, and what `recompile` derives from it.
 _DERIVED = ("_graph", "_code", "_lineno_map", "_prologue_start")
+_MAX_PRINTED_LINES = 40
 
 
 class Generated(fx.GraphModule):
     __jit_ignored_attributes__ = [
         *_DERIVED,
-        *("meta", "_inputs", "_outputs", "_origin", "_key_changes"),
+        *("meta", "_inputs", "_outputs", "_origin", "_key_changes", "_root", "_other_forms"),
     ]
 
     def __init__(self, graph: fx.Graph, owned: nn.Module, class_name: str) -> None:
@@ -26,13 +28,31 @@ class Generated(fx.GraphModule):
         self._parameters.update(owned._parameters)
         self._buffers.update(owned._buffers)
         self._non_persistent_buffers_set.update(owned._non_persistent_buffers_set)
+        self._set_first_graph(graph)
+
+    def _set_first_graph(self, graph: fx.Graph) -> None:
+        """fx would compile all children again, also those that are not yet unpickled."""
+        vars(self)["_recompile_submodules"] = list
         self.graph = graph
+        del vars(self)["_recompile_submodules"]
 
     def recompile(self) -> Any:
         code = super().recompile()
         # fx's wrapper prints to stderr on errors, drops their traceback and slows every call.
         del type(self).__call__
         return code
+
+    def _generated_forwards(self) -> list[tuple["Generated", Any]]:
+        """The functions that fx wrote for this module, each with the holder of its graph."""
+        return [(self, type(self).forward)]
+
+    def __repr__(self) -> str:
+        return folded(self)
+
+    def __str__(self) -> str:
+        code = self.code.strip()
+        is_short = code.count("\n") < _MAX_PRINTED_LINES
+        return f"{self!r}\n\n{code if is_short else '# Its forward is in `.code`.'}"
 
     # fx's own copies and pickles drop the subclass, hooks, attributes and unused children.
 
@@ -44,7 +64,7 @@ class Generated(fx.GraphModule):
     def _restore(self, state: dict[str, Any], graph: fx.Graph, class_name: str) -> None:
         Generated.__init__(self, fx.Graph(), nn.Module(), class_name)
         nn.Module.__setstate__(self, state)
-        self.graph = graph
+        self._set_first_graph(graph)
 
     def __copy__(self) -> Self:
         """It shares layers and weights, but replacing one of them leaves the other module alone."""

@@ -1,30 +1,26 @@
 """The module that `load` returns."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import fx, nn
 
-from onnx_fx._torch.dynamo import can_skip_frames, eval_frame_callback
-from onnx_fx._torch.modes import is_exporting, may_be_fx_tracing
-from onnx_fx._torch.modules import has_hooks
+from onnx_fx._torch.dynamo import eval_frame_callback
+from onnx_fx._torch.modes import may_be_fx_tracing
 from onnx_fx.compiler.feed_forward.partitioning import partitioned
 from onnx_fx.compiler.feed_forward.substitution import with_stand_ins
-from onnx_fx.frames import eager_frame, not_a_frame
+from onnx_fx.frames import not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime import torchscript
+from onnx_fx.runtime.block import ROOT, may_bypass_forward
 from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.generated import Generated
+from onnx_fx.runtime.inlining import Assumptions, inlined, still_hold
 from onnx_fx.runtime.jit_trace import nothing_frozen
 from onnx_fx.runtime.migration import KeyChanges
 from onnx_fx.runtime.signature import Port, bind, has_strings, in_order
 from onnx_fx.runtime.strings import revealed
-
-
-@eager_frame
-def _may_bypass_forward(module: nn.Module) -> bool:
-    return not is_exporting() and not has_hooks(module) and can_skip_frames()
 
 
 @pickled_as("OnnxModule")
@@ -38,6 +34,7 @@ class OnnxModule(Generated):
     ]
 
     _key_changes = KeyChanges({}, ())
+    _assumptions: ClassVar[Assumptions]
 
     def __init__(
         self,
@@ -85,8 +82,17 @@ class OnnxModule(Generated):
     def recompile(self) -> Any:
         code = super().recompile()
         # Like `forward`, it belongs to the class that fx makes for this one instance.
-        type(self)._forward_to_compile = partitioned(with_stand_ins(self, self.graph))  # type: ignore[attr-defined]
+        kind: Any = type(self)
+        graph, kind._assumptions = inlined(self)
+        kind._forward_to_compile = partitioned(with_stand_ins(self, graph))
         return code
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        new = super().__deepcopy__(memo)
+        for block in new.modules():  # some may have been copied before this module was
+            if vars(block).get(ROOT) is self:
+                vars(block)[ROOT] = new
+        return new
 
     def __prepare_scriptable__(self) -> "OnnxModule":
         torchscript.prepare(self, self._inputs)
@@ -128,6 +134,6 @@ class OnnxModule(Generated):
 
     @not_a_frame
     def _call_forward(self, values: list[Any], is_compiled: bool) -> Any:
-        if is_compiled and _may_bypass_forward(self):
+        if is_compiled and may_bypass_forward(self) and still_hold(self, self._assumptions):
             return self._forward_to_compile(*values)  # type: ignore[operator]
         return nn.Module._call_impl(self, *values)

@@ -106,7 +106,8 @@ def test_awkward_names(op):
 
 
 def test_no_name_hides_an_attribute_of_the_module():
-    attributes = {*dir(onnx_fx.load(chain(("Mul", "", "w"))))} - {"w"}
+    # transformers gives every module the second, once it has made a model.
+    attributes = {*dir(onnx_fx.load(chain(("Mul", "", "w"))))} - {"w", "smart_apply"}
     module = onnx_fx.load(
         chain(*[("Mul", "", name) for name in sorted(attributes)]), trainable=attributes
     )

@@ -1,11 +1,14 @@
 """Only what the authors trained is a parameter."""
 
+import json
+
 import onnx
 import pytest
 import torch
 from torch import nn
 
 import onnx_fx
+from onnx_fx.cli import main
 from tests.support import families
 from tests.support.cases import assert_same
 from tests.support.models import run_module, run_onnxruntime
@@ -63,13 +66,15 @@ class Detector(nn.Module):
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_detector(dynamo, tmp_path):
+def test_a_detector(dynamo, tmp_path, capsys):
     model, given = Detector(), {"x": torch.randn(1, 3, 4, 4)}
     path = families.export(model, given, tmp_path / "model.onnx", dynamo)
     module = onnx_fx.load(path)
     assert misjudged(model, given, path, dynamo, tmp_path) == []
     assert {"dfl.weight", "strides", "window"} <= module.state_dict().keys()
-    assert module.meta["guessed_parameters"] == ([] if dynamo else ["token", "logit_scale"])
+    assert main(["inspect", "--json", str(path)]) == 0
+    guessed = json.loads(capsys.readouterr().out)["guessed_parameters"]
+    assert guessed == ([] if dynamo else ["token", "logit_scale"])
     assert onnx_fx.load(path, trainable=["dfl.weight"]).dfl.weight.requires_grad
 
     module.strides.mul_(0.01)

@@ -132,7 +132,8 @@ def export(model, given, path, dynamo=False, dynamic=False):
     """`dynamic` frees the batch."""
     options = {"opset_version": 18, "input_names": list(given), "output_names": ["output"]}
     if dynamic and dynamo:
-        options["dynamic_shapes"] = (tuple({0: "batch"} for _ in given),)
+        shapes = tuple({0: "batch"} for _ in given)
+        options["dynamic_shapes"] = (shapes,) if isinstance(model, _FirstOutput) else shapes
     elif dynamic:
         options["dynamic_axes"] = {name: {0: "batch"} for name in given}
     with warnings.catch_warnings():
@@ -146,10 +147,15 @@ def export(model, given, path, dynamo=False, dynamic=False):
 _FOLDER = tempfile.TemporaryDirectory()
 
 
+def folder():
+    """Where files stay for all tests of a run."""
+    return Path(_FOLDER.name)
+
+
 @functools.cache
 def exported(family, dynamo=False, dynamic=False):
     """The path of the family's file, for a batch of 1 unless `dynamic`."""
-    path = Path(_FOLDER.name) / f"{family}_{dynamo}_{dynamic}.onnx"
+    path = folder() / f"{family}_{dynamo}_{dynamic}.onnx"
     return export(authored(family), inputs(family, 1 + dynamic), path, dynamo, dynamic)
 
 

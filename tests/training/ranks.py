@@ -19,6 +19,10 @@ def batches():
     return torch.randn(3, 20, 2 * RANKS, 4, generator=torch.Generator().manual_seed(0))
 
 
+def images():
+    return torch.randn(2, 2 * RANKS, 3, 8, 8, generator=torch.Generator().manual_seed(0)) / 4
+
+
 def train(module, data):
     optimiser = torch.optim.SGD(module.parameters(), 0.1, momentum=0.9)
     for x in data:
@@ -50,6 +54,9 @@ def main(folder, rank):
         module = wrap(onnx_fx.load(folder / "model.onnx"))
         train(module, batches().chunk(RANKS, 2)[rank])
         onnx_fx.save(module, folder / f"{name}_{rank}.onnx")
+    module = onnx_fx.load(folder / "hybrid.onnx", blocks=True)
+    train(_shard(module, [*module.layer1, *module.blocks]), images().chunk(RANKS, 1)[rank])
+    onnx_fx.save(module, folder / f"fsdp_by_block_{rank}.onnx")
     distributed.destroy_process_group()
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from safetensors import torch as safetensors
 from torch import nn
 
 import onnx_fx
-from tests.support import small_networks
+from tests.support import authored, small_networks
 from tests.support.cases import assert_same, to_torch
 from tests.support.models import run_module, run_onnxruntime
 from tests.support.weights import change_weights, normal, with_weights
@@ -144,6 +145,7 @@ def test_safetensors(subject, tmp_path):
 def test_two_processes_end_with_the_weights_of_one(tmp_path):
     onnx.save(recurrent_model(), tmp_path / "model.onnx")
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    shutil.copy(authored.hybrid_file(), tmp_path / "hybrid.onnx")
     command = [sys.executable, "-m", "tests.training.ranks", tmp_path]
     processes = [
         subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2], env=env)
@@ -161,3 +163,8 @@ def test_two_processes_end_with_the_weights_of_one(tmp_path):
         for rank in range(ranks.RANKS):
             saved = onnx_fx.load(tmp_path / f"{name}_{rank}.onnx")
             torch.testing.assert_close(saved.state_dict(), alone.state_dict())
+
+    alone = onnx_fx.load(tmp_path / "hybrid.onnx")
+    ranks.train(alone, ranks.images())
+    saved = onnx_fx.load(tmp_path / "fsdp_by_block_0.onnx")
+    torch.testing.assert_close(saved.state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-4)

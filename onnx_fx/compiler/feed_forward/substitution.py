@@ -21,7 +21,7 @@ def _attribute(root: nn.Module, node: fx.Node) -> Any:
 
 def _is_range(root: nn.Module, node: Any) -> bool:
     """Whether the node is a constant that counts from 0 along its last axis, and has no other."""
-    if not isinstance(node, fx.Node) or not str(node.target).startswith("_constants."):
+    if not isinstance(node, fx.Node) or "_constants." not in str(node.target):
         return False
     value = _attribute(root, node)
     if type(value) is not Tensor or value.is_meta or value.dtype not in (torch.int32, torch.int64):

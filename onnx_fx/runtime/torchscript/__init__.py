@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from onnx_fx.errors import UnsupportedError
+from onnx_fx.runtime.block import Block
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.function_module import Operator
 from onnx_fx.runtime.generated import Body
@@ -21,7 +22,7 @@ from onnx_fx.runtime.signature import Port
 from onnx_fx.runtime.torchscript.source import Writer
 
 # The source spells out their calls, so to TorchScript they are only containers.
-_INLINED: tuple[type, ...] = (Body, If, Loop, Operator)
+_INLINED: tuple[type, ...] = (Block, Body, If, Loop, Operator)
 _REVISIONS = itertools.count()
 
 

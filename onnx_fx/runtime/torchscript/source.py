@@ -19,6 +19,7 @@ from onnx_fx.errors import UnsupportedError
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.ops import sequence
 from onnx_fx.pickles import torch_path
+from onnx_fx.runtime.block import ROOT, Block
 from onnx_fx.runtime.constants import ExactConstants
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.function_module import Operator
@@ -50,6 +51,8 @@ def _tuple(items: Sequence[str]) -> str:
 
 
 def _member(owner: str, path: str) -> str:
+    if path.startswith(f"{ROOT}."):
+        owner, path = "self", path.removeprefix(f"{ROOT}.")
     for name in path.split("."):
         is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
         owner = f"{owner}.{name}" if is_plain else f"getattr({owner}, {literal(name)})"
@@ -77,7 +80,7 @@ class Writer:
         self._values: dict[fx.Node, Value] = {}
 
     def forward(self, module: fx.GraphModule, inputs: tuple[Port, ...]) -> str:
-        parameters = module.graph.find_nodes(op="placeholder")
+        self._root, parameters = module, module.graph.find_nodes(op="placeholder")
         self._names = Identifiers([str(node.target) for node in parameters])
         ports = {port.identifier: port for port in inputs}
         signature, given = [], []
@@ -179,14 +182,21 @@ class Writer:
         types = parameter_types(function) if [] in [*args, *kwargs.values()] else {}
         return self._call(self._function(function), args, kwargs, types)
 
-    def _graph(self, module: fx.GraphModule, path: str, given: Sequence[Value]) -> Any:
+    def _graph(
+        self,
+        module: fx.GraphModule,
+        path: str,
+        given: Sequence[Value],
+        form: fx.Graph | None = None,
+    ) -> Any:
         """Write the nodes of the module at `path`, and return the argument of its output."""
-        self._values.update(zip(module.graph.find_nodes(op="placeholder"), given, strict=True))
-        for node in module.graph.nodes:
+        graph = form or module.graph
+        self._values.update(zip(graph.find_nodes(op="placeholder"), given, strict=True))
+        for node in graph.nodes:
             if node.op not in ("placeholder", "output"):
                 self.place = node.meta.get("onnx_node") or repr(node.name)
                 self._values[node] = self._node(module, path, node)
-        return module.graph.output_node().args[0]
+        return graph.output_node().args[0]
 
     def _node(self, module: fx.GraphModule, path: str, node: fx.Node) -> Value:
         target: Any = node.target
@@ -235,12 +245,30 @@ class Writer:
             write: Any = self._if if isinstance(child, If) else self._loop
             items = write(child, path, node.name, *node.args, **node.kwargs)
             return Value(_tuple([item.code for item in items]), tuple, items)
+        if isinstance(child, Block):
+            return self._inlined_block(child, path, node)
         if isinstance(child, Operator):
             _refuse_hooks(child)
             code = self._call_function(child.function, node.args, node.kwargs)
         else:
             code = self._call(path, node.args, node.kwargs, {})
         return self._assign(node.name, code, _declared(node))
+
+    def _inlined_block(self, block: Block, path: str, node: fx.Node) -> Value:
+        if forward_hooks(block):
+            raise UnsupportedError(
+                f"{node.target!r} has a hook or a new forward, which would be lost"
+            )
+        if vars(block).get(ROOT, self._root) is not self._root:
+            raise UnsupportedError(f"{node.target!r} shares weights with another model")
+        form: Any = node.kwargs.get("form", 0)
+        results = self._graph(
+            block, path, list(map(self._value, node.args)), block._forms()[form].graph
+        )
+        if not isinstance(results, tuple):
+            return self._value(results)
+        items = list(map(self._value, results))
+        return Value(_tuple([item.code for item in items]), tuple, items)
 
     def _if(self, module: If, path: str, hint: str, condition: Any, captured: Any) -> list[Value]:
         given = list(map(self._value, captured))
