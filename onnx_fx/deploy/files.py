@@ -2,61 +2,110 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
 
+from onnx_fx.errors import InputError
+from onnx_fx.read.source import format_of
+
 # Large tensors start at multiples of this, so that runtimes can map them on any system.
 _ALIGNMENT = 1 << 16
 _SMALLEST_ALIGNED = 1 << 20
 
 
+def _real_file(path: Path) -> Path:
+    """Where a write to the path goes. Renaming must not replace a link, a folder or a device."""
+    real = Path(os.path.realpath(path))
+    if not real.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {str(real.parent)!r}")
+    if real.is_dir():
+        raise IsADirectoryError(f"{str(path)!r} is a folder")
+    if os.path.lexists(real) and not real.is_file():
+        raise InputError(f"{str(path)!r} is not a regular file")
+    return real
+
+
+def _finish(staged: Path, *replaced: Path) -> None:
+    """Flush the file, and give it the owner and mode of the first of the others that exists."""
+    with staged.open("r+b") as file:
+        os.fsync(file.fileno())
+    if (old := next(filter(Path.exists, replaced), None)) is None:
+        return
+    if hasattr(os, "chown"):
+        for owner in ((-1, old.stat().st_gid), (old.stat().st_uid, -1)):
+            with contextlib.suppress(OSError):  # only root may give a file away
+                os.chown(staged, *owner)
+    shutil.copymode(old, staged)
+
+
 class Staging:
-    def __init__(self, folder: Path, target: Path) -> None:
-        self._folder, self._target = folder, target
-        self._data = folder / "data"
-        self._data_target = target.with_name(f"{target.name}.data")
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        self._path, self._stack = path, stack
+        self._format = format_of(path)
+        if self._format == "onnxtxt":
+            raise InputError(
+                f"{path.suffix} stands for ONNX's text syntax, which cannot hold all of a model; "
+                "use .onnx, .json or .textproto"
+            )
+        self._target = _real_file(path)
+        self._staged = self._beside(self._target)
+        self._data_name = f"{path.name}.data"
+        self._data: tuple[Path, Path] | None = None  # the staged file and its target
+
+    def _beside(self, target: Path) -> Path:
+        """A file in a private folder beside the target, since only there is renaming atomic."""
+        folder = tempfile.TemporaryDirectory(prefix=".onnx_fx-", dir=target.parent)
+        return Path(self._stack.enter_context(folder), "new")
+
+    def _start_data(self) -> tuple[Path, Path]:
+        target = _real_file(self._path.with_name(self._data_name))
+        other = self._target.with_name(self._data_name)
+        if other.exists() and _real_file(other) != target:
+            raise InputError(
+                f"{str(self._path)!r} links to {str(self._target)!r}, which would go on to read "
+                f"the old weights in {str(other)!r}; save to that file, or to a new one"
+            )
+        return self._beside(target), target
 
     def add_external(self, tensor: onnx.TensorProto, size: int, blocks: Iterable[bytes]) -> None:
-        with self._data.open("ab") as file:
+        self._data = self._data or self._start_data()
+        with self._data[0].open("ab") as file:
             if size >= _SMALLEST_ALIGNED:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
-            place = {"location": self._data_target.name, "offset": file.tell(), "length": size}
+            place = {"location": self._data_name, "offset": file.tell(), "length": size}
             file.writelines(blocks)
         tensor.data_location = onnx.TensorProto.EXTERNAL
         for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
 
     def commit(self, model: onnx.ModelProto) -> None:
-        staged, previous = self._folder / "model", self._folder / "previous"
-        staged.write_bytes(model.SerializeToString())
-        for path in self._folder.iterdir():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        if not self._data.exists():
+        staged = self._staged
+        staged.write_bytes(onnx.serialization.registry.get(self._format).serialize_proto(model))
+        _finish(staged, self._target)
+        if self._data is None:
             staged.replace(self._target)
             return
-        if self._data_target.is_dir():
-            raise IsADirectoryError(f"{str(self._data_target)!r} is a folder")
+        data, data_target = self._data
+        _finish(data, data_target, self._target)
+        previous = data.with_name("previous")
         try:
             with contextlib.suppress(FileNotFoundError):
-                self._data_target.replace(previous)
-            self._data.replace(self._data_target)
+                data_target.replace(previous)
+            data.replace(data_target)
             staged.replace(self._target)
         except BaseException:
-            if staged.exists() and os.path.lexists(previous):
-                previous.replace(self._data_target)
-            elif staged.exists() and not self._data.exists():
-                self._data_target.unlink()
+            if staged.exists() and previous.exists():
+                previous.replace(data_target)
+            elif staged.exists() and not data.exists():
+                data_target.unlink()
             raise
 
 
 @contextlib.contextmanager
-def staging(target: Path) -> Iterator[Staging]:
-    """Files are written beside the target, since only there is renaming atomic."""
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {str(target.parent)!r}")
-    with tempfile.TemporaryDirectory(prefix=".onnx_fx-", dir=target.parent) as folder:
-        yield Staging(Path(folder), target)
+def staging(path: Path) -> Iterator[Staging]:
+    with contextlib.ExitStack() as stack:
+        yield Staging(path, stack)

@@ -3,25 +3,22 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from onnx_fx import dtypes, origin
+from onnx_fx import origin
 from onnx_fx._torch.modules import forward_hooks, uncompiled
+from onnx_fx.deploy.edited_constants import write_back
 from onnx_fx.deploy.files import staging
 from onnx_fx.errors import InputError, UnsupportedError
-from onnx_fx.layers.layout import Layout
-from onnx_fx.origin import structure
+from onnx_fx.origin import contents, structure
 from onnx_fx.read.limits import MAX_FILE_BYTES
 from onnx_fx.read.protos import messages
 
-_BLOCK_ELEMENTS = 1 << 20
 SMALLEST_EXTERNAL_BYTES = 1024
 # Room for the lengths that protobuf writes around a tensor's data, at any depth.
 _BYTES_AROUND_TENSOR = 512
@@ -74,32 +71,14 @@ def _warn_of_hooks(module: nn.Module) -> None:
             return
 
 
-def _weight(key: str, tensor: Tensor) -> Tensor:
-    if tensor.is_meta:
-        raise InputError(f"{key!r} is on the meta device, so it has no values to save")
-    tensor = tensor.detach()
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # FSDP's shards
-
-
-def _blocks(key: str, tensor: Tensor, dtype: ir.DataType) -> Iterator[bytes]:
-    """The tensor's bytes in the file's type, a few rows at a time."""
-    tensor = torch.atleast_1d(tensor)
-    # Types of less than a byte are packed across rows.
-    count = 1 if dtype.bitwidth < 8 else tensor.numel() // _BLOCK_ELEMENTS + 1
-    for block in tensor.chunk(count):
-        stored = block.to("cpu", dtypes.torch_dtype(dtype))
-        narrowed = dtype in dtypes.FLOATS and stored.dtype != block.dtype
-        if narrowed and (stored.isinf() != block.isinf().cpu()).any():
-            raise InputError(f"{key!r} has values too large for the file's type, {dtype.name}")
-        yield ir.Tensor(dtypes.to_numpy(stored.contiguous(), dtype), dtype).tobytes()
-
-
-def _data(place: onnx.TensorProto, entry: dict[str, Any], held: dict[str, Any]) -> Iterator[bytes]:
-    if "data" in entry:
-        return iter([entry["data"]])
-    layout = Layout(**entry)
-    tensor = layout.to_file([_weight(key, held[key]) for key in layout.keys], tuple(place.dims))
-    return _blocks(layout.keys[0], tensor, ir.DataType(place.data_type))
+def _check_training_info(model: onnx.ModelProto) -> None:
+    """It is copied as it is, so it must not point at data beside the original."""
+    for message in (part for info in model.training_info for part in messages(info)):
+        if isinstance(message, onnx.TensorProto) and message.external_data:
+            raise UnsupportedError(
+                f"{message.name!r} in the file's training_info has external data; load the result "
+                "of onnx.load with that field cleared"
+            )
 
 
 def _size(tensor: onnx.TensorProto) -> int:
@@ -109,8 +88,9 @@ def _size(tensor: onnx.TensorProto) -> int:
 def save(module: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write the ONNX model that `module` was loaded from, with the weights that it has now.
 
-    The weights go to `<path>.data` if the original had external data or if they need over 2 GB.
-    A failure leaves existing files as they were.
+    The extension chooses the format, as in `onnx.save`. The weights go to `<path>.data` if the
+    original had external data or if they need over 2 GB. A failure leaves existing files as they
+    were.
 
     Raises:
         InputError: The module did not come from `load`, or more than its weights has changed.
@@ -118,24 +98,17 @@ def save(module: nn.Module, path: str | os.PathLike[str]) -> None:
     module = unwrapped(module)
     record = _record_of(module)
     _warn_of_hooks(module)
-    held = {
-        f"{prefix}.{name}" if prefix else name: tensor
-        for prefix, child in structure.walk(module)
-        for name, tensor in structure.tensors_of(child).items()
-    }
     model = onnx.ModelProto.FromString(record["model"])
-    places = [
-        (message, index)
-        for message in messages(model)
-        if isinstance(message, onnx.TensorProto) and (index := origin.index_of(message)) is not None
-    ]
-    total = len(record["model"]) + sum(_size(place) + _BYTES_AROUND_TENSOR for place, _ in places)
+    _check_training_info(model)
+    write_back(model, record, module)
+    held, places = contents.held_tensors(module), contents.places(model)
+    total = len(record["model"]) + sum(_size(t) + _BYTES_AROUND_TENSOR for t in places.values())
     external = record["external"] or total > MAX_FILE_BYTES
     # onnx does not look for external data in the defaults of a function's attributes.
     defaults = {origin.index_of(a.t) for f in model.functions for a in f.attribute_proto}
     with staging(Path(path).absolute()) as files:
-        for place, index in sorted(places, key=lambda pair: pair[1]):
-            blocks = _data(place, record["tensors"][index], held)
+        for index, place in places.items():
+            blocks = contents.data(place, record["tensors"][index], held)
             place.ClearField("external_data")
             if external and _size(place) >= SMALLEST_EXTERNAL_BYTES and index not in defaults:
                 files.add_external(place, _size(place), blocks)

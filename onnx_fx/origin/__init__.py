@@ -12,6 +12,7 @@ It is plain data, because pickles keep it and every later release must read them
 - `borrowed`: the children, made by onnx2torch converters, whose weights have no known place.
 - `guessed`: the keys of parameters that the file does not say were trained. It may be missing.
 - `structure`: what `structure.describe` said of the module.
+- `constants`: the values of the buffers outside the `state_dict`, by path. Absent in 0.1.0.
 """
 
 from collections.abc import Iterable
@@ -23,7 +24,7 @@ from torch import nn
 
 from onnx_fx import graphs
 from onnx_fx.layers.layout import Layout
-from onnx_fx.origin import structure
+from onnx_fx.origin import constants, structure
 from onnx_fx.read import to_proto
 from onnx_fx.read.external import replace_tensors, stored_tensors
 
@@ -54,6 +55,7 @@ def _cut(graph: ir.Graph, like: ir.Graph) -> bool:
     if any(output.name not in values for output in like.outputs):
         return False
     graph.sort()
+    graph.meta.pop("training_info", None)  # which is about the whole graph
     graph.outputs.clear()
     for output in like.outputs:
         value = values[output.name or ""]
@@ -99,4 +101,5 @@ def record(
         "external": external,
         "borrowed": borrowed,
         "structure": structure.describe(module),
+        "constants": constants.snapshot(module),
     }

@@ -227,14 +227,17 @@ def to_ir(proto: onnx.ModelProto) -> ir.Model:
         if step := steps.get(type(message)):
             step(message)
     try:
-        return ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError) as error:
         raise ModelError(f"the file is damaged: {str(_root_cause(error))[:300]}") from error
+    model.graph.meta["training_info"] = list(proto.training_info)  # which onnx_ir drops
+    return model
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """The way back. Unlike onnx_ir's own function, it restores map types."""
+    """The way back. Unlike onnx_ir's own function, it restores map types and `training_info`."""
     proto = ir.serde.serialize_model(model)
+    proto.training_info.extend(model.graph.meta.get("training_info", ()))
     for message in messages(proto):
         if isinstance(message, onnx.TypeProto):
             restore_map(message)

@@ -7,6 +7,7 @@ from typing import IO
 
 import onnx
 import onnx_ir as ir
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
 from onnx_fx.errors import InputError, ModelError
@@ -64,6 +65,28 @@ def _other_format(data: bytes) -> str | None:
     return None
 
 
+def format_of(path: Path) -> str:
+    """The format that ONNX's own tools expect of a file with this extension."""
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix) or "protobuf"
+
+
+def _parse_file(path: Path) -> onnx.ModelProto:
+    """The binary format comes first, since 0.1.0 wrote it under any extension."""
+    data = _read_file(path)
+    try:
+        return _parse(data)
+    except ModelError:
+        if format_of(path) not in ("json", "textproto") or not data.strip():
+            raise
+    try:
+        proto = onnx.load_model_from_string(data, format_of(path))
+    except (json_format.Error, text_format.Error, ValueError, RecursionError) as error:
+        raise ModelError(f"not an ONNX model as {format_of(path)}: {str(error)[:300]}") from error
+    if not proto.HasField("graph"):
+        raise ModelError("not an ONNX model: it has no graph")
+    return proto
+
+
 def _parse(data: bytes) -> onnx.ModelProto:
     try:
         proto = onnx.ModelProto.FromString(data)
@@ -116,7 +139,7 @@ def to_own_proto(source: Source) -> tuple[onnx.ModelProto, Home]:
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
     elif isinstance(source, str | os.PathLike):
-        proto = _parse(_read_file(Path(source)))
+        proto = _parse_file(Path(source))
     elif isinstance(source, bytes | bytearray | memoryview):
         proto = _parse(bytes(source))
     elif hasattr(source, "read") and isinstance(source.read(0), bytes):

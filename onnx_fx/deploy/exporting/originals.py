@@ -16,7 +16,7 @@ from onnx_fx.deploy.adapters import written_beside
 from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error
-from onnx_fx.origin import structure
+from onnx_fx.origin import constants, structure
 from onnx_fx.read.external import attach_external_data
 from onnx_fx.read.protos import to_ir
 from onnx_fx.runtime.module import OnnxModule
@@ -40,6 +40,8 @@ def why_traced(model: OnnxModule) -> str | None:
     record = vars(model)["_origin"]
     if record["model"] is None or record.get("borrowed"):
         return "it was cut inside a function, or has weights that onnx2torch made"
+    for path in constants.edited(model, record):
+        return f"the constant {path!r} was edited"
     return structure.difference(record["structure"], structure.describe(model))
 
 
