@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.checking.comparing import Tolerance, compare, outputs_of
+from onnx_fx.checking.exact_reference import exact_form
 from onnx_fx.checking.reference import Reference
 from onnx_fx.errors import Error
 from onnx_fx.identifiers import Identifiers
@@ -68,7 +69,8 @@ class _Watched:
         imports = [onnx.helper.make_opsetid(*pair) for pair in model.opset_imports.items()]
         whole = onnx.ModelProto(graph=proto, opset_import=imports)
         whole.ir_version = max(model.ir_version, 4)  # before which weights had to be inputs
-        self.reference = Reference(whole, optimise=False)
+        exact = exact_form(whole)
+        self.reference = Reference(exact.model if exact else whole, optimise=False)
         self.module: OnnxModule = load(whole)
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from onnx_fx.read.source import Source, to_own_proto
 Feeds = Mapping[str, Any]
 
 _ONLY_FATAL_LOGS = 4
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class NoReference(Error):
@@ -36,13 +38,16 @@ def onnxruntime() -> ModuleType:
 class Reference:
     """A session on the CPU, with as many threads as torch has."""
 
-    def __init__(self, source: Source, optimise: bool = True) -> None:
+    def __init__(self, source: Source, optimise: bool = True, folder: Path | None = None) -> None:
+        """`folder` has the external data of a source that is no path."""
         ort = onnxruntime()
         options = ort.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = _ONLY_FATAL_LOGS
         # Its threads would otherwise keep spinning into torch's turn.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if folder is not None:
+            options.add_session_config_entry(_DATA_FOLDER, str(folder))
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:

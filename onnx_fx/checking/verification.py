@@ -1,8 +1,11 @@
 """Check a model's conversion against onnxruntime."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +13,7 @@ import torch
 
 from onnx_fx.checking.comparing import Tolerance, arrays_in, compare, explained, outputs_of, summary
 from onnx_fx.checking.compiling import compile_module
+from onnx_fx.checking.exact_reference import exact_form
 from onnx_fx.checking.generating import Wishes, candidates
 from onnx_fx.checking.locating import first_difference
 from onnx_fx.checking.reference import Feeds, NoReference, OutOfTime, Reference, onnxruntime
@@ -32,6 +36,7 @@ _NOT_LOCATED = (
     "\nNo node could be named. One cause is a layer that stands for several nodes and rounds "
     "differently, which a quantised or unstable model magnifies."
 )
+_MAY_BE_INEXACT = "\nonnxruntime may be the inexact side. In the form that would tell, "
 
 progress = logging.getLogger(__name__).info
 
@@ -116,9 +121,7 @@ class Trial:
                 "mismatch", f"onnxruntime runs, but the module fails: {explained(error)}"
             )
         drew = not torch.equal(before, torch.get_rng_state())
-        if drew and self._is_random(
-            feeds,
-        ):
+        if drew and self._is_random(feeds):
             reason = "the outputs depend on random numbers, and onnxruntime draws other ones"
             return Verification("inconclusive", reason)
         names = self.module.output_names
@@ -132,12 +135,40 @@ class Trial:
             return Verification("inconclusive", "every output is NaN, on both sides")
         return Verification("match", "the outputs are those of onnxruntime", differences=largest)
 
+    @cached_property
+    def _exact(self) -> tuple[Reference, list[str]] | None:
+        """onnxruntime without its shortcuts, and what they are."""
+        if (form := exact_form(self.source)) is None:
+            return None
+        folder = Path(self.source).parent if isinstance(self.source, str | os.PathLike) else None
+        return Reference(form.model, optimise=False, folder=folder), form.causes
+
+    def _judge_fairly(
+        self, feeds: Feeds, expected: list, tolerance: Tolerance, call: Any
+    ) -> Verification:
+        """Where the outputs differ, onnxruntime may be the side that is less precise."""
+        result = self._judge(feeds, expected, tolerance, call)
+        if result.status != "mismatch" or not result.differences:
+            return result
+        try:
+            if self._exact is None:
+                return result
+            reference, causes = self._exact
+            exact = reference.run(feeds)
+        except NoReference as error:
+            return replace(result, reason=f"{result.reason}{_MAY_BE_INEXACT}{error}")
+        result, cause = self._judge(feeds, exact, tolerance, call), " and ".join(causes)
+        if result:
+            reason = f"the outputs are those of onnxruntime without shortcuts; otherwise {cause}"
+            return replace(result, reason=reason)
+        return result
+
     def check(self, tolerance: Tolerance, call: Callable[..., Any] | None = None) -> Verification:
         """Check the module, or its compiled form, up to the first set that does not match."""
         largest: dict[str, float] = {}
         for feeds, expected in self.sets:
             with torch.random.fork_rng(devices=[]):
-                result = self._judge(feeds, expected, tolerance, call)
+                result = self._judge_fairly(feeds, expected, tolerance, call)
             largest = {k: max(gap, largest.get(k, 0)) for k, gap in result.differences.items()}
             if not result:
                 break
