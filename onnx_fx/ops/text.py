@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.ops.registry import choices, op, prepared_by
-from onnx_fx.ops.text_patterns import Pattern, compiled
+from onnx_fx.ops.text_patterns import compiled
 
 
 def _padded(rows: list[list[str]], shape: tuple[int, ...], pad: str) -> np.ndarray:
@@ -83,26 +83,8 @@ def _checked_pattern(pattern: str = "") -> dict[str, Any]:
 @op("RegexFullMatch", since=20)
 @prepared_by(_checked_pattern)
 def regex_full_match(x: np.ndarray, device: torch.device, *, pattern: str) -> Tensor:
-    matches = [compiled(pattern).end_of_match(text) == len(text) for text in x.flat]
+    matches = [compiled(pattern).matches_all_of(text) for text in x.flat]
     return torch.tensor(matches, dtype=torch.bool, device=device).reshape(x.shape)
-
-
-def _matches(text: str, token: Pattern, shortest: int) -> list[str]:
-    tokens, position = [], 0
-    while bounds := token.search(text, position):
-        start, end = bounds
-        if end - start >= shortest:
-            tokens.append(text[start:end])
-        position = end if end - start >= shortest else start + 1
-    return tokens
-
-
-def _between(text: str, separator: Pattern, shortest: int) -> list[str]:
-    tokens, position = [], 0
-    while bounds := separator.search(text, position):
-        tokens.append(text[position : bounds[0]])
-        position = max(bounds[1], bounds[0] + 1)
-    return [token for token in [*tokens, text[position:]] if len(token) >= shortest]
 
 
 def _tokenizer(
@@ -129,13 +111,11 @@ def tokenizer(
     separators: Sequence[str],
     tokenexp: str,
 ) -> np.ndarray:
-    rows = [
-        [text] if separators else _matches(text, compiled(tokenexp), mincharnum) for text in x.flat
-    ]
+    token = None if separators else compiled(tokenexp)
+    rows = [list(token.matches(text, mincharnum)) if token else [text] for text in x.flat]
     for separator in map(compiled, separators):
         rows = [
-            [token for text in row for token in _between(text, separator, mincharnum)]
-            for row in rows
+            [part for text in row for part in separator.between(text, mincharnum)] for row in rows
         ]
     if mark and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]

@@ -1,6 +1,7 @@
 """Operators on text, against onnxruntime."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -78,10 +79,20 @@ def test_a_bad_pattern_is_refused_at_load(pattern):
         onnx_fx.load(node_model("RegexFullMatch", [TEXTS], 20, pattern=pattern)[0])
 
 
-@pytest.mark.parametrize("pattern", [r"\p{Greek}", "((a{1000}){1000}){1000}", "(" * 9999])
+@pytest.mark.parametrize("pattern", ["((a{1000}){1000}){1000}", "(" * 9999], ids=["long", "deep"])
 def test_a_pattern_beyond_the_limits_is_refused_at_load(pattern):
-    with pytest.raises(onnx_fx.UnsupportedError, match="RegexFullMatch"):
+    with pytest.raises(onnx_fx.ModelError, match="RegexFullMatch.*RE2 refuses"):
         onnx_fx.load(node_model("RegexFullMatch", [TEXTS], 20, pattern=pattern)[0])
+
+
+def test_unicode_scripts():
+    check_node("RegexFullMatch", [strings(["αβ", "ab"])], 20, pattern=r"\p{Greek}+")
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "re2", None)
+    with pytest.raises(onnx_fx.UnsupportedError, match=r"RegexFullMatch.*onnx-fx\[text\]"):
+        onnx_fx.load(node_model("RegexFullMatch", [TEXTS], 20, pattern="used nowhere else")[0])
 
 
 @pytest.mark.parametrize("x", [TEXTS, strings(["", ""])])
