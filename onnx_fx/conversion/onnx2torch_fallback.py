@@ -6,6 +6,7 @@ Whoever registered one has imported onnx2torch, so it is never imported here.
 import sys
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 from torch import nn
 
@@ -13,6 +14,7 @@ from onnx_fx import graphs
 from onnx_fx.conversion.audit import BORROWED, is_missing
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import Identifiers
+from onnx_fx.read.inference import Dims, expected_shapes
 from onnx_fx.runtime.module import OnnxModule
 
 
@@ -26,26 +28,49 @@ def _converter(node: ir.Node) -> Any:
         return None
 
 
-def _as_onnx2torch(graph: ir.Graph, values: dict[str | None, ir.Value]) -> Any:
+def _declaration(value: ir.Value, sizes: Dims) -> onnx.ValueInfoProto:
+    """With the sizes that the file implies, and the file's names for those that it leaves open."""
+    assert value.graph is not None
+    declared = value.graph.meta.get("declared_shapes", {}).get(value.name)
+    declared = value.meta.get("expected_shape") if declared is None else declared
+    if sizes is not None and (declared is None or len(declared) != len(sizes)):
+        declared = ir.Shape(sizes)
+    elif sizes is not None:
+        declared = ir.Shape([name if n is None else n for n, name in zip(sizes, declared)])
+    return ir.serde.serialize_value(ir.Value(name=value.name, type=value.type, shape=declared))
+
+
+def _as_onnx2torch(
+    graph: ir.Graph, values: dict[str | None, ir.Value], shapes: dict[ir.Value, Dims]
+) -> Any:
     """The graph as converters expect it. What a body reads from outside is declared in it."""
     proto = ir.serde.serialize_graph(graph)
+    made = [value for node in graph for value in node.outputs if value.name]
+    inner = [v for v in dict.fromkeys([*values.values(), *made]) if v not in graph.inputs]
+    for field, listed in (
+        (proto.input, graph.inputs),
+        (proto.output, graph.outputs),
+        (proto.value_info, [value for value in inner if value not in graph.outputs]),
+    ):
+        del field[:]
+        field.extend(_declaration(value, shapes.get(value)) for value in listed)
     for name, value in values.items():
-        if value.graph is not graph:
-            proto.value_info.append(ir.serde.serialize_value(value))
-            if value.const_value is not None:
-                proto.initializer.append(ir.serde.serialize_tensor(value.const_value))
-                proto.initializer[-1].name = name or ""
+        if value.graph is not graph and value.const_value is not None:
+            proto.initializer.append(ir.serde.serialize_tensor(value.const_value))
+            proto.initializer[-1].name = name or ""
     return sys.modules["onnx2torch.onnx_graph"].OnnxGraph(proto)
 
 
 def borrow(main: ir.Graph) -> None:
     """Have the converters make their modules, and leave each node the inputs that its own takes."""
+    shapes: dict[ir.Value, Dims] = {}
     for graph in graphs.all_graphs(main):
         converters = [_converter(node) for node in graph]
         if not any(converters):
             continue
         values = {value.name: value for node in graph for value in node.inputs if value}
-        theirs = _as_onnx2torch(graph, values)
+        shapes = shapes or expected_shapes(main)
+        theirs = _as_onnx2torch(graph, values, shapes)
         for node, converter, their_node in zip(graph, converters, theirs.nodes.values()):
             if converter is None:
                 continue

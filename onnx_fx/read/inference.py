@@ -121,7 +121,7 @@ def _trusted(node: ir.Node, dims: Dims) -> Dims:
 
 
 def _concatenated(node: ir.Node, inputs: list[Known], dims: Dims) -> Dims:
-    """An input that may be empty says nothing of the result's sizes, unless all agree."""
+    """An input that may be empty says nothing of the result's other sizes, unless all agree."""
     shapes = [shape for _, shape in inputs]
     if dims is None or any(shape is not None and len(shape) != len(dims) for shape in shapes):
         return dims
@@ -129,10 +129,8 @@ def _concatenated(node: ir.Node, inputs: list[Known], dims: Dims) -> Dims:
     axis = node.attributes.get_int("axis", 1) % max(len(dims), 1)
 
     def size(index: int) -> int | None:
-        if index == axis:
-            return dims[index] if len(dims) == 1 or len(full) == len(shapes) else None
         sizes = {shape and shape[index] for shape in full or shapes}
-        return dims[index] if sizes == {dims[index]} else None
+        return dims[index] if index == axis or sizes == {dims[index]} else None
 
     return tuple(map(size, range(len(dims))))
 
@@ -318,20 +316,30 @@ def _shape(dims: Dims) -> ir.Shape | None:
     return None if dims is None else ir.Shape(dims)
 
 
-def infer(graph: ir.Graph) -> None:
+def _checked_inputs(graph: ir.Graph) -> list[Known]:
+    """What every call is checked for: the rank of each tensor."""
     inputs: list[Known] = []
     for value in graph.inputs:
         held = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
         declared = _dims(value.meta.get("expected_shape"))
         is_checked = declared is not None and isinstance(_usable(held), ir.TensorType)
         inputs.append((None, (None,) * len(declared or ()) if is_checked else None))
+    return inputs
+
+
+def expected_shapes(graph: ir.Graph) -> dict[ir.Value, Dims]:
+    """The sizes in a call whose inputs are as the file declares them."""
+    expectations = _Inference(believe_file=True)
+    expectations.graph(graph, _checked_inputs(graph))
+    return {value: dims for value, (_, dims) in expectations.known.items()}
+
+
+def infer(graph: ir.Graph) -> None:
     facts = _Inference(believe_file=False)
-    facts.graph(graph, inputs)
+    facts.graph(graph, _checked_inputs(graph))
     # A loop without trips has no row to take a shape from.
     if _collects_rows(graph):
-        expectations = _Inference(believe_file=True)
-        expectations.graph(graph, inputs)
-        for value, (_, dims) in expectations.known.items():
+        for value, dims in expected_shapes(graph).items():
             value.meta["expected_shape"] = _shape(dims)
     for value, (onnx_type, dims) in facts.known.items():
         if value.const_value is None:

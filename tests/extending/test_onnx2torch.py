@@ -13,9 +13,15 @@ from tests.support.models import parse
 try:
     import onnx2torch
     from onnx2torch.node_converters import registry
-    from onnx2torch.utils.common import OnnxMapping, OperationConverterResult
+    from onnx2torch.utils.common import (
+        OnnxMapping,
+        OperationConverterResult,
+        onnx_mapping_from_node,
+    )
 except (ImportError, RuntimeError) as error:  # torchvision raises the latter beside another torch
     pytest.skip(f"onnx2torch does not import: {error}", allow_module_level=True)
+
+pytestmark = pytest.mark.every_torch
 
 X = torch.tensor([1.0, 2.0])
 TOP = """g (float[2] x) => (float[2] y) <float[2] w = {3, 4}> {
@@ -66,6 +72,29 @@ def test_in_a_body_the_root_owns_the_module():
 def test_its_weights_cannot_be_saved_in_the_original_graph(tmp_path):
     with pytest.raises(onnx_fx.UnsupportedError, match="'scale'"):
         onnx_fx.save(onnx_fx.load(parse(TOP)), tmp_path / "model.onnx")
+
+
+def test_a_converter_sees_declared_and_inferred_shapes():
+    seen = []
+
+    @registry.add_converter("Look", 1, "local")
+    def _(node, graph):
+        for name in (*node.input_values, *node.output_values):
+            dims = graph.value_info[name].type.tensor_type.shape.dim
+            seen.append([axis.dim_param or axis.dim_value for axis in dims])
+        return OperationConverterResult(nn.Identity(), onnx_mapping_from_node(node))
+
+    onnx_fx.load(
+        parse("""g (float[N, 3] x, bool c) => (float[N, 6] y) <float[N, 3] a, float[1, 6] b> {
+            a = local.Look(x)
+            wide = Concat<axis = 1>(a, x)
+            b = local.Look(wide)
+            y = If(c) <
+                then_branch = t () => (float[N, 6] u) { n = Neg(b)  u = local.Look(n) },
+                else_branch = e () => (float[N, 6] v) { v = Abs(b) }>
+        }""")
+    )
+    assert seen == [["N", 3], ["N", 3], [0, 6], [1, 6], [1, 6], ["N", 6]]
 
 
 def test_a_supplied_operator_comes_first():
