@@ -76,14 +76,22 @@ def minimum(data_0: list[Tensor]) -> Tensor:
     return unordered(result, data_0[0])
 
 
-@op("Sum")
-def total(data_0: list[Tensor]) -> Tensor:
-    result = data_0[0]
-    for other in data_0[1:]:
+def _wide_total(terms: list[Tensor]) -> Tensor:
+    """A partial sum may overflow float16 where the result does not."""
+    wide = [x.float() if x.dtype == torch.float16 else x for x in terms]
+    result = wide[0]
+    for other in wide[1:]:
         result = result + other
     return result
 
 
+@op("Sum")
+def total(data_0: list[Tensor]) -> Tensor:
+    if len(data_0) == 2:
+        return data_0[0] + data_0[1]
+    return restored(_wide_total(data_0), data_0[0])
+
+
 @op("Mean")
 def mean(data_0: list[Tensor]) -> Tensor:
-    return total(data_0) / len(data_0)
+    return restored(_wide_total(data_0) / len(data_0), data_0[0])

@@ -5,7 +5,7 @@ from torch import Tensor
 from onnx_fx.graphs import INTERNAL
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import add_channel_bias
-from onnx_fx.ops.guards import statically_known_true
+from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.indexing import from_front
 from onnx_fx.ops.registry import op
 from onnx_fx.ops.sizes import product
@@ -25,7 +25,10 @@ def to_rank(x: Tensor, rank: int, at_least_two: bool) -> Tensor:
     """`[batch, channels, ...]` with `rank` axes, or with any number if that is 0.
 
     torch refuses to normalise a single position. `at_least_two` repeats it, which changes nothing.
+    Its InstanceNorm refuses an empty batch too, so that gets a row.
     """
+    if at_least_two and guard_or_false(x.numel() == 0):
+        x = x.new_zeros([1, x.size(1)] + [2 for _ in range(x.dim() - 2)])
     positions = product(list(x.shape[2:]))
     repeat = at_least_two and statically_known_true(positions == 1)
     if not repeat and (rank == 0 or x.dim() == rank):
@@ -38,6 +41,8 @@ def to_rank(x: Tensor, rank: int, at_least_two: bool) -> Tensor:
 @op("ShapedLike", INTERNAL)
 def shaped_like(y: Tensor, x: Tensor) -> Tensor:
     """Undo `to_rank(x)`."""
+    if guard_or_false(x.numel() == 0):
+        return y.flatten()[:0].reshape(x.shape)
     if y.dim() > 2 and statically_known_true(product(list(x.shape[2:])) == 1):
         y = y[..., :1]
     return y if y.dim() == x.dim() else y.reshape(x.shape)

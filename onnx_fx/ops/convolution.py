@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.ops import sliding
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.registry import choices, op
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
@@ -19,7 +20,7 @@ def kernel_of(w: Tensor, kernel_shape: list[int] | None) -> list[int]:
 
 
 def add_channel_bias(y: Tensor, b: Tensor | None) -> Tensor:
-    return y if b is None else y + b.reshape([-1] + [1 for _ in range(y.dim() - 2)])
+    return y if b is None else y + b.reshape([b.numel()] + [1 for _ in range(y.dim() - 2)])
 
 
 def weigh_windows(windows: Tensor, w: Tensor, b: Tensor | None, group: int) -> Tensor:
@@ -28,6 +29,11 @@ def weigh_windows(windows: Tensor, w: Tensor, b: Tensor | None, group: int) -> T
     filters = w.flatten(2).unflatten(0, [group, -1])
     y = torch.einsum("ngcpk,gmck->ngmp", [patches, filters]).flatten(1, 2)
     return add_channel_bias(y.unflatten(2, windows.shape[2:-1]), b)
+
+
+def _has_no_terms(x: Tensor, w: Tensor) -> bool:
+    """torch refuses an empty weight or image, or else drops the result's channels."""
+    return guard_or_false(w.numel() == 0) or guard_or_false(product(list(x.shape[1:])) == 0)
 
 
 @op("Conv")
@@ -47,6 +53,12 @@ def conv(
     kernel = kernel_of(w, kernel_shape)
     steps, gaps = per_axis(strides, rank, 1), per_axis(dilations, rank, 1)
     padding = sliding.resolve_pads(x, sliding.spans(kernel, gaps), steps, pads, auto_pad)
+    if _has_no_terms(x, w):
+        shape = [x.size(0), w.size(0)]
+        for axis, reach in enumerate(sliding.spans(kernel, gaps)):
+            padded = x.size(axis + 2) + padding[axis] + padding[rank + axis]
+            shape.append((padded - reach) // steps[axis] + 1)
+        return add_channel_bias(x.new_zeros(shape), b)
     if rank <= 3 and sliding.is_symmetric(padding, steps, auto_pad):
         padding = padding[:rank]
     else:
@@ -117,6 +129,9 @@ def conv_transpose(
         excess = [max(reach[axis] + extra[axis] - steps[axis], 0) for axis in range(rank)]
         crop = sliding.split_pads(excess, auto_pad)
 
+    if _has_no_terms(x, w):
+        sizes = [full[axis] + extra[axis] - crop[axis] - crop[rank + axis] for axis in range(rank)]
+        return add_channel_bias(x.new_zeros([x.size(0), w.size(1) * group] + sizes), b)
     fused = rank <= 3 and output_shape is None and crop[:rank] == crop[rank:]
     for axis in range(rank):
         fused = fused and extra[axis] < steps[axis]

@@ -82,6 +82,8 @@ def gather_elements(data: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 @op("GatherND", since=11)
 def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    if guard_or_false(indices.size(-1) == 0) and batch_dims == 0:  # each picks all of the data
+        return data.expand(list(indices.shape[:-1]) + list(data.shape))
     coordinates: list[Tensor] = []
     for axis in range(batch_dims):
         shape = [1 for _ in range(indices.dim() - 1)]
@@ -92,10 +94,10 @@ def gather_nd(data: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
 
 @op("Compress", since=9)
 def compress(input: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
-    positions = condition.nonzero().squeeze(1)
     if axis is None:
-        return gather(input.flatten(), positions)
-    return gather(input, positions, axis)
+        input, axis = input.flatten(), 0
+    # Like onnxruntime, ignore conditions past the end of the axis.
+    return gather(input, condition.reshape(-1)[: input.size(axis)].nonzero().squeeze(1), axis)
 
 
 @op("NonZero", since=9)

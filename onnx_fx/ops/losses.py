@@ -32,7 +32,9 @@ def negative_log_likelihood(
     if reduction == "sum":
         losses = losses.sum()
     elif reduction == "mean":
-        losses = losses.sum() / weights.sum()
+        # Without weights ONNX spells it with ReduceMean, whose mean of nothing is 0.
+        is_plain = weight is None and ignore_index is None
+        losses = losses.sum() / (weights.sum().clamp(min=1) if is_plain else weights.sum())
     return losses.to(input.dtype)
 
 

@@ -25,6 +25,8 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
 def _normalise_batch(
     x: Tensor, scale: Tensor, b: Tensor, mean: Tensor, var: Tensor, epsilon: float
 ) -> Tensor:
+    if guard_or_false(scale.numel() == 0):
+        return x
     # torch's kernel takes one type, and gives the statistics no gradient.
     fused = x.dim() > 1 and scale.dim() == 1 and not (mean.requires_grad or var.requires_grad)
     if fused and all([x.dtype == other.dtype for other in [scale, b, mean, var]]):  # noqa: C419
@@ -113,7 +115,10 @@ def old_batch_norm_with_statistics(
 
 
 def _normalise_groups(x: Tensor, groups: int, scale: Tensor, b: Tensor, epsilon: float) -> Tensor:
-    return torch.group_norm(x, groups, scale.to(x.dtype), b.to(x.dtype), epsilon)
+    if guard_or_false(x.size(1) == 0):
+        return x
+    scale, b = scale.to(x.dtype).expand([x.size(1)]), b.to(x.dtype).expand([x.size(1)])
+    return torch.group_norm(x, groups, scale, b, epsilon)
 
 
 @op("InstanceNormalization")
@@ -218,7 +223,8 @@ def mean_variance_norm(x: Tensor, axes: list[int] | None = None, epsilon: float 
 def experimental_mean_variance_norm(
     input: Tensor, across_channels: bool = False, normalize_variance: bool = True
 ) -> Tensor:
-    axes = ([0, 1] if across_channels else [0]) + list(range(2, input.dim()))
+    axes = list(range(input.dim()))
+    axes = axes if across_channels else axes[:1] + axes[2:]
     if normalize_variance:
         return mean_variance_norm(input, axes)
     wide = at_least_float32(input)

@@ -13,7 +13,7 @@ from onnx_fx.ops.widening import is_wide_unsigned, ordered, precise, restored, u
 
 def _reduced(data: Tensor, axes: list[int] | None, noop_with_empty_axes: bool) -> list[int]:
     """The axes to reduce. Callers handle none themselves: to torch, none means all."""
-    if axes is None or len(axes) == 0:
+    if axes is None or len(axes) == 0 or data.dim() == 0:  # onnxruntime takes any axis of a scalar
         return list(range(0 if noop_with_empty_axes else data.dim()))
     dims: list[int] = []
     for axis in axes:
@@ -48,10 +48,12 @@ def reduce_mean(
     dims = _reduced(data, axes, noop_with_empty_axes)
     if len(dims) == 0:
         return data
-    if data.is_floating_point():
+    terms = product([data.size(dim) for dim in dims])
+    if data.is_floating_point() and guard_or_false(terms > 0):
         return data.mean(dims, keepdims)
-    total = data.long().sum(dims, keepdims)
-    count = torch.full_like(total, product([data.size(dim) for dim in dims])).clamp(min=1)
+    # The mean of nothing is not specified. In onnxruntime it is 0.
+    total = (precise(data) if data.is_floating_point() else data.long()).sum(dims, keepdims)
+    count = torch.full_like(total, terms).clamp(min=1)
     if is_wide_unsigned(data):
         total, count = total.to(torch.uint64), count.to(torch.uint64)
     return div(total, count).to(data.dtype)
@@ -174,6 +176,8 @@ def reduce_log_sum_exp(
 def arg_max(
     data: Tensor, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
 ) -> Tensor:
+    if data.dim() == 0:
+        return torch.zeros_like(data, dtype=torch.int64)
     if select_last_index:
         return data.size(axis) - 1 - ordered(data).flip(axis).argmax(axis, keepdims)
     return ordered(data).argmax(axis, keepdims)
@@ -183,6 +187,8 @@ def arg_max(
 def arg_min(
     data: Tensor, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
 ) -> Tensor:
+    if data.dim() == 0:
+        return torch.zeros_like(data, dtype=torch.int64)
     if select_last_index:
         return data.size(axis) - 1 - ordered(data).flip(axis).argmin(axis, keepdims)
     return ordered(data).argmin(axis, keepdims)

@@ -67,6 +67,8 @@ def _align(
     x: Tensor, rois: Tensor, batch_indices: Tensor, options: tuple[str, str, int, int, int, float]
 ) -> Tensor:
     transformation, mode, output_height, output_width, sampling_ratio, spatial_scale = options
+    if x.size(2) * x.size(3) == 0:
+        return x.new_zeros(_pooled_shape(x, rois, [output_height, output_width]))
     centred = transformation == "half_pixel"
     corners = at_least_float32(rois) * spatial_scale - (0.5 if centred else 0.0)
     lengths = corners[:, 2:] - corners[:, :2]
@@ -169,6 +171,8 @@ def _bin_pixels(first: Tensor, last: Tensor, bins: int, size: int) -> tuple[Tens
 
 
 def _pool(x: Tensor, rois: Tensor, pooled_shape: list[int], spatial_scale: float) -> Tensor:
+    if x.size(2) * x.size(3) == 0:
+        return x.new_zeros(_pooled_shape(x, rois, pooled_shape))
     scaled = at_least_float32(rois[:, 1:]) * spatial_scale
     corners = (scaled.abs() + 0.5).floor() * scaled.sign()  # halves round away from zero
     rows, has_rows = _bin_pixels(corners[:, 1], corners[:, 3], pooled_shape[0], x.size(2))

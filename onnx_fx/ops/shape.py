@@ -19,13 +19,19 @@ def size(data: Tensor) -> Tensor:
     return torch.full([], data.numel(), dtype=torch.int64, device=data.device)
 
 
+def _product_of_positives(sizes: list[int]) -> int:
+    return product([max(size, 1) for size in sizes])
+
+
 @op("Reshape")
 def reshape(data: Tensor, shape: list[int], allowzero: bool = False) -> Tensor:
-    if allowzero:
-        return data.reshape(shape)
-    return data.reshape(
-        [data.size(axis) if guard_or_false(n == 0) else n for axis, n in enumerate(shape)]
-    )
+    if not allowzero:
+        shape = [data.size(axis) if guard_or_false(n == 0) else n for axis, n in enumerate(shape)]
+    if guard_or_false(data.numel() == 0) and guard_or_false(product(shape) == 0):
+        # Beside a 0, any size would do for -1. It gets the one that it has in a batch with rows.
+        rest = _product_of_positives(list(data.shape)) // _product_of_positives(shape)
+        shape = [rest if n == -1 else n for n in shape]
+    return data.reshape(shape)
 
 
 @op("Flatten")
@@ -77,7 +83,7 @@ def _lines_up(x: Tensor, model: Tensor, axis: int) -> bool:
 
 @op("Concat")
 def concat(inputs: list[Tensor], axis: int = 1) -> Tensor:
-    """As in onnxruntime, an input without elements need not have the sizes of the others."""
+    """As in onnxruntime, an input without elements need not have the others' sizes off the axis."""
     is_empty = [guard_or_false(x.numel() == 0) for x in inputs]
     if not any(is_empty):
         return torch.cat(inputs, axis)
@@ -87,13 +93,12 @@ def concat(inputs: list[Tensor], axis: int = 1) -> Tensor:
             model = inputs[index]
     parts: list[Tensor] = []
     for x, empty in zip(inputs, is_empty):
-        if not empty or _lines_up(x, model, axis):
-            parts.append(x)
-        elif all(is_empty) and x.dim() == model.dim():
+        if empty and not _lines_up(x, model, axis):
             sizes = list(model.shape)
-            sizes[axis] = x.size(axis)
-            if guard_or_false(product(sizes) == 0):
-                parts.append(x.new_empty(sizes))
+            sizes[axis] = x.size(axis) if -x.dim() <= axis < x.dim() else 0
+            # Otherwise it claims room that it cannot fill, which `cat` reports.
+            x = x.new_empty(sizes) if guard_or_false(product(sizes) == 0) else x
+        parts.append(x)
     return torch.cat(parts, axis)
 
 

@@ -8,8 +8,21 @@ import math
 import torch
 from torch import Tensor
 
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import ignores, op
+
+
+def _spectrum_shape(
+    input: Tensor, length: int | None, axis: int, inverse: bool, onesided: bool
+) -> list[int]:
+    shape = list(input.shape)
+    if inverse and onesided:
+        shape[axis], shape[-1] = 2 * (shape[axis] - 1) if length is None else length, 1
+    else:
+        size = shape[axis] if length is None else length
+        shape[axis], shape[-1] = size // 2 + 1 if onesided else size, 2
+    return shape
 
 
 @op("DFT", since=20)
@@ -25,6 +38,8 @@ def dft(
     axis = axis % input.dim()
     wide = at_least_float32(input)
     is_real = input.size(-1) == 1
+    if guard_or_false(input.numel() == 0):  # which torch's transforms refuse
+        return input.new_zeros(_spectrum_shape(input, dft_length, axis, inverse, onesided))
     signal = wide.squeeze(-1) if is_real else torch.complex(wide[..., 0], wide[..., 1])
     if inverse and onesided:
         return torch.fft.irfft(signal, dft_length, axis).unsqueeze(-1).to(input.dtype)

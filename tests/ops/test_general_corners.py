@@ -18,6 +18,9 @@ HUGE = u64([2**64 - 1, 2**63, 2**63 - 1, 3])
 EMPTY = np.zeros((2, 0), f32)
 
 AS_ONNXRUNTIME = {
+    "Compress past the end": ("Compress", [ROW[:1], np.array([True, True])], {}),
+    "ReduceMean of nothing": ("ReduceMean", [EMPTY, i64([1])], {}),
+    "ReduceSum along an axis of a scalar": ("ReduceSum", [f32(2), i64([0])], {}),
     "Slice backwards to the largest end": ("Slice", [ROW, *i64([[-1], [MAX], [0], [-1]])], {}),
     "integer Div truncates": ("Div", [i32([7, -7, 7, -7]), i32([2, 2, -2, -2])], {}),
     "Div of uint64": ("Div", [HUGE, u64([3, 2**63 + 1, 2, 2])], {}),
@@ -101,7 +104,6 @@ REFUSED = {
     "Range with step 0": ("Range", [i64(0), i64(3), i64(0)], {}),
     "TopK of too many": ("TopK", [ROW, i64([8])], {"outputs": 2}),
     "Split into wrong sizes": ("Split", [ROW, i64([3, 3])], {"outputs": 2}),
-    "Compress past the end": ("Compress", [ROW[:1], np.array([False, True])], {}),
     "ReverseSequence past the end": ("ReverseSequence", [TABLE, i64([1, 1, 1, 4])], {}),
     **{
         f"{name} at {index}{'' if shape else ', 0-d'}": (

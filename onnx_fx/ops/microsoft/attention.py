@@ -104,10 +104,14 @@ def attention(
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    is_widened = input.dtype == torch.float16 and input.is_cpu
+    if is_widened:  # as in onnxruntime, where the projections may so exceed float16
+        input, weights = input.float(), weights.float()
+        bias = None if bias is None else bias.float()
     joined = functional.linear(input, weights.t(), bias)
     if qkv_hidden_sizes is None:
         qkv_hidden_sizes = [joined.size(2) // 3 for _ in range(3)]
-    return _self_attention(
+    output, present = _self_attention(
         list(joined.split(qkv_hidden_sizes, 2)),
         mask_index,
         past,
@@ -118,6 +122,7 @@ def attention(
         unidirectional,
         output_count,
     )
+    return (output.half(), present.half()) if is_widened else (output, present)
 
 
 @op("QAttention", MICROSOFT)

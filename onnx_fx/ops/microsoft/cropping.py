@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.graphs import MICROSOFT
+from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, fixed, op
 
@@ -43,6 +44,8 @@ def crop_and_resize(
     if len(crop_size) != 2:
         raise ValueError(f"crop_size must be a height and a width, not {crop_size}")
     height, width, boxes = x.size(2), x.size(3), at_least_float32(rois)
+    if guard_or_false(height * width == 0):
+        return x.new_full([rois.size(0), x.size(1)] + crop_size, extrapolation_value)
     rows = _positions(boxes[:, 0], boxes[:, 2], crop_size[0], height)
     columns = _positions(boxes[:, 1], boxes[:, 3], crop_size[1], width)
     # Unlike indexing, `index_select` refuses a negative index.

@@ -8,6 +8,7 @@ from onnx_fx.graphs import MICROSOFT
 from onnx_fx.ops import activations, sliding
 from onnx_fx.ops.convolution import conv
 from onnx_fx.ops.linear_algebra import gemm
+from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.recurrent.cells import activate
 from onnx_fx.ops.registry import choices, op
 
@@ -23,12 +24,13 @@ def gelu(x: Tensor) -> Tensor:
 
 @op("BiasGelu", MICROSOFT)
 def bias_gelu(a: Tensor, b: Tensor) -> Tensor:
-    return functional.gelu(a + b)
+    return functional.gelu(at_least_float32(a) + b).to(a.dtype)
 
 
 @op("FastGelu", MICROSOFT)
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return functional.gelu(x if bias is None else x + bias, approximate="tanh")
+    total = x if bias is None else at_least_float32(x) + bias
+    return functional.gelu(total, approximate="tanh").to(x.dtype)
 
 
 @op("QuickGelu", MICROSOFT)

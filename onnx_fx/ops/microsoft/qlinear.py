@@ -9,6 +9,7 @@ from onnx_fx.graphs import MICROSOFT
 from onnx_fx.ops import activations, pooling, sliding
 from onnx_fx.ops.quantisation import integer, linear
 from onnx_fx.ops.registry import choices, fixed, op, prepared_by
+from onnx_fx.ops.shape import concat
 
 op("QuantizeLinear", MICROSOFT)(linear.quantize_linear)
 op("DequantizeLinear", MICROSOFT)(linear.dequantize_linear)
@@ -129,7 +130,7 @@ def qlinear_concat(
 ) -> Tensor:
     """`inputs` holds the levels, the scale and the zero point of each part in turn."""
     parts = [_values(inputs[i], inputs[i + 1], inputs[i + 2]) for i in range(0, len(inputs), 3)]
-    return _levels(torch.cat(parts, axis), y_scale, y_zero_point, inputs[0])
+    return _levels(concat(parts, axis), y_scale, y_zero_point, inputs[0])
 
 
 @op("QLinearGlobalAveragePool", MICROSOFT)
