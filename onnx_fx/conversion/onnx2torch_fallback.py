@@ -33,10 +33,9 @@ def _declaration(value: ir.Value, sizes: Dims) -> onnx.ValueInfoProto:
     assert value.graph is not None
     declared = value.graph.meta.get("declared_shapes", {}).get(value.name)
     declared = value.meta.get("expected_shape") if declared is None else declared
-    if sizes is not None and (declared is None or len(declared) != len(sizes)):
-        declared = ir.Shape(sizes)
-    elif sizes is not None:
-        declared = ir.Shape([name if n is None else n for n, name in zip(sizes, declared)])
+    if sizes is not None:
+        names = declared if declared is not None and len(declared) == len(sizes) else sizes
+        declared = ir.Shape([name if n is None else n for n, name in zip(sizes, names)])
     return ir.serde.serialize_value(ir.Value(name=value.name, type=value.type, shape=declared))
 
 

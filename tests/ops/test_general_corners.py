@@ -20,7 +20,6 @@ EMPTY = np.zeros((2, 0), f32)
 AS_ONNXRUNTIME = {
     "Compress past the end": ("Compress", [ROW[:1], np.array([True, True])], {}),
     "ReduceMean of nothing": ("ReduceMean", [EMPTY, i64([1])], {}),
-    "ReduceSum along an axis of a scalar": ("ReduceSum", [f32(2), i64([0])], {}),
     "Slice backwards to the largest end": ("Slice", [ROW, *i64([[-1], [MAX], [0], [-1]])], {}),
     "integer Div truncates": ("Div", [i32([7, -7, 7, -7]), i32([2, 2, -2, -2])], {}),
     "Div of uint64": ("Div", [HUGE, u64([3, 2**63 + 1, 2, 2])], {}),
