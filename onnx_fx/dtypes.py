@@ -40,8 +40,8 @@ _WIDENED = {
     DataType.UINT4: DataType.UINT8,
     DataType.UINT2: DataType.UINT8,
     DataType.FLOAT4E2M1: DataType.FLOAT,
-    # Older releases of onnx_ir lack the 6-bit floats, and refuse a file that has one.
-    **{dtype: DataType.FLOAT for dtype in DataType if dtype.name.startswith("FLOAT6")},
+    DataType.FLOAT6E2M3: DataType.FLOAT,
+    DataType.FLOAT6E3M2: DataType.FLOAT,
 }
 _TO_TORCH = _NATIVE | _BY_BITS
 _FROM_TORCH = {value: key for key, value in _TO_TORCH.items()}
@@ -62,8 +62,8 @@ UINT4 = int(DataType.UINT4)
 INT2 = int(DataType.INT2)
 UINT2 = int(DataType.UINT2)
 FLOAT4E2M1 = int(DataType.FLOAT4E2M1)
-FLOAT6E2M3 = 27
-FLOAT6E3M2 = 28
+FLOAT6E2M3 = int(DataType.FLOAT6E2M3)
+FLOAT6E3M2 = int(DataType.FLOAT6E3M2)
 
 
 def torch_dtype(dtype: DataType) -> torch.dtype:
