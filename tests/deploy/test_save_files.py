@@ -37,6 +37,7 @@ def constant(module, name):
     return next(buffer for key, buffer in module.named_buffers() if key.endswith(f".{name}"))
 
 
+@pytest.mark.every_torch
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("names", [["mean"], ["std"], ["mean", "std"]])
 def test_an_edited_constant_is_written(names, dtype, path):
@@ -53,14 +54,15 @@ def test_rounding_is_no_edit(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("floor", "ways that the edit did not reach"), ("ceiling", "no tensor")]
+    ("index", "cause"), [(0, "ways that the edit did not reach"), (1, "no tensor")]
 )
-def test_an_edit_that_the_file_cannot_hold_is_refused_and_exports(name, cause, path):
+def test_an_edit_that_the_file_cannot_hold_is_refused_and_exports(index, cause, path):
     module = onnx_fx.load(
         parse("""g (int64[N, 2] x) => (int64[N, 2] y) <int64[2] floor = {-1, -2}> {
             ceiling = Neg(floor)  raised = Max(x, floor)  y = Min(raised, ceiling) }""")
     )
-    constant(module, name).mul_(3)
+    name, buffer = list(module.named_buffers())[index]
+    buffer.mul_(3)
     with pytest.raises(onnx_fx.InputError, match=f"{name}' was edited, but .*{cause}"):
         onnx_fx.save(module, path)
     assert not path.exists()
@@ -120,6 +122,7 @@ def test_external_data_in_training_info_is_refused(path):
         onnx_fx.save(onnx_fx.load(model), path)
 
 
+@pytest.mark.every_torch
 @pytest.mark.parametrize("suffix", [".json", ".textproto", ".pbtxt", ".pb", ".bin", ""])
 def test_the_extension_chooses_the_format(suffix, path):
     module, path = with_external_data(path.parent), path.with_suffix(suffix)
