@@ -8,6 +8,7 @@ from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error, InputError, ModelError, UnsupportedError
 from onnx_fx.loading import load
 from onnx_fx.ops.registry import op
+from onnx_fx.pretrained import from_pretrained
 
 __all__ = [
     "Error",
@@ -17,6 +18,7 @@ __all__ = [
     "backend",
     "convert",
     "export",
+    "from_pretrained",
     "load",
     "op",
     "save",

@@ -46,9 +46,12 @@ def build(
     adapt: Callable[[OnnxModule, ir.Graph], None] | None = None,
     *,
     blocks: bool = False,
+    edit: Callable[[ir.Graph], None] | None = None,
 ) -> OnnxModule:
     """`adapt` may change the module, given the graph it came from, before its state is recorded."""
     original, model = read(source, outputs)
+    if edit is not None:  # it changes what the module computes, but not what `save` writes
+        edit(model.graph)
     onnx2torch_fallback.borrow(model.graph)
     audit(model.graph, describe(source))
     recorded = record(model.graph) if blocks else None

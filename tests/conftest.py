@@ -6,6 +6,7 @@ import torch
 from onnx_fx.ops import registry
 
 os.environ["ONNX_FX_STRICT"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)
 
 

@@ -1,5 +1,6 @@
 """Questions for `torch.compile`, and its graph break. Importing this file imports no dynamo."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -90,3 +91,21 @@ def lacks_cpp_compiler() -> bool:
     except exc.InvalidCxxCompiler:
         return True
     return False
+
+
+@skipped
+def call_under(callback: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function with a result of `eval_frame_callback` in force again."""
+    if not callback or not has("torch._C._dynamo.eval_frame:set_eval_frame"):
+        return function(*args)
+    previous = torch._C._dynamo.eval_frame.set_eval_frame(callback)
+    try:
+        return function(*args)
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(previous)
+
+
+@if_missing(None)
+def mark_dynamic(x: torch.Tensor, dim: int) -> None:
+    """Have dynamo trace for every size of this axis at once, and not first for the present one."""
+    torch._dynamo.maybe_mark_dynamic(x, dim)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 96
 _COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
-    "intermediate_size": 96,
+    "intermediate_size": 160,  # the builder takes any layer as wide as the vocabulary for the last
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -76,12 +77,25 @@ def original(family):
     return model
 
 
+def _add_float4_experts(path):
+    """The builder quantises gpt-oss's experts from the MXFP4 blocks of its published checkpoint."""
+    tensors, generator = load_file(path), torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, depth, columns = tensors[name].shape
+        shape = experts, columns, depth // 32
+        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=generator).byte()
+        tensors[f"{name}_scales"] = torch.full(shape, 123, dtype=torch.uint8)
+    save_file(tensors, path, {"format": "pt"})
+
+
 def build(family, precision, folder: Path, *options):
     """Write the model to `folder / "onnx"`, and return that."""
     from onnxruntime_genai.models import builder
 
     source, target = folder / "source", folder / "onnx"
     original(family).save_pretrained(source)
+    if family == "gpt_oss" and precision == "int4":
+        _add_float4_experts(source / "model.safetensors")
     tokenizer().save_pretrained(source)
     arguments = None, str(source), str(target), precision, "cpu", str(folder / "cache")
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):

@@ -129,9 +129,9 @@ def group_query_attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """No file has the last two attributes.
 
-    With `in_place` and no gradients, the past becomes the present. `in_steps` avoids the kernel.
+    With `in_place`, a past that has room becomes the present. `in_steps` avoids the kernel.
     """
-    in_place = in_place and not torch.is_grad_enabled()
+    in_place = in_place and past_key is not None and past_key.size(2) >= total_sequence_length
     if head_sink is None and smooth_softmax == 1:
         head_sink = query.new_zeros([num_heads])
     if not torch.jit.is_scripting():

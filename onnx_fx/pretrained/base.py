@@ -1,0 +1,189 @@
+"""What all our `transformers` models have in common: the cache, checkpointing and saving."""
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
+from transformers.utils import WEIGHTS_NAME
+
+from onnx_fx.deploy.adapters import written_beside
+from onnx_fx.deploy.save import save
+from onnx_fx.errors import InputError, UnsupportedError
+from onnx_fx.pretrained.decoder import Decoder, Step
+from onnx_fx.pretrained.folder import GENERATION_CONFIG, Folder
+from onnx_fx.pretrained.host import Host
+from onnx_fx.pretrained.sharing import link_decoders
+from onnx_fx.runtime.module import OnnxModule
+
+# Keywords that transformers passes to every model, and that ask for nothing of the graph.
+_HARMLESS = ("return_dict", "num_items_in_batch", "shift_labels", "cache_position", "num_frames")
+# Their original models count positions along the mask even outside `generate`.
+_POSITIONS_FROM_MASK = ("biogpt", "opt")
+
+
+def refuse_keywords(keywords: dict[str, Any]) -> None:
+    for name, value in keywords.items():
+        if name not in _HARMLESS and value is not None and value is not False:
+            raise InputError(f"the ONNX graph has no input or output for {name!r}")
+
+
+class OnnxPreTrainedModel(Host, PreTrainedModel):
+    supports_gradient_checkpointing = True
+
+    def __init__(self, config: PreTrainedConfig, folder: Folder, decoder: Decoder) -> None:
+        config._attn_implementation = "eager"
+        PreTrainedModel.__init__(self, config)
+        self.generation_config = folder.generation_config()
+        self._loaded_generation_config = copy.deepcopy(self.generation_config)
+        self._decoder, self._companions = decoder, folder.companions
+        first, *others = modules = [graph.module for graph in decoder.graphs]
+        self._adopt(modules, [link for later in others for link in link_decoders(later, first)])
+        # A merged decoder's first branch has all its weights.
+        names = filter(None, [folder.decoder, folder.decoder_with_past])
+        self._files: dict[str, OnnxModule] = dict(zip(names, modules))
+        self._is_stateful = bool(decoder.first.roles.states)
+        self.all_tied_weights_keys: dict[str, str] = {}
+        if decoder.later is None:
+            self.generation_config.use_cache = self._loaded_generation_config.use_cache = False
+
+    def _hosts(self) -> list[Host]:
+        return [module for module in (self, *self.children()) if isinstance(module, Host)]
+
+    def _vocabulary_layers(self, kind: type[nn.Module], size: str) -> list[nn.Module]:
+        self._follow()
+        wanted, found = self.config.get_text_config(decoder=True).vocab_size, []
+        for path, layer in self._graphs[0].named_modules():
+            if isinstance(layer, kind) and getattr(layer, size) == wanted:
+                found.append(self._graphs[0].get_submodule(path.removesuffix(".base_layer")))
+        return found
+
+    def get_input_embeddings(self) -> nn.Module | None:  # type: ignore[override]
+        """None where the table is quantised, or belongs to the output layer."""
+        return next(iter(self._vocabulary_layers(nn.Embedding, "num_embeddings")), None)
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        """None where the last product reads the embedding's table."""
+        return next(reversed(self._vocabulary_layers(nn.Linear, "out_features")), None)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        raise UnsupportedError("the vocabulary of an ONNX graph is fixed; resize before exporting")
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        """Weights are tied when they are loaded."""
+
+    def enable_input_require_grads(self) -> None:
+        """Only reentrant checkpoints would need it, and blocks never use those."""
+
+    def disable_input_require_grads(self) -> None:
+        """There is nothing to undo."""
+
+    def _set_gradient_checkpointing(
+        self,
+        enable: bool = True,
+        gradient_checkpointing_func: Callable[..., Any] | None = None,
+        every_n_layers: int = 1,
+    ) -> None:
+        if enable and not self._layer_blocks():
+            raise UnsupportedError("the file does not name its layers, so none can be checkpointed")
+        self.gradient_checkpointing = enable
+        for host in self._hosts():
+            host._checkpoint = gradient_checkpointing_func if enable else None
+            host._every_n_layers = every_n_layers
+
+    def _new_cache(self) -> Cache:
+        if self.config.is_encoder_decoder:
+            return EncoderDecoderCache(DynamicCache(), DynamicCache())
+        return DynamicCache()
+
+    def _prepare_cache_for_generation(
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *_: Any, **__: Any
+    ) -> Any:
+        """One kind of cache serves for all: it grows, but is neither copied nor recompiled for."""
+        if (kind := generation_config.cache_implementation or "").startswith(("offload", "quant")):
+            raise InputError(f"cache_implementation={kind!r} is not available for an ONNX graph")
+        if self._decoder.later is None:
+            generation_config.use_cache = False
+        if model_kwargs.get("cache") is None and generation_config.use_cache is not False:
+            model_kwargs["cache"] = self._new_cache()
+
+    def _cache_for(self, cache: Cache | None, use_cache: bool | None, labels: Any) -> Cache | None:
+        if cache is not None and not isinstance(cache, Cache):
+            raise InputError(f"the cache must be a transformers Cache, not {type(cache).__name__}")
+        if self._decoder.later is None and cache is not None:
+            raise InputError("the decoder was exported without a cache")
+        if self._is_checkpointing() and cache is not None:
+            raise InputError("a cache cannot be used while blocks are checkpointed; call eval()")
+        if cache is not None or self._decoder.later is None or self._is_checkpointing():
+            return cache
+        is_wanted = not self.training and labels is None if use_cache is None else use_cache
+        return self._new_cache() if is_wanted else None
+
+    def _step(
+        self,
+        callback: Any,
+        ids: Tensor,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        cache: Cache | None,
+        kept: int = 0,
+        **encoded: Tensor,
+    ) -> Step:
+        if ids.dim() != 2 or not ids.size(1):
+            raise InputError(f"token ids must have the shape [batch, tokens], not {[*ids.shape]}")
+        (batch, length), past = ids.shape, 0 if cache is None else cache.get_seq_length()
+        if mask is None:
+            mask = ids.new_ones([batch, past + length])
+        elif mask.shape != (batch, past + length):
+            raise InputError(
+                f"the attention mask must have the shape {[batch, past + length]}, for {past} "
+                f"cached and {length} new tokens, not {[*mask.shape]}"
+            )
+        mask, roles = mask.long(), self._decoder.first.roles
+        if positions is None and (
+            roles.pads_right or self.config.model_type in _POSITIONS_FROM_MASK
+        ):
+            positions = (mask.cumsum(1)[:, past:] - 1).clamp(min=0)
+        elif positions is None:
+            positions = torch.arange(past, past + length, device=ids.device)
+        elif length > 1 and not self._decoder.takes("position_ids"):
+            neighbours = mask[:, past + 1 :] * mask[:, past:-1]
+            if ((positions.diff() != 1) * neighbours).any():
+                raise InputError("the graph counts positions itself, so they must be consecutive")
+        positions = positions.expand(*positions.shape[:-2], batch, length)
+        return Step(ids, mask, positions, min(kept or length, length), encoded, callback)
+
+    def save_pretrained(  # type: ignore[override]
+        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **trainer: Any
+    ) -> None:
+        """Write the folder again, with the current weights and any LoRA adapters beside them.
+
+        `Trainer` passes `state_dict`, and then also gets the file that it resumes from.
+        """
+        refuse_keywords(
+            {k: v for k, v in trainer.items() if k not in ("state_dict", "safe_serialization")}
+        )
+        if not is_main_process:
+            return
+        root = Path(save_directory)
+        if (state := trainer.get("state_dict")) is not None:
+            self.load_state_dict(state)  # gathered from all ranks
+        for host in self._hosts():
+            host._follow()
+        for name in [*self._files, *self._companions]:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, module in self._files.items():
+            with written_beside(module):
+                save(module, root / name)
+        for name, data in self._companions.items():
+            (root / name).write_bytes(data)
+        if self.generation_config != self._loaded_generation_config:
+            for home in {root / Path(name).parent for name in self._files} | {root}:
+                self.generation_config.to_json_file(home / GENERATION_CONFIG)
+        if "state_dict" in trainer:
+            torch.save(self.state_dict(), root / WEIGHTS_NAME)

@@ -1,0 +1,205 @@
+"""Call a decoder's graphs with a cache."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+from onnx_fx._torch.dynamo import call_under, mark_dynamic
+from onnx_fx.errors import InputError
+from onnx_fx.pretrained.cache import own_layers
+from onnx_fx.pretrained.edits import LOGITS_MARKER, PAST_MARKER, Roles
+from onnx_fx.runtime.module import OnnxModule
+from onnx_fx.runtime.signature import ANCHORS, HELD_AS
+
+Feeds = dict[str, Any]
+# The axis of each input that counts tokens. That of keys and values is 2.
+_TOKEN_AXES = {
+    **dict.fromkeys(("input_ids", "attention_mask", "decoder_attention_mask", "position_ids"), -1),
+    **dict.fromkeys((PAST_MARKER, LOGITS_MARKER, "cache_position"), 0),
+    **dict.fromkeys(("encoder_hidden_states", "encoder_attention_mask"), 1),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """New tokens. `mask` covers those before them too."""
+
+    ids: Tensor
+    mask: Tensor
+    positions: Tensor
+    kept: int  # how many of the last tokens need logits
+    encoded: Feeds
+    callback: Any  # what compiles the graph, if anything does
+
+    @property
+    def past(self) -> int:
+        return self.mask.size(1) - self.ids.size(1)
+
+
+class Graph(NamedTuple):
+    module: OnnxModule
+    roles: Roles
+
+    def zeros(self, name: str, like: Tensor) -> Tensor:
+        """An input before the first token, with the dtype that the module now computes in."""
+        kind = next(port.dtype for port in self.module._inputs if port.name == name) or "FLOAT"
+        anchor = self.module._modules["_constants"]._buffers.get(ANCHORS.get(kind, ""))  # type: ignore[union-attr]
+        dtype = HELD_AS[kind] if anchor is None else anchor.dtype
+        return like.new_zeros([like.size(0), *self.roles.sizes[name]], dtype=dtype)
+
+    def run(self, step: Step, memory: Feeds) -> Feeds:
+        """The outputs by name, given the cache's tensors by the names of their inputs."""
+        ids, mask, length = step.ids, step.mask, step.ids.size(1)
+        if self.roles.pads_right:
+            mask = (torch.arange(mask.size(1), device=ids.device) < mask.sum(1, True)).long()
+        feeds = step.encoded | memory | {"input_ids": ids, "position_ids": step.positions}
+        feeds |= {"attention_mask": mask, "decoder_attention_mask": mask}
+        for name, count in (PAST_MARKER, step.past), (LOGITS_MARKER, step.kept):
+            feeds[name] = ids.new_empty([count, 0], dtype=torch.bool)
+        given = []
+        for name, shape in [(port.name, port.shape) for port in self.module._inputs]:
+            if name == "cache_position":
+                feeds[name] = torch.arange(step.past, step.past + length, device=ids.device)
+            elif name == "num_logits_to_keep":
+                feeds[name] = ids.new_full([1] * len(shape or ()), step.kept)
+            elif name == "position_ids" and shape and len(shape) > step.positions.dim():
+                # Text has the same position in time, height and width.
+                feeds[name] = step.positions.repeat(
+                    shape[0] if isinstance(shape[0], int) else 3, 1, 1
+                )
+            elif name not in feeds:
+                raise InputError(f"the decoder needs {name!r}, which comes from an encoder")
+            given.append(feeds[name])
+            if step.callback and name not in self.roles.states and name != "num_logits_to_keep":
+                if name not in memory:  # a mark stays on its tensor, which may be the caller's
+                    given[-1] = given[-1].clone(memory_format=torch.contiguous_format)
+                mark_dynamic(given[-1], _TOKEN_AXES.get(name, 2) % given[-1].dim())
+        results = call_under(step.callback, self.module, *given)
+        outputs = dict(
+            zip(self.module.output_names, results if isinstance(results, tuple) else [results])
+        )
+        outputs["logits"] = outputs["logits"][:, -step.kept :]
+        return outputs
+
+    def run_rows(self, step: Step, memory: Feeds) -> Feeds:
+        """The same, but each entry of the batch runs alone, without its padding."""
+        length, states = step.ids.size(1), self.roles.states
+        logits: list[Tensor | None] = []
+        collected: dict[str, list[Tensor]] = {name: [] for name in states}
+        for row, mask in enumerate(step.mask.bool()):
+            own = {name: tensor[row : row + 1] for name, tensor in memory.items()}
+            places = mask[-length:].nonzero()[:, 0]
+            wanted = places[places >= length - step.kept] - (length - step.kept)
+            outputs = {present: own[name] for name, present in states.items()}
+            if len(places):
+                ids, positions = step.ids[row : row + 1], step.positions[..., row : row + 1, :]
+                alone = replace(
+                    step,
+                    ids=ids[:, places],
+                    mask=step.mask.new_ones([1, int(mask.sum())]),
+                    positions=positions[..., places],
+                    kept=max(1, len(wanted)),
+                )
+                outputs = self.run(alone, own)
+                rows = outputs["logits"][:, : len(wanted)]
+                logits.append(
+                    rows.new_zeros([1, step.kept, rows.size(2)]).index_copy(1, wanted, rows)
+                )
+            else:
+                logits.append(None)
+            for name, present in states.items():
+                collected[name].append(outputs[present])
+        if (like := next((x for x in logits if x is not None), None)) is None:
+            raise InputError("attention_mask hides every new token")
+        joined = torch.cat([torch.zeros_like(like) if x is None else x for x in logits])
+        return {"logits": joined} | {states[name]: torch.cat(x) for name, x in collected.items()}
+
+
+@dataclass
+class Decoder:
+    """`later` serves the calls that have a past. It is `first` in most decoder-only models."""
+
+    first: Graph
+    later: Graph | None
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.first] if self.later in (None, self.first) else [self.first, self.later]  # type: ignore[list-item]
+
+    def takes(self, *names: str) -> bool:
+        return not set(names).isdisjoint(self.first.module.input_names)
+
+    def logits(self, step: Step, cache: Cache | None, cross: Cache | None) -> Tensor:
+        """Run the step, and add its tokens to the cache if there is one."""
+        length, later = step.ids.size(1), self.later
+        if not step.past or later is None:
+            return self._run(self.first, step, cache, cross)
+        if later is self.first or length == 1:
+            return self._run(later, step, cache, cross)
+        # A graph that was exported for later tokens may be right for only one at a time.
+        singles = [
+            replace(
+                step,
+                ids=step.ids[:, i : i + 1],
+                mask=step.mask[:, : step.past + i + 1],
+                positions=step.positions[..., i : i + 1],
+                kept=1,
+            )
+            for i in range(length)
+        ]
+        return torch.cat([self._run(later, x, cache, cross) for x in singles], 1)[:, -step.kept :]
+
+    def _goes_by_rows(self, roles: Roles, step: Step, is_cached: bool) -> bool:
+        has_mask = self.takes("attention_mask", "decoder_attention_mask")
+        if (has_mask and not roles.pads_right) or step.mask.all():
+            return False
+        if not is_cached and (step.mask[:, :-1] >= step.mask[:, 1:]).all():
+            return False  # padding at the end changes no token before it
+        if not has_mask or (is_cached and not roles.in_place):
+            raise InputError("this decoder takes no mask, so it cannot skip the padding in one")
+        return not step.mask[:, step.past :].all()
+
+    def _run(self, graph: Graph, step: Step, cache: Cache | None, cross: Cache | None) -> Tensor:
+        roles, total = graph.roles, step.mask.size(1)
+        by_rows = self._goes_by_rows(roles, step, cache is not None)
+        run = graph.run_rows if by_rows else graph.run
+        if cache is None:
+            return run(step, {name: graph.zeros(name, step.ids) for name in roles.sizes})["logits"]
+        memory: Feeds = {}
+        layers = own_layers(cache, len(roles.present), bool(roles.states))
+        for layer, names in zip(layers, roles.past):
+            if not step.past:
+                layer.hold(*[graph.zeros(name, step.ids) for name in names])
+            if roles.in_place:
+                layer.reserve(total)
+            memory.update(
+                zip(names, layer.buffers if roles.in_place else (layer.keys, layer.values))
+            )
+        for name in roles.states:
+            memory[name] = layers[-1].states[name] if step.past else graph.zeros(name, step.ids)
+        crossed = (
+            own_layers(cross, len(self.first.roles.cross_present)) if cross is not None else []
+        )
+        for layer, names in zip(crossed, roles.cross_past):
+            if not layer.get_seq_length():
+                raise InputError("the cache has tokens, but nothing of the encoder's output")
+            memory.update(zip(names, layer.buffers))
+        if (held := next(iter(memory.values()), step.ids).size(0)) != step.ids.size(0):
+            raise InputError(
+                f"the cache has a batch of {held}, but the call one of {len(step.ids)}"
+            )
+        outputs = run(step, memory)
+        for layer, names in zip(layers, roles.present):
+            if roles.in_place:
+                layer.lengths = [total, total]
+            else:
+                layer.hold(*[outputs[name] for name in names])
+        for layer, names in zip(crossed, roles.cross_present):
+            layer.hold(*[outputs[name].contiguous() for name in names])
+        if roles.states:
+            layers[-1].states = {name: outputs[present] for name, present in roles.states.items()}
+            layers[-1].length = total
+        return outputs["logits"]  # type: ignore[no-any-return]
