@@ -4,7 +4,11 @@ TORCH ?= torch
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow bench
+# The ends of what is supported. onnx2torch needs a torchvision that fits torch.
+PINS_2.11 := torch==2.11.0 onnx==1.19.0 onnx-ir==1.2.0 onnxruntime==1.23.0
+PINS_2.14 := torch==2.14.1 torchvision==0.29.1 onnx2torch
+
+.PHONY: demo test test-slow test-ends ends bench
 
 demo: $(VENV)/.verify
 	$(BIN)/python examples/compile_loop.py
@@ -17,6 +21,21 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -n auto -m slow
+
+ends: .venv-2.11/.ends .venv-2.14/.ends
+
+test-ends: test-torch-2.11 test-torch-2.14
+
+# Only files that have the marker are collected, as the others import more than is installed here.
+test-torch-%: .venv-%/.ends
+	.venv-$*/bin/pytest -p no:cacheprovider -m "every_torch and not slow" \
+		$$(grep -rl --include='test_*.py' every_torch tests)
+
+# These builds of torch take several GB, of which the tests import little.
+.venv-%/.ends: pyproject.toml Makefile
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q --no-compile $(PINS_$*) pytest hypothesis -e ".[export,verify,text]"
+	touch $@
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks

@@ -34,11 +34,13 @@ def _whole_or_expected_to_break(case):
     return pytest.param(case, marks=[breaks] if reason else [])
 
 
+@pytest.mark.every_torch
 @pytest.mark.parametrize("case", CASES)
 def test_eager(case):
     check_case(onnx_fx.load(model_path(case)), case)
 
 
+@pytest.mark.every_torch
 @pytest.mark.parametrize("case", map(_whole_or_expected_to_break, CASES))
 def test_compiled_as_one_graph(case):
     torch.compiler.reset()

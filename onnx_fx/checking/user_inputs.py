@@ -23,7 +23,10 @@ Inputs = Mapping[str, Any] | Sequence[Any] | os.PathLike[str]
 def _read_value(path: Path, port: Port) -> Any:
     data = path.read_bytes()
     if port.optional:
-        return numpy_helper.to_optional(onnx.OptionalProto.FromString(data))
+        optional = onnx.OptionalProto.FromString(data)
+        # onnx 1.19 cannot read an absent one that has an element type.
+        is_present = any(field.name.endswith("_value") for field, _ in optional.ListFields())
+        return numpy_helper.to_optional(optional) if is_present else None
     if port.kind == "sequence":
         return numpy_helper.to_list(onnx.SequenceProto.FromString(data))
     if port.kind == "map":

@@ -61,6 +61,7 @@ def _rounding(rows=2):
     return node_model("MatMulNBits", inputs, 1, constant=(1, 2), **MICROSOFT, **options)
 
 
+@pytest.mark.every_torch
 @pytest.mark.parametrize("rows", [1, 2, 40])
 def test_rounded_activations_in_a_file_with_external_data(rows, tmp_path):
     model, feeds = _rounding(rows)

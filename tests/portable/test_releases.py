@@ -25,6 +25,7 @@ FROZEN = json.loads(NAMES.read_text())
 CALLED_AT_LOAD = {"code_table", "is_mask"}
 
 
+@pytest.mark.every_torch
 @pytest.mark.parametrize("name", ["tagger", "words", "converted"])
 @pytest.mark.parametrize("file", sorted(RELEASED.glob("*.pt")), ids=lambda file: file.stem)
 def test_a_released_pickle_runs_compiles_and_saves(file, name, tmp_path):

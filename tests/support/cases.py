@@ -27,7 +27,11 @@ def _read(path, declared):
         "optional_type": (onnx.OptionalProto(), numpy_helper.to_optional),
     }[declared.type.WhichOneof("value")]
     proto.ParseFromString(path.read_bytes())
-    return convert(proto)
+    # Older releases of onnx cannot read an absent optional that has an element type.
+    is_absent = isinstance(proto, onnx.OptionalProto) and not any(
+        field.name.endswith("_value") for field, _ in proto.ListFields()
+    )
+    return None if is_absent else convert(proto)
 
 
 def data_sets(case):

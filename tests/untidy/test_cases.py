@@ -4,17 +4,10 @@ import pytest
 import torch
 
 import onnx_fx
-from tests.support.cases import ROOT, UNTIDY, check_case, model_path
+from tests.support.cases import UNTIDY, check_case, model_path
 from tests.support.modes import compile_whole
 
 WITH_STRINGS = {"untidy/microsoft_murmur_hash3"}
-
-
-def _param(case):
-    """A file `PENDING` in a case's folder says why the case fails."""
-    pending = ROOT / case / "PENDING"
-    marks = [pytest.mark.xfail(reason=pending.read_text())] if pending.exists() else []
-    return pytest.param(case, marks=marks)
 
 
 def _check(run, case):
@@ -23,7 +16,8 @@ def _check(run, case):
         check_case(run, case, **tolerance)
 
 
-@pytest.mark.parametrize("case", list(map(_param, UNTIDY)))
+@pytest.mark.every_torch
+@pytest.mark.parametrize("case", UNTIDY)
 def test_eager_compiled_and_saved(case, tmp_path):
     module = onnx_fx.load(model_path(case))
     _check(module, case)
@@ -36,7 +30,7 @@ def test_eager_compiled_and_saved(case, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", list(map(_param, UNTIDY)))
+@pytest.mark.parametrize("case", UNTIDY)
 def test_through_inductor(case):
     torch.compiler.reset()
     _check(torch.compile(onnx_fx.load(model_path(case))), case)
