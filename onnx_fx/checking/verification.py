@@ -13,7 +13,7 @@ import torch
 
 from onnx_fx.checking.comparing import Tolerance, arrays_in, compare, explained, outputs_of, summary
 from onnx_fx.checking.compiling import compile_module
-from onnx_fx.checking.exact_reference import exact_form
+from onnx_fx.checking.exact_reference import ROUNDS, exact_form
 from onnx_fx.checking.generating import Wishes, candidates
 from onnx_fx.checking.locating import first_difference
 from onnx_fx.checking.reference import Feeds, NoReference, OutOfTime, Reference, onnxruntime
@@ -35,6 +35,11 @@ _MAGNIFIES = (
 _NOT_LOCATED = (
     "\nNo node could be named. One cause is a layer that stands for several nodes and rounds "
     "differently, which a quantised or unstable model magnifies."
+)
+_ROUNDING_MARGIN = 2
+_ROUNDS_ALIKE = (
+    "both sides round activations, as the file's accuracy_level allows, and the module's error is "
+    f"at most {_ROUNDING_MARGIN} times onnxruntime's"
 )
 _MAY_BE_INEXACT = "\nonnxruntime may be the inexact side. In the form that would tell, "
 
@@ -161,6 +166,12 @@ class Trial:
         if result:
             reason = f"the outputs are those of onnxruntime without shortcuts; otherwise {cause}"
             return replace(result, reason=reason)
+        if call is not None and ROUNDS in causes:
+            # Compiled code rounds too, and two ways of rounding do not agree with each other.
+            own = [compare(*pair, tolerance).largest for pair in zip(expected, exact)]
+            allowed = replace(tolerance, atol=_ROUNDING_MARGIN * max(own))
+            if rounded := self._judge(feeds, exact, allowed, call):
+                return replace(rounded, reason=_ROUNDS_ALIKE)
         return result
 
     def check(self, tolerance: Tolerance, call: Callable[..., Any] | None = None) -> Verification:

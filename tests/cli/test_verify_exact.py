@@ -5,10 +5,13 @@ import onnx
 import pytest
 
 import onnx_fx
+from onnx_fx.checking.comparing import Tolerance
 from onnx_fx.checking.exact_reference import ROUNDS, SATURATES, exact_form
+from onnx_fx.checking.generating import Wishes
 from onnx_fx.checking.reference import Reference
+from onnx_fx.checking.verification import Trial
 from tests.support.arrays import Draw
-from tests.support.cases import assert_same
+from tests.support.cases import assert_same, to_torch
 from tests.support.models import node_model, run_module
 
 draw = Draw()
@@ -68,6 +71,17 @@ def test_rounded_activations_in_a_file_with_external_data(rows, tmp_path):
     assert exact_form(model).causes == [ROUNDS]
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
     assert onnx_fx.verify(tmp_path / "model.onnx", feeds).status == "match"
+
+
+@pytest.mark.parametrize(("factor", "status"), [(-1, "match"), (5, "mismatch")])
+def test_compiled_code_may_round_as_much_as_onnxruntime(factor, status):
+    model, feeds = _rounding()
+    trial = Trial(model, feeds, Wishes({}))
+    (exact,), (rounded,) = run_module(trial.module, feeds), trial.sets[0][1]
+    # The noise is ours, since whether onnxruntime rounds depends on the CPU.
+    trial.sets[0][1][0] = rounded + np.float32(0.05)
+    noisy = exact + factor * (to_torch(trial.sets[0][1][0]) - exact).abs().max()
+    assert trial.check(Tolerance(), lambda x: noisy).status == status
 
 
 def test_a_fault_behind_a_rounding_node_is_found():

@@ -39,8 +39,6 @@ def test_slice(seed):
         axes = _axes(rng, data.ndim)
         starts, ends = rng.choice([*range(-7, 8), *LIMITS], (2, len(axes)))
         steps = rng.choice([1, 1, 1, 2, 3, -1, -1, -2, 2**40], len(axes))
-        # Going backwards, onnxruntime takes these to mean the front, unlike the specification.
-        ends[(steps < 0) & (ends >= 2**31 - 1)] = 7
         count = rng.choice([3, 4, 5, 5, 5])
         check_node("Slice", [data, starts, ends, axes, steps][:count], 13, constant=_some(rng))
 
