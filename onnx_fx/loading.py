@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from onnx_fx import origin
+from onnx_fx.batching import free_batch
 from onnx_fx.blocks import record, split_into_blocks
 from onnx_fx.conversion import onnx2torch_fallback
 from onnx_fx.conversion.audit import audit
@@ -22,6 +23,7 @@ def load(
     outputs: Sequence[str] | None = None,
     trainable: Sequence[str] = (),
     blocks: bool = False,
+    dynamic_batch: bool = False,
 ) -> OnnxModule:
     """Turn an ONNX model into a `torch.fx.GraphModule`, in eval mode.
 
@@ -31,12 +33,14 @@ def load(
             dropped, inputs included.
         trainable: Names of stored tensors to make parameters, beside those that look like weights.
         blocks: Whether the authors' blocks are modules that are called, and not one flat graph.
+        dynamic_batch: Whether to rewrite a file for a batch of 1 so that it takes any batch on
+            axis 0, and gives each row what it gives that row alone.
 
     Raises:
         ModelError: The source is not a valid model.
         UnsupportedError: The model needs something that onnx_fx lacks. All of it is listed.
     """
-    return build(source, outputs, trainable, blocks=blocks)
+    return build(source, outputs, trainable, blocks=blocks, dynamic_batch=dynamic_batch)
 
 
 def build(
@@ -47,6 +51,7 @@ def build(
     *,
     blocks: bool = False,
     edit: Callable[[ir.Graph], None] | None = None,
+    dynamic_batch: bool = False,
 ) -> OnnxModule:
     """`adapt` may change the module, given the graph it came from, before its state is recorded."""
     original, model = read(source, outputs)
@@ -54,6 +59,8 @@ def build(
         edit(model.graph)
     onnx2torch_fallback.borrow(model.graph)
     audit(model.graph, describe(source))
+    if dynamic_batch:
+        model = free_batch(original, outputs)
     recorded = record(model.graph) if blocks else None
     rewrite(model)
     tree = build_tree(model, original, trainable)

@@ -31,7 +31,7 @@ _FOLDED = (
 )
 
 
-class _Evaluator(Scope):
+class Evaluator(Scope):
     """A scope that gives the binder real values in place of nodes."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ def _evaluate(node: ir.Node, inputs: list[Symbol]) -> list[Any] | None:
     try:
         if not _largest_result(node, arrays) <= MAX_FOLDED:
             return None
-        args, kwargs = bind(_Evaluator(), node, inputs, signature_of(function))
+        args, kwargs = bind(Evaluator(), node, inputs, signature_of(function))
         results = function(*args, **kwargs)
     except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError):
         return None

@@ -1,11 +1,15 @@
 """Say which ONNX node a failure came from. All of it is read off the traceback, afterwards."""
 
 import traceback
+from typing import Any
+
+from torch import Tensor
 
 from onnx_fx._torch.modules import node_at_line
 from onnx_fx.errors import Error
 from onnx_fx.frames import eager_frame
 from onnx_fx.runtime.generated import Generated
+from onnx_fx.runtime.signature import Port
 
 
 class RuntimeFailure(Error, RuntimeError):
@@ -48,8 +52,18 @@ def _place(error: Exception) -> str | None:
     return None
 
 
+def _advice(ports: tuple[Port, ...], values: list[Any]) -> str:
+    for port, value in zip(ports, values):
+        if isinstance(value, Tensor) and (port.shape or ())[:1] == (1,) and len(value) != 1:
+            return (
+                f"\nThe file declares a batch of 1 for {port.name!r}, and the call has "
+                f"{len(value)}. onnx_fx.load(..., dynamic_batch=True) frees it."
+            )
+    return ""
+
+
 @eager_frame
-def raise_with_place(error: Exception) -> None:
+def raise_with_place(error: Exception, ports: tuple[Port, ...], values: list[Any]) -> None:
     """Returns if the error is to go on as it is.
 
     Other types, such as torch.OutOfMemoryError and users' own, keep their identity and get a note.
@@ -57,7 +71,8 @@ def raise_with_place(error: Exception) -> None:
     place = _place(error)
     if place is None or place in str(error):
         return
+    advice = _advice(ports, values)
     is_ours = isinstance(error, Error) and type(error).__module__.startswith("onnx_fx.")
     if failure := type(error) if is_ours else _FAILURES.get(type(error)):
-        raise failure(f"{place}: {error}") from error
-    error.add_note(f"in the ONNX node {place}")
+        raise failure(f"{place}: {error}{advice}") from error
+    error.add_note(f"in the ONNX node {place}{advice}")

@@ -129,7 +129,7 @@ class OnnxModule(Generated):
         try:
             return self._call_forward(values, bool(eval_frame_callback()))
         except Exception as error:
-            raise_with_place(error)
+            raise_with_place(error, self._inputs, values)
             raise
 
     @not_a_frame

@@ -1,5 +1,6 @@
 """A model's inputs and outputs, and the checks of a call against them."""
 
+import difflib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from onnx_fx.runtime.strings import Strings
 HELD_AS = {dtype.name: dtypes.torch_dtype(dtype) for dtype in dtypes.HELD}
 # The empty buffers from which one learns what `.half()` or `.double()` made of each float type.
 ANCHORS = {dtype.name: f"like_{dtype.name.lower()}" for dtype in dtypes.FLOATS}
+_MAX_LISTED = 8
 
 
 @pickled_as("Port")
@@ -132,6 +134,14 @@ def _checked(module: nn.Module, port: Port, value: Any) -> Any:
     return value
 
 
+def _listed(names: list[str], like: str = "") -> str:
+    """A few of the names, since a decoder has dozens: the first, or those most like one."""
+    if len(names) <= _MAX_LISTED:
+        return str(names)
+    shown = difflib.get_close_matches(like, names, _MAX_LISTED // 2) or names[: _MAX_LISTED // 2]
+    return f"{shown} and {len(names) - len(shown)} more (see `input_names`)"
+
+
 @eager_frame
 def in_order(ports: tuple[Port, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One argument for each port."""
@@ -139,15 +149,17 @@ def in_order(ports: tuple[Port, ...], args: tuple[Any, ...], kwargs: dict[str, A
         return args
     names = [port.name for port in ports]
     if len(args) > len(ports):
-        raise InputError(f"the model takes {len(ports)} inputs, {names}, but got {len(args)}")
+        raise InputError(
+            f"the model takes {len(ports)} inputs, {_listed(names)}, but got {len(args)}"
+        )
     for name in kwargs:
         if name not in names:
-            raise InputError(f"there is no input {name!r}; the inputs are {names}")
+            raise InputError(f"there is no input {name!r}; the inputs are {_listed(names, name)}")
         if name in names[: len(args)]:
             raise InputError(f"input {name!r} is given both by position and by name")
     for port in ports[len(args) :]:
         if port.name not in kwargs and not port.optional:
-            raise InputError(f"input {port.name!r} is missing; the inputs are {names}")
+            raise InputError(f"input {port.name!r} is missing; the inputs are {_listed(names)}")
     return (*args, *[kwargs.get(name) for name in names[len(args) :]])
 
 

@@ -194,3 +194,13 @@ def test_many_models_share_no_compiled_frame(way, fullgraph):
 def test_tracing_a_wrapper(module):
     check(torch.fx.symbolic_trace(Wrapper(module))(X, N))
     check(torch.export.export(Wrapper(module), (X, N.long())).module()(X, N.long()))
+
+
+def test_no_error_lists_dozens_of_inputs():
+    names = [f"past_{i}" for i in range(62)]
+    inputs = ", ".join(f"float {name}" for name in ["input_ids", *names])
+    module = onnx_fx.load(parse(f"g ({inputs}) => (float y) {{ y = Sum({', '.join(names)}) }}"))
+    for args, kwargs in [((), {}), ((), {"input_id": 0}), (range(64), {})]:
+        with pytest.raises(onnx_fx.InputError, match="'input_ids'.* more") as caught:
+            module(*args, **kwargs)
+        assert len(str(caught.value)) < 160

@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     "command",
     [
         "train_loop.py",
+        pytest.param("fine_tune_vit.py", marks=pytest.mark.slow),
         pytest.param("train_loop.py --compile", marks=pytest.mark.slow),
         pytest.param("fine_tune_minilm.py", marks=pytest.mark.slow),
         pytest.param("fine_tune_minilm.py --lora", marks=pytest.mark.slow),

@@ -1,5 +1,6 @@
 """A piece as an ONNX model, with all that its trace assumed about sizes."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.runtime.module import OnnxModule
 
+# What `_AsModule`, `torch.compile` and checkpointing add to the user's paths.
+_WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 _LIBRARIES = (Path(torch.__file__).parent, Path(graphs.__file__).parent)
 
 
@@ -71,6 +74,11 @@ def _translated(program: torch.export.ExportedProgram) -> ir.Model:
     for node in graphs.all_nodes(model.graph):
         node.metadata_props.clear()  # stack traces, with the user's paths
     model.graph.metadata_props.clear()
+    weights = list(model.graph.initializers.values())
+    model.graph.initializers.clear()
+    for weight in weights:
+        weight.name = _WRAPPERS.sub("", weight.name or "")
+        model.graph.register_initializer(weight)
     return model
 
 

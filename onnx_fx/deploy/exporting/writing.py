@@ -2,7 +2,8 @@
 
 import tempfile
 import traceback
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,20 @@ def _cause(error: BaseException) -> str:
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
 
 
+def _warn_of_other_sizes(shapes: list[Any], given: Sequence[Any], inputs: list[str]) -> None:
+    """Warn if the file fixes a size at another number than the example has."""
+    for name, shape, value in zip(inputs, shapes, given):
+        for axis, (fixed, size) in enumerate(zip(shape or (), getattr(value, "shape", ()))):
+            if isinstance(fixed, int) and 0 < fixed != size:
+                advice = "; load with dynamic_batch=True to free it" * ((axis, fixed) == (0, 1))
+                warnings.warn(
+                    f"the file fixes axis {axis} of {name!r} at {fixed}, but the example has "
+                    f"{size}, which onnxruntime will refuse{advice}",
+                    stacklevel=4,
+                )
+                return
+
+
 def _model(example: Example, originals: Originals) -> ir.Model:
     piece = Piece(example, originals.graphs)
     trace = Trace(piece)
@@ -75,6 +90,8 @@ def _model(example: Example, originals: Originals) -> ir.Model:
     GuardChecker(piece, trace, traced).check()
     model = joiner.join([originals.graphs[call.model] for call in piece.calls], inputs, outputs)
     names.settle(model, trace.names)
+    given = [item.example for item in piece.entering]
+    _warn_of_other_sizes([value.shape for value in model.graph.inputs], given, inputs)
     return model
 
 
@@ -101,6 +118,9 @@ def write(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], path
     ):
         example = Example(module, args, kwargs)
         if isinstance(module, OnnxModule) and not has_hooks(module) and not why_traced(module):
+            _warn_of_other_sizes(
+                [port.shape for port in module._inputs], example.calls[0].given, module.input_names
+            )
             return save(module, path)
         originals = Originals(module, Path(folder))
         try:
