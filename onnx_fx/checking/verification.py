@@ -117,7 +117,10 @@ class Trial:
             for _ in range(_OTHER_SEEDS)
         )
 
-    def _judge(self, feeds: Feeds, expected: list, tolerance: Tolerance, call: Any) -> Verification:
+    def _judge(
+        self, feeds: Feeds, expected: list, tolerances: list[Tolerance], call: Any
+    ) -> Verification:
+        """Compare each output within its own tolerance."""
         before = torch.get_rng_state()
         try:
             ours = outputs_of(self.module, feeds, call)
@@ -130,7 +133,7 @@ class Trial:
             reason = "the outputs depend on random numbers, and onnxruntime draws other ones"
             return Verification("inconclusive", reason)
         names = self.module.output_names
-        found = {name: compare(a, b, tolerance) for name, a, b in zip(names, ours, expected)}
+        found = dict(zip(names, map(compare, ours, expected, tolerances)))
         largest = {name: difference.largest for name, difference in found.items()}
         for name, difference in found.items():
             if difference.problem:
@@ -152,7 +155,8 @@ class Trial:
         self, feeds: Feeds, expected: list, tolerance: Tolerance, call: Any
     ) -> Verification:
         """Where the outputs differ, onnxruntime may be the side that is less precise."""
-        result = self._judge(feeds, expected, tolerance, call)
+        usual = [tolerance] * len(expected)
+        result = self._judge(feeds, expected, usual, call)
         if result.status != "mismatch" or not result.differences:
             return result
         try:
@@ -162,14 +166,18 @@ class Trial:
             exact = reference.run(feeds)
         except NoReference as error:
             return replace(result, reason=f"{result.reason}{_MAY_BE_INEXACT}{error}")
-        result, cause = self._judge(feeds, exact, tolerance, call), " and ".join(causes)
+        result, cause = self._judge(feeds, exact, usual, call), " and ".join(causes)
         if result:
             reason = f"the outputs are those of onnxruntime without shortcuts; otherwise {cause}"
             return replace(result, reason=reason)
         if call is not None and ROUNDS in causes:
             # Compiled code rounds too, and two ways of rounding do not agree with each other.
-            own = [compare(*pair, tolerance).largest for pair in zip(expected, exact)]
-            allowed = replace(tolerance, atol=_ROUNDING_MARGIN * max(own))
+            allowed = [
+                replace(tolerance, atol=_ROUNDING_MARGIN * own.largest)
+                if own.problem
+                else tolerance
+                for own in map(compare, expected, exact, usual)
+            ]
             if rounded := self._judge(feeds, exact, allowed, call):
                 return replace(rounded, reason=_ROUNDS_ALIKE)
         return result

@@ -14,7 +14,8 @@ from onnx_fx import graphs
 from onnx_fx.conversion.audit import BORROWED, is_missing
 from onnx_fx.errors import ModelError
 from onnx_fx.identifiers import Identifiers
-from onnx_fx.read.inference import Dims, expected_shapes
+from onnx_fx.read.corrections import Dims
+from onnx_fx.read.inference import expected_shapes
 from onnx_fx.runtime.module import OnnxModule
 
 

@@ -19,18 +19,15 @@ from onnx_fx import graphs
 from onnx_fx.errors import ModelError
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.read import maps
+from onnx_fx.read.corrections import Dims, Known, corrected
 from onnx_fx.read.foreign import infer_foreign, is_mixed_layer_norm
 from onnx_fx.read.limits import MAX_RANK
 from onnx_fx.read.schemas import Schema, find_schema, formal_at, kind_of
 
-Dims = tuple[int | None, ...] | None
-Known = tuple[Any, Dims]  # an onnx_ir type or None, and the sizes
 _UNKNOWN: Known = None, None
 # Larger constants are data, which no shape depends on.
 _MAX_READ_ELEMENTS = 64
 _MAX_SIZE = 2**31
-# Where ONNX infers an empty result for these, onnxruntime and we may have a full one.
-_EMPTY_ONLY_IN_ONNX = ("AveragePool", "LpPool", "MaxPool", "Slice")
 
 
 def _dims(shape: ir.Shape | None) -> Dims:
@@ -105,34 +102,6 @@ def _ask_onnx(node: ir.Node, schema: Schema, inputs: list[Known], data: list[Any
         return [_from_proto(found[name]) if name in found else _UNKNOWN for name in outputs]
     except (InferenceError, onnx.checker.ValidationError, ValueError, IndexError, RuntimeError):
         return []
-
-
-def _reshaped(shapes: list[Known]) -> Dims:
-    """Before opset 14, ONNX does not take the rank from the length of a computed shape."""
-    match shapes:
-        case [(_, (int(rank),))] if rank <= MAX_RANK:
-            return (None,) * rank
-    return None
-
-
-def _trusted(node: ir.Node, dims: Dims) -> Dims:
-    """Some of ONNX's rules read an unknown size as 0, and Attention's goes on to add it up."""
-    return dims and tuple(None if n == 0 or "Attention" in node.op_type else n for n in dims)
-
-
-def _concatenated(node: ir.Node, inputs: list[Known], dims: Dims) -> Dims:
-    """An input that may be empty says nothing of the result's other sizes, unless all agree."""
-    shapes = [shape for _, shape in inputs]
-    if dims is None or any(shape is not None and len(shape) != len(dims) for shape in shapes):
-        return dims
-    full = [shape for shape in shapes if shape is not None and all(shape)]
-    axis = node.attributes.get_int("axis", 1) % max(len(dims), 1)
-
-    def size(index: int) -> int | None:
-        sizes = {shape and shape[index] for shape in full or shapes}
-        return dims[index] if index == axis or sizes == {dims[index]} else None
-
-    return tuple(map(size, range(len(dims))))
 
 
 def _check_kinds(node: ir.Node, schema: Schema, inputs: list[Known]) -> None:
@@ -230,13 +199,7 @@ class _Inference:
                 shapeless: list[Known] = [(onnx_type, None) for onnx_type, _ in inputs]
                 found = _ask_onnx(node, schema, inputs, data)
                 found = found or _ask_onnx(node, schema, shapeless, [])
-            if node.op_type == "Reshape" and found and found[0][1] is None:
-                found = [(found[0][0], _reshaped(inputs[1:]))]
-            if node.op_type == "Concat" and found:
-                found = [(found[0][0], _concatenated(node, inputs, found[0][1]))]
-            is_open = any(dims is None or None in dims for onnx_type, dims in inputs if onnx_type)
-            if is_open or node.op_type in _EMPTY_ONLY_IN_ONNX:
-                found = [(onnx_type, _trusted(node, dims)) for onnx_type, dims in found]
+            found = corrected(node, inputs, found)
             self._answers[question] = [
                 (onnx_type or _stated_type(node, schema, index, bound), dims)
                 for index, (onnx_type, dims) in enumerate(found or [_UNKNOWN] * len(node.outputs))
