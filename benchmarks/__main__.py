@@ -7,7 +7,7 @@ from statistics import geometric_mean
 import onnxruntime
 import torch
 
-from benchmarks import measures, workloads
+from benchmarks import language, measures, workloads
 
 _LINEAR = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "torchscript_crf_viterbi")
 _LINEAR += ("tf2onnx_scan_returns", "dynamo_scan_linear_attention")
@@ -25,6 +25,8 @@ SUITES = {
         lambda: (work for work in workloads.other_loops() if work.name in _LINEAR),
         measures.ten_times_the_steps,
     ),
+    "language": (language.steps, language.against_onnxruntime),
+    "qlora": (language.tuning, language.memory_of_a_step),
     "compile-time": (workloads.loops, measures.compile_time),
     "cuda": (workloads.loops, measures.on_cuda),
 }

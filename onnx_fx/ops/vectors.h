@@ -66,6 +66,16 @@ INLINE float sum_of(floats x) {
   return x[0];
 }
 
+// The sums of four vectors, in fewer steps than one by one.
+INLINE void sums_of_four(const floats *x, float *sums) {
+  ints lane = lane_numbers(), is_odd = (lane & 1) != 0, is_upper = (lane & 2) != 0;
+  floats low = choose(is_odd, x[1], x[0]) + permuted(choose(is_odd, x[0], x[1]), lane ^ 1);
+  floats high = choose(is_odd, x[3], x[2]) + permuted(choose(is_odd, x[2], x[3]), lane ^ 1);
+  floats all = choose(is_upper, high, low) + permuted(choose(is_upper, low, high), lane ^ 2);
+  UNROLLED for (int step = 4; step < LANES; step *= 2) all += permuted(all, lane ^ step);
+  memcpy(sums, &all, 16);
+}
+
 INLINE float largest_of(floats x) {
   UNROLLED for (int step = LANES / 2; step; step /= 2) {
     floats other = permuted(x, lane_numbers() ^ step);

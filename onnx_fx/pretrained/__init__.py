@@ -1,7 +1,7 @@
 """Generation models in ONNX as `transformers` models.
 
 `folder` finds the files, `edits` adapts each graph to decoding, `decoder` calls it with a `cache`,
-`sharing` joins the weights of several files, and `models` has the classes that transformers sees.
+`sharing` joins the weights of several files, and `assembling` picks the class for transformers.
 """
 
 import importlib.util
@@ -32,7 +32,7 @@ def from_pretrained(
             "from_pretrained needs transformers: pip install 'onnx-fx[transformers]'"
         )
     # Importing transformers takes seconds.
+    from onnx_fx.pretrained.assembling import assemble
     from onnx_fx.pretrained.folder import find
-    from onnx_fx.pretrained.models import assemble
 
     return assemble(find(name_or_folder, file_name))

@@ -16,8 +16,9 @@ from onnx_fx.deploy.adapters import written_beside
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import InputError, UnsupportedError
 from onnx_fx.pretrained.decoder import Decoder, Step
-from onnx_fx.pretrained.folder import GENERATION_CONFIG, Folder
+from onnx_fx.pretrained.folder import Folder
 from onnx_fx.pretrained.host import Host
+from onnx_fx.pretrained.settings import GENERATION_CONFIG, generation_config
 from onnx_fx.pretrained.sharing import link_decoders
 from onnx_fx.runtime.module import OnnxModule
 
@@ -39,7 +40,7 @@ class OnnxPreTrainedModel(Host, PreTrainedModel):
     def __init__(self, config: PreTrainedConfig, folder: Folder, decoder: Decoder) -> None:
         config._attn_implementation = "eager"
         PreTrainedModel.__init__(self, config)
-        self.generation_config = folder.generation_config()
+        self.generation_config = generation_config(folder)
         self._loaded_generation_config = copy.deepcopy(self.generation_config)
         self._decoder, self._companions = decoder, folder.companions
         first, *others = modules = [graph.module for graph in decoder.graphs]

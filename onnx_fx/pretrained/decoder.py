@@ -180,10 +180,11 @@ class Decoder:
             )
         for name in roles.states:
             memory[name] = layers[-1].states[name] if step.past else graph.zeros(name, step.ids)
-        crossed = (
-            own_layers(cross, len(self.first.roles.cross_present)) if cross is not None else []
-        )
+        count = max(len(roles.cross_past), len(self.first.roles.cross_present))
+        crossed = [] if cross is None else own_layers(cross, count)
         for layer, names in zip(crossed, roles.cross_past):
+            if not step.past and names[0] in step.encoded:
+                layer.hold(*[step.encoded[name].contiguous() for name in names])
             if not layer.get_seq_length():
                 raise InputError("the cache has tokens, but nothing of the encoder's output")
             memory.update(zip(names, layer.buffers))

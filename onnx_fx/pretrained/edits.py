@@ -19,8 +19,10 @@ _GIVEN = {
     *("input_ids", "attention_mask", "decoder_attention_mask", "position_ids", "cache_position"),
     *("num_logits_to_keep", "encoder_hidden_states", "encoder_attention_mask"),
 }
-_KEY_OR_VALUE = re.compile(
-    r"(?:past_key_values|present)\.(?P<layer>\d+)\.(?P<side>decoder\.|encoder\.|)(?P<part>key|value)"
+# Most files spell a key or a value in the first way, and the builder's Whisper in the second.
+_KEY_OR_VALUE = (
+    r"(?:past_key_values|present)\.(?P<layer>\d+)\.(?P<side>(?:de|en)coder\.|)(?P<part>key|value)",
+    r"(?:past|present)_(?P<part>key|value)_(?P<side>self|cross)_(?P<layer>\d+)",
 )
 _ELEMENTWISE = ("Add", "Cast", "Div", "Identity", "Mul", "Tanh")
 
@@ -73,10 +75,13 @@ def _take_branch(graph: ir.Graph, with_past: bool) -> bool:
     return True
 
 
-def _pairs(values: list[ir.Value], is_cross: bool) -> list[tuple[str, str]]:
+def cache_pairs(names: list[str], is_cross: bool) -> list[tuple[str, str]]:
+    """The names of each layer's keys and values, for attention to the encoder or to the past."""
     layers: dict[int, dict[str, str]] = {}
-    for parts in filter(None, (_KEY_OR_VALUE.fullmatch(value.name or "") for value in values)):
-        if (parts["side"] == "encoder.") == is_cross:
+    for parts in filter(
+        None, (re.fullmatch(form, name) for name in names for form in _KEY_OR_VALUE)
+    ):
+        if (parts["side"] in ("encoder.", "cross")) == is_cross:
             layers.setdefault(int(parts["layer"]), {})[parts["part"]] = parts[0]
     return [(pair["key"], pair["value"]) for _, pair in sorted(layers.items()) if len(pair) == 2]
 
@@ -93,25 +98,26 @@ def _sizes(value: ir.Value, is_cache: bool, head_size: int | None) -> list[int] 
 
 def _roles(graph: ir.Graph, file: str, head_size: int | None) -> Roles:
     inputs, outputs = list(graph.inputs), list(graph.outputs)
-    roles = Roles(_pairs(inputs, False), _pairs(outputs, False))
-    roles.cross_past, roles.cross_present = _pairs(inputs, True), _pairs(outputs, True)
+    taken, given = ([value.name or "" for value in values] for values in (inputs, outputs))
+    roles = Roles(cache_pairs(taken, False), cache_pairs(given, False))
+    roles.cross_past, roles.cross_present = cache_pairs(taken, True), cache_pairs(given, True)
     growing = {name for pair in roles.past for name in pair}
     placed = _GIVEN | {name for pair in roles.cross_past for name in pair}
-    returned, unplaced = {value.name for value in outputs}, []
+    unplaced = []
     for value in inputs:
         name = value.name or ""
         if name in placed:
             continue
         present = re.sub(r"^past(_key_values)?", "present", name)
         sizes = _sizes(value, name in growing, head_size)
-        if sizes is None or present == name or present not in returned:
+        if sizes is None or present == name or present not in given:
             unplaced.append(name)
             continue
         roles.sizes[name] = sizes
         roles.states |= {} if name in growing else {name: present}
     problems = [f"its inputs {', '.join(unplaced)} have no known role"] if unplaced else []
-    problems += [] if "input_ids" in {v.name for v in inputs} else ["it has no input 'input_ids'"]
-    problems += [] if "logits" in returned else ["it has no output 'logits'"]
+    problems += [] if "input_ids" in taken else ["it has no input 'input_ids'"]
+    problems += [] if "logits" in given else ["it has no output 'logits'"]
     if problems:
         raise UnsupportedError(
             f"{file} is not a decoder as optimum or onnxruntime-genai writes one: "

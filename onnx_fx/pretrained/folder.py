@@ -1,4 +1,4 @@
-"""Find a model's files in a folder or a hub repository, and read its configuration."""
+"""Find a model's files in a folder or a hub repository."""
 
 import json
 import os
@@ -10,25 +10,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from onnx_fx.errors import InputError, ModelError
 
-_GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
 # Configurations and tokenisers, which `save_pretrained` writes again.
 _COMPANION = re.compile(r"(?!.*\.index\.json$)[^/]+\.(json|txt|jinja|model|spm|tiktoken)")
 # optimum's names for a decoder, the most useful first. What follows one names a variant.
 _DECODERS = ("decoder_model_merged", "model", "decoder_model", "decoder_with_past_model")
 _ROLE_AND_VARIANT = re.compile(rf"({'|'.join(_DECODERS)})(.*)\.onnx")
-_GENAI_SEARCH = (
-    *("do_sample", "length_penalty", "no_repeat_ngram_size", "num_beams", "num_return_sequences"),
-    *("repetition_penalty", "temperature", "top_k", "top_p"),
-)
-_SAMPLING = ("temperature", "top_k", "top_p")
-
-
-class GenericConfig(PreTrainedConfig):
-    """The settings of a model for which transformers has no class, or the folder no config.json."""
 
 
 @dataclass
@@ -42,7 +31,7 @@ class Folder:
     decoder_with_past: str | None = None
     encoder: str | None = None
 
-    def _json(self, name: str) -> dict[str, Any] | None:
+    def json(self, name: str) -> dict[str, Any] | None:
         found = [data for path, data in self.companions.items() if PurePosixPath(path).name == name]
         try:
             return dict(json.loads(found[-1])) if found else None
@@ -51,39 +40,7 @@ class Folder:
 
     @property
     def genai(self) -> dict[str, Any]:
-        return self._json(_GENAI_CONFIG) or {}
-
-    def config(self) -> PreTrainedConfig:
-        settings = self._json("config.json")
-        kind: type[PreTrainedConfig]
-        if settings is None and (model := self.genai.get("model")):
-            described = model | model.get("decoder", {})
-            settings = {k: v for k, v in described.items() if isinstance(v, int) or "token_id" in k}
-            settings |= {"max_position_embeddings": model.get("context_length")}
-            kind, model_type = GenericConfig, model.get("type", "")
-        elif settings is not None:
-            model_type = settings.get("model_type", "")
-            kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else GenericConfig  # noqa: SIM401
-        else:
-            raise InputError(f"{self.name} has neither config.json nor {_GENAI_CONFIG}")
-        # The graph says how the weights are stored.
-        config = kind.from_dict({k: v for k, v in settings.items() if k != "quantization_config"})
-        config.model_type, config.name_or_path = model_type, self.name  # type: ignore[misc]
-        config.is_encoder_decoder = self.encoder is not None
-        return config
-
-    def generation_config(self) -> GenerationConfig:
-        if (settings := self._json(GENERATION_CONFIG)) is not None:
-            return GenerationConfig.from_dict(settings | {"_from_model_config": False})
-        if not self.genai:
-            return GenerationConfig.from_model_config(self._json("config.json"))  # type: ignore[arg-type]
-        model, search = self.genai.get("model", {}), self.genai.get("search", {})
-        tokens = {
-            f"{name}_token_id": model.get(f"{name}_token_id") for name in ("bos", "eos", "pad")
-        }
-        unused = () if search.get("do_sample") else _SAMPLING
-        names = [name for name in _GENAI_SEARCH if name in search and name not in unused]
-        return GenerationConfig(**tokens, **{name: search[name] for name in names})
+        return self.json("genai_config.json") or {}
 
 
 def _listing(name: str) -> tuple[list[str], Callable[[str], Path]]:

@@ -13,6 +13,8 @@ from onnx_fx.runtime.block import Block
 from onnx_fx.runtime.constants import Change
 from onnx_fx.runtime.module import OnnxModule
 
+OUTSIDE_THE_GRAPH = "the cache is kept in Python, and only the ONNX graph is compiled"
+
 
 class Host(nn.Module):
     """The graphs are not its children. Before each call they follow what has been replaced."""

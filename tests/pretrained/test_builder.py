@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import onnx_fx
 from tests.support import builder
 from tests.support.cases import assert_same
-from tests.support.pretrained import batch_with_labels, check_generation, generate, prompts
+from tests.support.pretrained import batch_with_labels, check_generation, generate, prompts, slow
 
 PROMPT = [5, 17, 33, 8, 71, 12, 40]
 
@@ -62,6 +62,13 @@ def test_the_originals_beams_on_a_left_padded_batch(built, family):
     check_generation(model, builder.original(family), prompts(model), num_beams=2)
 
 
+def test_whisper_gives_the_originals_tokens_and_loss(built):
+    models = onnx_fx.from_pretrained(built("whisper", "fp32")), builder.original("whisper")
+    inputs, labels = {"input_features": torch.randn(2, 80, 3000)}, torch.tensor([[5, 9], [8, 2]])
+    check_generation(*models, inputs, num_beams=2)
+    torch.testing.assert_close(*(model(**inputs, labels=labels).loss for model in models))
+
+
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_padding_anywhere_changes_nothing(built, family):
     model, ids = (
@@ -78,7 +85,7 @@ def test_padding_anywhere_changes_nothing(built, family):
         model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3]]))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", *slow("gpt_oss", "qwen3_5")])
 def test_qlora_is_saved_for_the_tools_runtime(built, family, tmp_path):
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
     model = peft.get_peft_model(onnx_fx.from_pretrained(built(family, *EXACT)), config).train()

@@ -114,7 +114,7 @@ def test_pipelines_and_streams(capsys):
     assert texts[0] == texts[1] and streamed[0] == streamed[1] and len(streamed[0].split()) == 6
 
 
-@pytest.mark.parametrize("layout", ["llama", "whisper"])
+@pytest.mark.parametrize("layout", ["llama", *pretrained.slow("whisper")])
 def test_copies_and_other_dtypes(layout):
     model, inputs = load(layout), prompts(load(layout))
     expected = generate(model, inputs)

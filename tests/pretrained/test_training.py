@@ -15,6 +15,7 @@ from tests.support.pretrained import (
     load,
     original,
     prompts,
+    slow,
 )
 
 TARGETS = {
@@ -37,7 +38,7 @@ def reloaded(model, layout, folder):
     return onnx_fx.from_pretrained(folder, file_name=LAYOUTS[layout][1])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["llama", "t5 separate", *slow("gpt2", "t5 merged", "whisper")])
 def test_a_step_of_training_is_the_originals_and_is_saved(layout, tmp_path):
     """So every weight that several files hold, or that is tied, is one parameter."""
     models, losses = [load(layout), original(layout)], []
@@ -52,7 +53,7 @@ def test_a_step_of_training_is_the_originals_and_is_saved(layout, tmp_path):
     assert (tmp_path / "config.json").read_bytes() == source.read_bytes()
 
 
-@pytest.mark.parametrize("layout", ["llama", "gpt2", "t5 separate", "whisper"])
+@pytest.mark.parametrize("layout", ["whisper", *slow("llama", "gpt2", "t5 separate")])
 def test_adapters_reach_every_token_and_are_saved(layout, tmp_path):
     model = with_lora(layout).eval()
     inputs = prompts(model)
@@ -84,7 +85,7 @@ def test_learned_prompts(kind):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["llama", "t5 merged"])
+@pytest.mark.parametrize("layout", ["llama", *slow("t5 merged")])
 def test_checkpointing_saves_memory_and_changes_no_gradient(layout):
     model, counts, gradients = with_lora(layout).train(), [], []
     for _ in range(2):

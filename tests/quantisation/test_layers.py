@@ -18,6 +18,7 @@ from tests.support.arrays import Draw
 from tests.support.cases import assert_same, to_torch
 from tests.support.models import parse, run_module, run_onnxruntime
 from tests.support.modes import compile_whole
+from tests.support.pretrained import slow
 from tests.support.small_networks import Encoder
 
 NAMES = ["query", "key", "value", "out", "up", "down"]
@@ -32,7 +33,7 @@ FEEDS = Encoder.feeds(1)
 pytestmark = pytest.mark.filterwarnings("ignore:a changed weight")
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=[*list(KINDS)[:3], *slow(*list(KINDS)[3:])])
 def file(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
     source = small_networks.export(Encoder, folder / "float.onnx")

@@ -62,9 +62,20 @@ def tokenizer():
     )
 
 
+def _whisper():
+    sizes = {"d_model": 32, "init_std": 0.3, "max_target_positions": 64}
+    for side in "encoder", "decoder":
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    tokens = {name: value for name, value in _COMMON.items() if name.endswith("token_id")}
+    tokens |= {"decoder_start_token_id": 1, "begin_suppress_tokens": None}
+    return transformers.WhisperForConditionalGeneration, {"vocab_size": VOCABULARY} | sizes | tokens
+
+
 def original(family):
-    name, options = FAMILIES[family]
-    kind, options = getattr(transformers, name), _COMMON | options
+    if family == "whisper":
+        kind, options = _whisper()
+    else:
+        kind, options = getattr(transformers, FAMILIES[family][0]), _COMMON | FAMILIES[family][1]
     if family == "qwen3_5":
         vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
         options = {"text_config": options, "vision_config": vision | {"out_hidden_size": 64}}
@@ -96,6 +107,8 @@ def build(family, precision, folder: Path, *options):
     original(family).save_pretrained(source)
     if family == "gpt_oss" and precision == "int4":
         _add_float4_experts(source / "model.safetensors")
+    if family == "whisper":
+        transformers.WhisperFeatureExtractor().save_pretrained(source)
     tokenizer().save_pretrained(source)
     arguments = None, str(source), str(target), precision, "cpu", str(folder / "cache")
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):

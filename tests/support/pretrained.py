@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -66,3 +67,7 @@ def check_generation(model, expected, inputs, **options):
     ours, theirs = (generate(x, inputs, **options) for x in (model, expected))
     assert ours.sequences.tolist() == theirs.sequences.tolist()
     torch.testing.assert_close(ours.logits, theirs.logits, rtol=1e-3, atol=1e-3)
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]

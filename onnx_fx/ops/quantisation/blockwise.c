@@ -11,6 +11,9 @@
 #define SPAN MAX(1, LANES / BLOCK_WORDS)
 // So many products of 4-bit levels and int8 activations fit two 16-bit sums.
 #define RUN MIN(BLOCK, 32)
+#define DOTS 4
+// How many bytes ahead the weights are fetched.
+#define AHEAD 2048
 #define TILE_ROWS (WIDTH == 64 ? 8 : 4)
 #define PANEL (2 * LANES)
 // From so many rows on, it pays to lay the weights out in panels.
@@ -76,6 +79,11 @@ INLINE float zero_point(const Weight *w, int64_t column, int64_t block) {
 INLINE floats by_lane(const float *values, uint64_t vector, int words) {
   values += vector * LANES / BLOCK_WORDS;
   if (SPAN == 1) return all_floats(*values);
+#if defined(INTRINSIC) && WIDTH == 32
+  if (SPAN == 2 && words == LANES)
+    return _mm256_permutevar_ps((__m256)_mm256_broadcast_sd((const double *)values),
+                                (native)(lane_numbers() / BLOCK_WORDS));
+#endif
   return permuted((floats)load_first(values, words / BLOCK_WORDS), lane_numbers() / BLOCK_WORDS);
 }
 
@@ -129,35 +137,51 @@ static void prepare_row(const float *x, int64_t depth, int rounds, Operand *oper
 
 INLINE floats add_vector(floats total, const uint8_t *levels, const float *scales,
                          const float *zeros, const Operand *x, int64_t v, int count, int rounds) {
-  __builtin_prefetch(levels + v * WIDTH + 2048);
   ints words = count == LANES ? ((const ints *)levels)[v] : load_first(levels + v * WIDTH, count);
   floats scale = by_lane(scales, v, count);
   floats zero = zeros ? by_lane(zeros, v, count) : all_floats(1 << (BITS - 1));
   if (rounds) {
     ints sums = {0};
-    UNROLLED for (int i = 0; i < PLANES; i++) sums = accumulate(sums, plane(words, i), x[v].planes[i]);
-    floats centred = multiply_add(zero, x[v].sums, to_floats(widened(sums)));
+    UNROLLED for (int i = 0; i < PLANES; i++)
+      sums = accumulate(sums, plane(words, i), x[v].planes[i]);
+    floats centred = to_floats(widened(sums)) + zero * x[v].sums;
     return multiply_add(centred, scale * x[v].scales, total);
   }
-  floats sums[2] = {{0}, {0}};
-  UNROLLED for (int i = 0; i < PER_WORD; i++) {
-    floats centred = to_floats(words >> (i * BITS) & LEVEL_MASK) - zero;
-    sums[i % 2] = multiply_add(centred, x[v].exact[i], sums[i % 2]);
-  }
-  return multiply_add(sums[0] + sums[1], scale, total);
+  floats sum = {0};
+  UNROLLED for (int i = 0; i < PER_WORD; i++)
+    sum = multiply_add(to_floats(words >> (i * BITS) & LEVEL_MASK) - zero, x[v].exact[i], sum);
+  return multiply_add(sum, scale, total);
 }
 
-INLINE float dot(const Weight *w, int64_t column, const float *zeros, const Operand *x, int rounds) {
-  int64_t words = w->blocks * BLOCK_WORDS, whole = words / LANES;
-  const uint8_t *levels = w->levels + column * words * 4;
-  const float *scales = w->scales + column * w->blocks;
-  __builtin_prefetch(scales + 256);
-  floats total = {0};
-  for (int64_t v = 0; v < whole; v++)
-    total = add_vector(total, levels, scales, zeros, x, v, LANES, rounds);
-  if (SPAN > 1 && words % LANES)
-    total = add_vector(total, levels, scales, zeros, x, whole, words % LANES, rounds);
-  return sum_of(total);
+// One row's products with `n` neighbouring columns, which share the loads of its operands.
+INLINE void dots(const Weight *w, int64_t column, int n, const float *zeros, const Operand *x,
+                 int rounds, float *y) {
+  int64_t blocks = w->blocks, bytes = blocks * BLOCK_WORDS * 4, whole = bytes / WIDTH;
+  const uint8_t *levels = w->levels + column * bytes;
+  const float *scales = w->scales + column * blocks;
+  floats totals[DOTS] = {{0}};
+#define ADD_VECTORS(v, count)                                                     \
+  UNROLLED for (int i = 0; i < n; i++) totals[i] =                                \
+      add_vector(totals[i], levels + i * bytes, scales + i * blocks,              \
+                 zeros ? zeros + i * blocks : NULL, x, v, count, rounds)
+  for (int64_t v = 0; v < whole; v++) {
+    // Weights are read once, and the hint keeps them from pushing all else out of the caches.
+    UNROLLED for (int line = 0; line < DOTS * WIDTH; line += 64)
+      __builtin_prefetch(levels + n * bytes + AHEAD + v * DOTS * WIDTH + line, 0, 0);
+    __builtin_prefetch(scales + n * blocks + AHEAD / 16 + v * DOTS * LANES / BLOCK_WORDS, 0, 0);
+    ADD_VECTORS(v, LANES);
+  }
+  if (SPAN > 1 && bytes % WIDTH) ADD_VECTORS(whole, bytes % WIDTH / 4);
+  if (n == 1) *y = sum_of(totals[0]);
+  else sums_of_four(totals, y);
+}
+
+INLINE void any_dots(const Weight *w, int64_t column, int n, const float *zeros, const Operand *x,
+                     int rounds, float *y) {
+  if (w->zero_point_kind == NO_ZERO_POINTS)
+    rounds ? dots(w, column, n, NULL, x, 1, y) : dots(w, column, n, NULL, x, 0, y);
+  else
+    rounds ? dots(w, column, n, zeros, x, 1, y) : dots(w, column, n, zeros, x, 0, y);
 }
 
 static int few_rows(const Weight *w, const float *x, float *y, int64_t rows, int64_t depth,
@@ -170,16 +194,18 @@ static int few_rows(const Weight *w, const float *x, float *y, int64_t rows, int
     prepare_row(x + row * depth, depth, rounds, operands + row * vectors);
 #pragma omp parallel num_threads(threads) if (threads > 1)
   {
-    float zeros[w->blocks];
+    float zeros[DOTS][w->blocks];
 #pragma omp for
-    for (int64_t column = 0; column < columns; column++) {
-      int has_zeros = w->zero_point_kind != NO_ZERO_POINTS;
-      for (int64_t b = 0; has_zeros && b < w->blocks; b++) zeros[b] = zero_point(w, column, b);
+    for (int64_t column = 0; column < columns; column += DOTS) {
+      int n = MIN(DOTS, columns - column);
+      for (int i = 0; w->zero_point_kind != NO_ZERO_POINTS && i < n; i++)
+        for (int64_t b = 0; b < w->blocks; b++) zeros[i][b] = zero_point(w, column + i, b);
       for (int64_t row = 0; row < rows; row++) {
         const Operand *own = operands + row * vectors;
-        y[row * columns + column] =
-            has_zeros ? (rounds ? dot(w, column, zeros, own, 1) : dot(w, column, zeros, own, 0))
-                      : (rounds ? dot(w, column, NULL, own, 1) : dot(w, column, NULL, own, 0));
+        float *target = y + row * columns + column;
+        if (n == DOTS) any_dots(w, column, DOTS, zeros[0], own, rounds, target);
+        else
+          for (int i = 0; i < n; i++) any_dots(w, column + i, 1, zeros[i], own, rounds, target + i);
       }
     }
   }

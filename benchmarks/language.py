@@ -1,0 +1,124 @@
+"""SmolLM2-135M through `from_pretrained`. docs/generating.md says how to make its two folders."""
+
+import ctypes
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import onnx_fx
+from onnx_fx.checking.reference import Reference
+from onnx_fx.checking.timing import race
+
+FOLDERS = Path.home() / ".cache" / "onnx_fx_models"
+SENTENCE = "The quick brown fox jumps over the lazy dog, and then it runs back into the woods."
+_HEADS, _HEAD_SIZE = 3, 64
+
+
+class Step(NamedTuple):
+    """A call with `length` new tokens after `past` cached ones."""
+
+    name: str
+    folder: Path
+    past: int
+    length: int
+
+
+def _folder(name: str) -> Path:
+    if not (FOLDERS / name).is_dir():
+        raise SystemExit(f"{FOLDERS / name} is missing; docs/generating.md says how to make it")
+    return FOLDERS / name
+
+
+def steps() -> Iterator[Step]:
+    for name in "smollm2_int4", "smollm2_f32":
+        yield Step(f"{name}, a token after 64", _folder(name), 64, 1)
+        yield Step(f"{name}, a prompt of 128", _folder(name), 0, 128)
+
+
+def _onnxruntime(step: Step, ids: torch.Tensor) -> Callable[[], np.ndarray]:
+    session = Reference(step.folder / "model.onnx").session
+    names = {port.name for port in session.get_inputs()}
+    outputs = [port.name.replace("present", "past_key_values") for port in session.get_outputs()]
+
+    def feeds(start: int, end: int, cache: dict) -> dict:
+        given = {"input_ids": ids[:, start:end].numpy(), "attention_mask": np.ones([1, end], int)}
+        given |= {"position_ids": np.arange(start, end)[None]} | cache
+        return {name: given[name] for name in names}
+
+    cache = dict.fromkeys(outputs, np.zeros([1, _HEADS, 0, _HEAD_SIZE], np.float32))
+    if step.past:
+        cache = dict(zip(outputs, session.run(None, feeds(0, step.past, cache))))
+    given = feeds(step.past, step.past + step.length, cache)
+    return lambda: session.run(None, given)[0]
+
+
+def _ours(step: Step, ids: torch.Tensor, compiled: bool) -> Callable[[], torch.Tensor]:
+    model = onnx_fx.from_pretrained(step.folder)
+    cache = model(ids[:, : step.past]).cache if step.past else None
+    if compiled:
+        model.compile()
+
+    def run() -> torch.Tensor:
+        logits = model(ids[:, step.past :], cache=cache).logits
+        if cache is not None:
+            cache.crop(-step.length)
+        return logits
+
+    return run
+
+
+def _tokens(folder: Path, text: str) -> torch.Tensor:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+
+
+@torch.no_grad()
+def against_onnxruntime(step: Step) -> dict[str, float]:
+    """All contestants compute the logits of every new token, and extend the cache."""
+    torch.compiler.reset()
+    ids = _tokens(step.folder, SENTENCE * 10)[:, : step.past + step.length]
+    theirs = _onnxruntime(step, ids)
+    ours = {name: _ours(step, ids, name == "compiled") for name in ("eager", "compiled")}
+    expected = torch.from_numpy(theirs())
+    for run in ours.values():
+        # With 4 bits onnxruntime rounds activations, and a value near a tie may go either way.
+        error = (run() - expected).norm() / expected.norm()
+        assert error < (0.1 if "int4" in step.name else 1e-4), error
+    times = race({"onnxruntime": theirs, **ours})
+    ratios = {f"{name} ×": times["onnxruntime"] / times[name] for name in ours}
+    return {"onnxruntime ms": times["onnxruntime"] * 1e3} | ratios
+
+
+def tuning() -> Iterator[Step]:
+    yield Step("smollm2_int4, LoRA of rank 8", _folder("smollm2_int4"), 0, 0)
+
+
+def _resident(field: str) -> float:
+    status = Path(f"/proc/{os.getpid()}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
+
+
+def memory_of_a_step(step: Step) -> dict[str, float]:
+    """How far forward and backward on one sentence raise the resident memory. It needs glibc."""
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", r=8)
+    base, ids = onnx_fx.from_pretrained(step.folder), _tokens(step.folder, SENTENCE)
+    weights = sum(tensor.nbytes for tensor in base.state_dict().values()) / 2**20
+    model, row = peft.get_peft_model(base, config).train(), {"weights MiB": weights}
+    for title in "step MiB", "checkpointed MiB":
+        model(ids[:, :8], labels=ids[:, :8]).loss.backward()  # builds kernels, and loads libraries
+        model.zero_grad()
+        ctypes.CDLL(None).malloc_trim(0)
+        Path(f"/proc/{os.getpid()}/clear_refs").write_text("5")  # resets the peak
+        before = _resident("VmRSS")
+        model(ids, labels=ids).loss.backward()
+        row[title] = _resident("VmHWM") - before
+        model.gradient_checkpointing_enable()
+    return row

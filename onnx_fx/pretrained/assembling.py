@@ -1,0 +1,69 @@
+"""Load a folder's graphs, and choose the class for them."""
+
+import warnings
+from typing import Any
+
+import onnx_ir as ir
+from transformers import PreTrainedConfig
+from transformers.models.auto import modeling_auto
+
+from onnx_fx.errors import InputError
+from onnx_fx.loading import build
+from onnx_fx.pretrained import settings
+from onnx_fx.pretrained.base import OnnxPreTrainedModel
+from onnx_fx.pretrained.causal import OnnxForCausalLM
+from onnx_fx.pretrained.decoder import Decoder, Graph
+from onnx_fx.pretrained.edits import Roles, for_decoding
+from onnx_fx.pretrained.encoder import Encoder
+from onnx_fx.pretrained.folder import Folder
+from onnx_fx.pretrained.seq2seq import OnnxForSeq2SeqLM, OnnxForWhisper
+from onnx_fx.pretrained.sharing import tie_tables
+from onnx_fx.runtime.module import OnnxModule
+
+# Pipelines warn of classes that these tables lack, and Trainer's label smoothing would not shift.
+modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["onnx_fx"] = OnnxForCausalLM.__name__
+modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES["onnx_fx"] = OnnxForSeq2SeqLM.__name__
+modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES["onnx_fx"] = OnnxForWhisper.__name__
+
+
+def _load(folder: Folder, file: str, edit: Any = None) -> OnnxModule:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "blocks=True has no effect")
+        return build(folder.fetch(file), None, (), blocks=True, edit=edit)
+
+
+def _graph(folder: Folder, file: str, with_past: bool, config: PreTrainedConfig) -> Graph:
+    found: list[Roles] = []
+    text = config.get_text_config(decoder=True)
+    head_size = folder.genai.get("model", {}).get("decoder", {}).get("head_size")
+    head_size = head_size or getattr(text, "head_dim", None)
+
+    def edit(graph: ir.Graph) -> None:
+        found.append(for_decoding(graph, file, with_past, head_size))
+
+    return Graph(_load(folder, file, edit), found[0])
+
+
+def assemble(folder: Folder) -> OnnxPreTrainedModel:
+    config = settings.model_config(folder)
+    first = _graph(folder, folder.decoder, False, config)
+    encoder = (
+        None if folder.encoder is None else Encoder(_load(folder, folder.encoder), folder.encoder)
+    )
+    if encoder is None and "encoder_hidden_states" in first.module.input_names:
+        raise InputError(f"{folder.decoder} needs encoder_model.onnx beside it")
+    if 2 * len(first.roles.cross_past) > len(encoder.cross_names if encoder else ()):
+        raise InputError(
+            f"{folder.decoder} needs decoder_model.onnx beside it, for its first token"
+        )
+    later = first if first.roles.sizes else None
+    if first.roles.is_merged or folder.decoder_with_past:
+        later = _graph(folder, folder.decoder_with_past or folder.decoder, True, config)
+    decoder, roots = Decoder(first, later), [first.module]
+    ties_output = bool(getattr(config, "tie_word_embeddings", False))
+    if encoder is None:
+        tie_tables(roots, ties_output)
+        return OnnxForCausalLM(config, folder, decoder).eval()
+    tie_tables([*roots, encoder], ties_output)
+    kind = OnnxForWhisper if config.model_type == "whisper" else OnnxForSeq2SeqLM
+    return kind(config, folder, decoder, encoder).eval()
