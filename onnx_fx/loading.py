@@ -13,7 +13,7 @@ from onnx_fx.conversion.graph import to_module
 from onnx_fx.layers import build_tree
 from onnx_fx.read import read
 from onnx_fx.read.source import Source, describe
-from onnx_fx.rewrite import rewrite
+from onnx_fx.rewrite import fuse_compounds, rewrite
 from onnx_fx.runtime.module import OnnxModule
 
 
@@ -64,6 +64,7 @@ def build(
     recorded = record(model.graph) if blocks else None
     rewrite(model)
     tree = build_tree(model, original, trainable)
+    fuse_compounds(model.graph)
     unsavable = onnx2torch_fallback.install(model.graph, tree.root)
     module = to_module(model.graph, tree.root)
     if recorded is not None:

@@ -4,10 +4,13 @@ import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.rewrite import (
+    activations,
+    attention,
     carried,
     counted,
     fake_quantisation,
     rescaling,
+    rotary,
     scan8,
     sequences,
     splits,
@@ -30,3 +33,11 @@ def rewrite(model: ir.Model) -> None:
     for run_pass in _PASSES:
         run_pass(model.graph)
         graphs.drop_dead_nodes(model.graph)
+
+
+def fuse_compounds(graph: ir.Graph) -> None:
+    """Runs after the layers are found, so that it changes no name and takes in no weight."""
+    activations.fuse_activations(graph)
+    rotary.fuse_rotary_embeddings(graph)
+    attention.fuse_attention(graph)
+    graphs.drop_dead_nodes(graph)

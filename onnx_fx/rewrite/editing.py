@@ -81,6 +81,18 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new)
 
 
+def replace_node(
+    node: ir.Node, internal: str, inputs: Sequence[ir.Value | None], **attributes: Any
+) -> None:
+    """Have an internal operator compute the node's one output."""
+    (old,) = node.outputs
+    new = Writer.before(node).value(
+        f"{graphs.INTERNAL}::{internal}", inputs, old.type, **attributes
+    )
+    new.name, new.shape = old.name, old.shape
+    replace(old, new)
+
+
 def source(value: ir.Value) -> ir.Value:
     """The value behind any Identity nodes."""
     while is_standard(node := value.producer(), "Identity") and node and node.inputs[0]:
