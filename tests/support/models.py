@@ -19,6 +19,13 @@ def parse(text, opset=18):
     return onnx.parser.parse_model(f"<ir_version: {IR_VERSION}, opset_import: [{imports}]> {text}")
 
 
+def with_weights(text, **weights):
+    """A model from ONNX's text syntax, with these arrays as its initializers."""
+    model = parse(text)
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
+
+
 def node_model(op_type, inputs, opset, /, *, outputs=1, domain="", constant=(), **attributes):
     """A model of one node, and its feeds.
 

@@ -1,75 +1,153 @@
-"""Stand-ins for calls in a graph. Each takes its faster form only where nobody could notice."""
+"""Stand-ins for single calls. Each takes its faster form only in compiled inference."""
 
+import json
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from onnx_fx._torch.dynamo import may_freeze_weights, traces_for_inductor
 from onnx_fx._torch.lookup import constant_result
-from onnx_fx._torch.modes import may_be_transformed
 from onnx_fx._torch.modules import has_hooks
-from onnx_fx.compiler import products
-from onnx_fx.compiler.feed_forward import convolutions, dense
+from onnx_fx.compiler.feed_forward.conditions import is_compiled_inference
 from onnx_fx.frames import not_a_frame
+from onnx_fx.ops import compounds, pooling
+from onnx_fx.ops.guards import guard_or_false, statically_known_true
+from onnx_fx.products.attention import attention
+from onnx_fx.products.convolution import convolution, max_pool
 
-LAYERS = (nn.Linear, nn.Conv2d, nn.ConvTranspose2d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d)
 
 
 @constant_result
-def _is_for_inductor() -> bool:
-    """With `freezing`, inductor packs the weights of torch's own operators, which is faster."""
-    return traces_for_inductor() and not may_freeze_weights() and not may_be_transformed()
+def _as_text(*options: Any) -> str:
+    return json.dumps(options)
 
 
 @not_a_frame
-def _may_change(*tensors: Any) -> bool:
-    return (
-        torch.compiler.is_dynamo_compiling()
-        and _is_for_inductor()
-        and products.is_inference(*tensors)
-    )
+def _may_bypass(layer: Any, kinds: tuple[type, ...], x: Tensor) -> bool:
+    if not is_compiled_inference(x) or type(layer) not in kinds or has_hooks(layer):
+        return False
+    return is_compiled_inference(layer.weight, x if layer.bias is None else layer.bias)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """Make inductor compute `x` once, in row-major order, and not at each place that reads it."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
 
 
 @not_a_frame
-def _may_bypass(layer: Any, x: Tensor) -> bool:
-    is_plain = type(layer) in LAYERS and torch.compiler.is_dynamo_compiling()
-    return is_plain and not has_hooks(layer) and _may_change(x, layer.weight, layer.bias)
-
-
-@not_a_frame
-def call_layer(layer: Any, x: Tensor) -> Any:
-    if not _may_bypass(layer, x):
-        return layer(x)
-    if type(layer) is nn.Linear:
-        y = dense.linear(x, layer.weight, layer.bias)
-    elif type(layer) is nn.Conv2d:
-        y = convolutions.conv(layer, x)
-    else:
-        y = convolutions.conv_transpose(layer, x)
-    return layer(x) if y is None else y
-
-
-@not_a_frame
-def call_on_one_hot(layer: Any, x: Tensor, positions: Tensor) -> Any:
-    """`x` is `positions == arange(n)` along the last axis. Unused, it is never computed."""
-    if (
-        _may_bypass(layer, x)
-        and type(layer) is nn.Linear
-        and products.fits(x, layer.weight, layer.bias)
+def linear_of_one_hot(layer: Any, x: Tensor, positions: Tensor) -> Any:
+    """Look the product up. `x` is `positions == arange(n)`; unused, it is never computed."""
+    if not (
+        _may_bypass(layer, (nn.Linear,), x)
+        and statically_known_true(x.size(-1) == layer.weight.size(1))
         and positions.dim() == x.dim()
         and positions.size(-1) == 1
     ):
-        return dense.linear_of_one_hot(positions.squeeze(-1).long(), layer.weight, layer.bias)
-    return call_layer(layer, x)
+        return layer(x)
+    count, positions = layer.weight.size(1), positions.squeeze(-1).long()
+    table = nn.functional.pad(layer.weight.t(), [0, 0, 0, 1])
+    # In the product, the zeros meet all other weights, and make NaN of those that are not finite.
+    wild = (~table.isfinite()).to(table.dtype)
+    table = torch.where(wild.sum(0) > wild, torch.nan, table)
+    rows = torch.where((positions >= 0) & (positions < count), positions, count)
+    return nn.functional.embedding(
+        rows, _stored(table if layer.bias is None else table + layer.bias)
+    )
+
+
+def _has_phases(layer: Any) -> bool:
+    """Whether each phase of the stride has as many taps, and the result is a part of the whole."""
+    for size, stride, dilation, pad, extra in zip(
+        layer.weight.shape[2:], layer.stride, layer.dilation, layer.padding, layer.output_padding
+    ):
+        if size % stride or dilation != 1 or extra > pad:
+            return False
+    return layer.groups == 1
 
 
 @not_a_frame
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    y = dense.linear(a, b.t(), None) if _may_change(a, b) and b.dim() == 2 else None
-    return torch.matmul(a, b) if y is None else y
+def conv_transpose(layer: Any, x: Tensor) -> Any:
+    """Compute each phase of the stride as a channel of an ordinary convolution."""
+    if not (
+        _may_bypass(layer, TRANSPOSED, x) and x.dim() == layer.weight.dim() and _has_phases(layer)
+    ):
+        return layer(x)
+    is_line = x.dim() == 3
+    x, weight = (x.unsqueeze(2), layer.weight.unsqueeze(2)) if is_line else (x, layer.weight)
+    down, across = [guard_scalar(n) for n in (1, *layer.stride)[-2:]]
+    taps = weight.unflatten(3, [-1, across]).unflatten(2, [-1, down]).flip(2, 4)
+    filters = taps.permute(1, 3, 5, 0, 2, 4).flatten(0, 2).contiguous()
+    pads = tuple([guard_scalar(n) - 1 for n in filters.shape[2:]])  # noqa: C409 (dynamo traces this)
+    y = convolution(_as_text(((1, 1), (1, 1), pads + pads, 1), ()), [x, filters])
+    y = y.unflatten(1, [-1, down, across]).permute(0, 1, 4, 2, 5, 3)
+    if layer.bias is not None:
+        y = y + layer.bias.reshape(-1, 1, 1, 1, 1)
+    y = y.flatten(4).flatten(2, 3)
+    y = y.squeeze(2) if is_line else y
+    for axis, (pad, extra) in enumerate(zip(layer.padding, layer.output_padding), 2):
+        y = y.narrow(axis, pad, y.size(axis) - 2 * pad + extra)
+    return y
+
+
+@not_a_frame
+def max_pooling(options: str, x: Tensor, kernel_shape: list[int], **settings: Any) -> Tensor:
+    if is_compiled_inference(x) and x.dim() == len(kernel_shape) + 2:
+        return max_pool(options, [x])
+    return pooling.max_pool(x, kernel_shape, **settings)
+
+
+def _before_sharing(x: Tensor, source: Tensor | None, repeated: Tensor | None) -> Tensor | None:
+    """Return `source`, if `repeated` repeats each of its heads and `x` joins the two axes."""
+    if source is None or repeated is None or (x.dim(), source.dim(), repeated.dim()) != (4, 4, 5):
+        return None
+    batch, heads, repeats, rows, columns = repeated.shape
+    wanted = batch, heads, rows, columns, batch, heads * repeats, rows, columns
+    found = *source.shape, *x.shape
+    return source if all([guard_or_false(a == b) for a, b in zip(found, wanted)]) else None  # noqa: C419
+
+
+@not_a_frame
+def attend(
+    shared: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *masks: Any, **options: Any
+) -> Tensor:
+    """`shared` may hold the keys before and after their heads were repeated, and the values too."""
+    if is_compiled_inference(q, k, v):
+        bias, condition, fill = (*masks, None, None, None)[:3]
+        condition, fill = options.get("condition", condition), options.get("fill", fill)
+        mask = compounds.as_one_mask(bias, condition, fill, options.get("fills_where", False))
+        if (mask is None or is_compiled_inference(mask)) and compounds.suits_a_kernel(
+            q, k, v, mask
+        ):
+            keys, values = _before_sharing(k, *shared[:2]), _before_sharing(v, *shared[2:])
+            if keys is None or values is None or keys.size(1) != values.size(1):
+                keys, values = k, v
+            root = math.sqrt(guard_scalar(q.size(-1))) if options.get("by_width") else 1
+            text = _as_text(options.get("scale", 1.0) / root, options.get("nan_to_zero", False))
+            given = [q, keys, values] if mask is None else [q, keys, values, mask]
+            y = attention(text, [compounds.as_heads(x) for x in given]).transpose(1, 2)
+            return y if q.dim() == 4 else y.reshape(*q.shape[:-1], v.size(-1))
+    return compounds.attend(q, k, v, *masks, **options)
 
 
 @not_a_frame
 def tanh(x: Tensor) -> Tensor:
-    return dense.tanh(x) if _may_change(x) else torch.tanh(x)
+    """Within a few units in the last place, at a fraction of the cost of the library's."""
+    if not is_compiled_inference(x):
+        return torch.tanh(x)
+    square = x * x
+    # Near zero the subtraction below would cancel, and the Taylor series needs few terms.
+    series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    far = 1 - 2 / (torch.exp(2 * x) + 1)
+    return torch.where(square < 0.09, x * (1 + square * series), far)
+
+
+@not_a_frame
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """A sigmoid is the same function as the tanh here, and cheaper."""
+    if approximate == "tanh" and is_compiled_inference(x):
+        return x / (1 + torch.exp(x * (x * x * -0.0713548163 - 1.5957691216)))
+    return compounds.gelu(x, approximate)

@@ -6,14 +6,13 @@ breaks takes quadratic time. Without breaks it inlines the partitions, and they 
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import fx
 
-from onnx_fx._torch.modules import function_of
 from onnx_fx.compiler.feed_forward import calls
+from onnx_fx.compiler.feed_forward.functions import Copier, Function, inputs_of, outputs_of
 from onnx_fx.frames import eager_frame
 from onnx_fx.ops import convolution, creation, indexing, linear_algebra, sizes, sorting, suppression
 
@@ -26,13 +25,13 @@ _BREAKS = {
     suppression.non_max_suppression,
 }
 _HEAVY = {
-    *(calls.call_layer, calls.call_on_one_hot, calls.matmul, torch.matmul),
+    *("__call__", calls.attend, calls.conv_transpose, calls.linear_of_one_hot, torch.matmul),
     *(linear_algebra.gemm, linear_algebra.einsum, convolution.conv, convolution.conv_transpose),
 }
 
 
 def _is_heavy(node: fx.Node) -> bool:
-    return node.op == "call_module" or node.target in _HEAVY
+    return node.target in _HEAVY or "chain" in node.meta
 
 
 def _stretches(nodes: list[fx.Node]) -> Iterator[tuple[list[fx.Node], bool]]:
@@ -50,51 +49,17 @@ def _stretches(nodes: list[fx.Node]) -> Iterator[tuple[list[fx.Node], bool]]:
         yield from ((run[i : i + size], is_untraced) for i in range(0, len(run), size))
 
 
-def _function(graph: fx.Graph) -> Callable[..., Any]:
-    function = function_of(graph)
-    function.__module__ = __name__  # fx names a function that it calls after its module
-    return function
-
-
-class _Copier:
-    """Writes a function of the module. It reads attributes itself, just before it needs them."""
-
-    def __init__(self, inputs: list[fx.Node]) -> None:
-        self.graph = fx.Graph()
-        self.module = self.graph.placeholder("self")
-        self.copies = {node: self.graph.placeholder(f"value_{i}") for i, node in enumerate(inputs)}
-
-    def copy(self, node: fx.Node) -> fx.Node:
-        if node not in self.copies:
-            self.copies[node] = self.graph.node_copy(node, self.copy)
-        return self.copies[node]
-
-
-def _partition(nodes: list[fx.Node]) -> tuple[Callable[..., Any], list[fx.Node], list[fx.Node]]:
-    """The function, with the nodes that it takes and returns."""
-    inside = set(nodes)
-    read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
-    inputs = [node for node in read if node not in inside and node.op != "get_attr"]
-    outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    copier = _Copier(inputs)
-    for node in nodes:
-        copier.copy(node)
-    copier.graph.output(tuple(map(copier.copy, outputs)))
-    return _function(copier.graph), inputs, outputs
-
-
-def partitioned(graph: fx.Graph) -> Callable[..., Any]:
-    """A function of the module and of all its inputs."""
+def partitioned(graph: fx.Graph) -> Function:
+    """Return a function of the module and of all its inputs."""
     nodes = [node for node in graph.nodes if node.op.startswith("call_")]
-    caller = _Copier(graph.find_nodes(op="placeholder"))
+    caller = Copier(graph.find_nodes(op="placeholder"))
     for run, is_untraced in _stretches(nodes):
-        function, inputs, outputs = _partition(run)
+        inputs, outputs = [x for x in inputs_of(run) if x.op != "get_attr"], outputs_of(run)
+        function = Copier(inputs).finish(run, tuple(outputs))
         args = caller.module, *map(caller.copy, inputs)
         results = caller.graph.call_function(
             eager_frame(function) if is_untraced else function, args
         )
         for position, node in enumerate(outputs):
             caller.copies[node] = caller.graph.call_function(operator.getitem, (results, position))
-    returned = next((node.args[0] for node in graph.find_nodes(op="output")), None)
-    caller.graph.output(fx.map_arg(returned, caller.copy))
-    return _function(caller.graph)
+    return caller.finish([], next((node.args[0] for node in graph.find_nodes(op="output")), None))

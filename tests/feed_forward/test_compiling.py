@@ -7,29 +7,20 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from onnx import numpy_helper
 from torch import nn
-from torch._dynamo.testing import CompileCounter, EagerAndRecordGraphs
+from torch._dynamo.testing import CompileCounter
 
 import onnx_fx
-from onnx_fx.compiler import products
-from onnx_fx.compiler.feed_forward import calls, partitioning
+from onnx_fx.compiler.feed_forward import partitioning
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import floats, integers
-from tests.support.models import parse, run_module, run_onnxruntime
+from tests.support.models import run_module, run_onnxruntime, with_weights
 
-
-def _model(text, **weights):
-    model = parse(text)
-    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
-    return model
-
-
-DENSE = _model(
+DENSE = with_weights(
     "g (float[n, 256] x) => (float[n, 256] y) { p = MatMul(x, w)  y = Tanh(p) }",
     w=floats(256, 256) / 16,
 )
-MIXED = _model(
+MIXED = with_weights(
     """g (int64[n, h, w, 1] ids) => (float[n, 1, a, b] y) {
         hot = Equal(ids, classes)
         rows = Cast<to=1>(hot)
@@ -48,22 +39,6 @@ MIXED = _model(
 )
 
 
-@pytest.fixture(autouse=True)
-def _fresh_dynamo():
-    torch.compiler.reset()
-
-
-@pytest.fixture
-def recorder(monkeypatch):
-    """A quick backend that gets the graphs that inductor would, on a CPU that has all forms."""
-    if not torch.backends.mkldnn.is_available():
-        pytest.skip("no oneDNN")
-    monkeypatch.setattr(calls, "traces_for_inductor", lambda: True)
-    monkeypatch.setattr(products, "_MKL_IS_SLOW", True)
-    monkeypatch.setattr(products, "HAS_AVX512", True)
-    return EagerAndRecordGraphs()
-
-
 def _has_our_product(recorder):
     return "onnx_fx.linear" in recorder.graphs[-1].code
 
@@ -79,7 +54,7 @@ def test_all_forms_in_one_graph(recorder, dynamic):
         feeds = [integers(11, *shape, 1, low=-2)]
         assert_same(run_module(compiled, feeds), run_onnxruntime(MIXED, feeds))
         code = recorder.graphs[-1].code
-        assert _has_our_product(recorder) and "embedding" in code and "chunk" in code
+        assert code.count("onnx_fx.convolution") == 3 and "embedding" in code
         assert "conv_transpose" not in code and "tanh" not in code
 
 
@@ -150,7 +125,7 @@ def test_copies_wrappers_and_edited_graphs(recorder):
     second.recompile()
     wrapper = nn.Sequential(first, second, third)
     assert_same([torch.compile(wrapper, backend=recorder, fullgraph=True)(x)], [wrapper(x)])
-    assert recorder.graphs[-1].code.count("onnx_fx.linear(") == 3
+    assert recorder.graphs[-1].code.count("onnx_fx.linear.default(") == 3
 
 
 def _with_selections(count, between):
@@ -166,7 +141,7 @@ def _with_selections(count, between):
         for i in range(count)
     )
     text = f"g (float[n, 4] x0) => (float[n, 4] y) {{ {steps} y = Add(x{count}, x0) }}"
-    return _model(text, zero=np.float32(0), w=floats(4, 4))
+    return with_weights(text, zero=np.float32(0), w=floats(4, 4))
 
 
 @pytest.mark.parametrize(
@@ -200,7 +175,7 @@ def test_all_forms_under_inductor():
 @pytest.mark.slow
 def test_attention_with_as_many_heads_as_positions():
     """Inductor's pattern would take the keys' permutation for a plain transpose."""
-    model = _model(
+    model = with_weights(
         """g (float[b,h,n,d] q, float[b,n,h,d] k, float[b,h,n,d] v, float[n,n] m)
         => (float[b,h,n,d] y) {
             keys = Transpose<perm=[0, 2, 3, 1]>(k)

@@ -1,0 +1,98 @@
+"""Find the elementwise nodes after a product or a convolution, which its kernel can take on."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
+from onnx_fx.ops import activations, compounds, convolution
+from onnx_fx.products.epilogue import Step
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+
+_GATES = (torch.sigmoid, activations.hard_sigmoid)
+_ON_TENSORS: dict[Any, str] = {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.truediv: "div",
+    convolution.add_channel_bias: "add_by_channel",
+}
+# For each function, its steps, given its further arguments.
+_ON_NUMBERS: dict[Any, Any] = {
+    operator.add: lambda a: [Step("shift", a)],
+    operator.sub: lambda a: [Step("shift", -a)],
+    operator.mul: lambda a: [Step("scale", a)],
+    operator.truediv: lambda a: [Step("scale", 1 / a)] if 1e-30 < abs(a) < 1e30 else [],
+    torch.neg: lambda: [Step("scale", -1)],
+    torch.relu: lambda: [Step("clamp", 0, math.inf)],
+    torch.sigmoid: lambda: [Step("sigmoid")],
+    torch.clamp: lambda min=None, max=None: [
+        Step("clamp", -math.inf if min is None else min, math.inf if max is None else max)
+    ],
+    activations.clip_by_attributes: lambda min=-math.inf, max=math.inf: (
+        [Step("clamp", min, max)] if math.isfinite(min - max) else []
+    ),
+    activations.leaky_relu: lambda alpha=0.01: [Step("leaky_relu", alpha)],
+    activations.hard_sigmoid: lambda alpha=0.2, beta=0.5: [
+        *(Step("scale", alpha), Step("shift", beta), Step("clamp", 0, 1))
+    ],
+    activations.hard_swish: lambda: [Step("hard_swish")],
+    activations.swish: lambda alpha=1.0: [Step("swish", alpha)],
+    **dict.fromkeys(
+        (activations.gelu, compounds.gelu),
+        lambda approximate="none": [Step("gelu" if approximate == "none" else "gelu_by_tanh")],
+    ),
+}
+
+
+class Epilogue(NamedTuple):
+    nodes: list[fx.Node]
+    steps: list[Step]
+    # A tensor or a layer for each step that has operands.
+    operands: list[fx.Node]
+
+
+def _is_literal(value: Any) -> bool:
+    if isinstance(value, int | float):
+        return abs(value) < 1e38
+    return value is None or isinstance(value, str)
+
+
+def _steps(root: nn.Module, node: fx.Node, x: fx.Node) -> tuple[list[Step], list[Any]]:
+    """Return the steps that do what the node does to `x`, if any, and their operands."""
+    args = list(node.args)
+    if is_layer_call(node) and args[1:] == [x] and not node.kwargs:
+        layer = attribute(root, args[0])
+        return (
+            ([Step("batch_norm", layer.eps)], args[:1]) if type(layer) in BATCH_NORMS else ([], [])
+        )
+    if node.target in (operator.add, operator.mul) and args[1] is x:
+        args.reverse()
+    first, *others = args or [None]
+    if node.op != "call_function" or first is not x or x in others:
+        return [], []
+    if node.target in _ON_TENSORS and others and isinstance(others[0], fx.Node):
+        return [Step(_ON_TENSORS[node.target])], others
+    if node.target in _ON_NUMBERS and all(map(_is_literal, [*others, *node.kwargs.values()])):
+        return _ON_NUMBERS[node.target](*others, **node.kwargs), []
+    return [], []
+
+
+def epilogue_of(root: nn.Module, head: fx.Node, may_join: set[fx.Node]) -> Epilogue:
+    """Follow the head's result for as long as each node is its only reader."""
+    found, last = Epilogue([], [], []), head
+    while len(last.users) == 1 and (node := next(iter(last.users))) in may_join:
+        steps, operands = _steps(root, node, last)
+        # What a gate multiplies is often larger than it, as in squeeze-and-excitation.
+        is_gating = last.target in _GATES and bool(operands)
+        if not steps or is_gating:
+            break
+        found, last = (
+            Epilogue([*found.nodes, node], found.steps + steps, found.operands + operands),
+            node,
+        )
+    return found

@@ -1,0 +1,217 @@
+"""A convolution over one or two axes and its epilogue, on the tensors `[x, weight, *operands]`."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from onnx_fx.products import dense, epilogue, library, winograd
+from onnx_fx.products.epilogue import Run, Step
+from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
+
+# In floats: a patch takes half of a second-level cache of 512 KB, and its sums 12 KB of the first.
+_PATCH_SIZE, _STRIP_SIZE = 2**16, 3072
+# With fewer pixels than this, a patch would spend its time on reading the filters.
+_MIN_PIXELS = 64
+
+
+class Geometry(NamedTuple):
+    """As ONNX has it: `pads` lists all starts and then all ends."""
+
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    pads: Sequence[int]
+    groups: int
+
+
+class _Axis(NamedTuple):
+    size: int = 1
+    input_stride: int = 0
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def result(self) -> int:
+        reach = (self.kernel - 1) * self.dilation + 1
+        return (self.size + self.before + self.after - reach) // self.stride + 1
+
+    @property
+    def halo(self) -> int:
+        """How many more positions than results a plane of one phase needs."""
+        return (self.kernel - 1) * self.dilation // self.stride
+
+    def taps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the phases of the stride that are read, and each tap's phase and shift."""
+        shifts, remainders = np.divmod(np.arange(self.kernel) * self.dilation, self.stride)
+        return *np.unique(remainders, return_inverse=True), shifts
+
+
+def _axes(geometry: Geometry, x: Tensor, weight: Tensor) -> list[_Axis]:
+    rank, (strides, dilations, pads, _) = x.dim() - 2, geometry
+    lists = x.shape[2:], x.stride()[2:], weight.shape[2:], strides, dilations, pads, pads[rank:]
+    return [_Axis(*numbers) for numbers in zip(*lists)]
+
+
+def _as_two(axes: list[_Axis]) -> tuple[_Axis, _Axis]:
+    """Return the same convolution over two axes, with rows that are as long as can be."""
+    down, across = [_Axis(), *axes][-2:]
+    is_plain = [axis[2:4] == (1, 1) and axis[5:] == (0, 0) for axis in (down, across)]
+    if is_plain[0] and down.size == 1:
+        return _Axis(), across
+    if is_plain[1] and across.size == 1:
+        return _Axis(), down
+    if all(is_plain) and down.input_stride == across.size * across.input_stride:
+        return _Axis(), across._replace(size=down.size * across.size)
+    return down, across
+
+
+def _patch(down: _Axis, across: _Axis, planes: int, most: int) -> tuple[int, int, int]:
+    """Return the height and width of a task's results, and the pitch of its staged rows."""
+    pitch = across.result + across.halo
+    if across.stride == 1:  # the padding after a row is that before the next
+        pitch = max(across.result, across.size + max(across.before, across.after))
+    room = _PATCH_SIZE // planes
+    height = min(max(room // pitch - down.halo, parts(_MIN_PIXELS, pitch)), most // pitch)
+    if height > 1 or (height == 1 and room >= pitch * (1 + down.halo) // 2):
+        return evened(down.result, height), across.result, pitch
+    width = min(max(room // (1 + down.halo) - across.halo, _MIN_PIXELS), most)
+    width = min(evened(across.result, width, 8 * library.lanes() // 4), across.result)
+    return 1, width, width + across.halo
+
+
+def _blocked(
+    axes: list[_Axis], groups: int, x: Tensor, weight: Tensor
+) -> tuple[dict[str, int], np.ndarray]:
+    """Return the plan, and the offset of each tap followed by the two phases of each plane.
+
+    Its channels and filters are those of one group.
+    """
+    (down, across), threads = _as_two(axes), torch.get_num_threads()
+    (ys, y_phase, y_shift), (xs, x_phase, x_shift) = down.taps(), across.taps()
+    channels, filters, phases = weight.size(1), weight.size(0) // groups, len(ys) * len(xs)
+    images = x.size(0) * groups
+    share = parts(down.result * across.result, parts(threads, images))
+    most = min(_STRIP_SIZE // min(filters, ROWS), max(share, _MIN_PIXELS) if threads > 1 else 2**30)
+    height, width, pitch = _patch(down, across, channels * phases, most)
+    patches = parts(down.result, height) * parts(across.result, width)
+    block_groups = evened(groups, groups // parts(threads, x.size(0) * patches))
+    tasks = x.size(0) * parts(groups, block_groups) * patches
+    block_filters = evened(filters, filters // parts(threads, tasks), ROWS)
+    plane = pitch_of((height + down.halo - 1) * pitch + max(pitch, width + across.halo))
+    sums_pitch = pitch_of(height * pitch + SLACK)
+    staged_at = (ROWS + 1) * sums_pitch
+    planes = np.arange(channels)[:, None, None] * phases + y_phase[:, None] * len(xs) + x_phase
+    offsets = planes * plane + y_shift[:, None] * pitch + x_shift
+    blocks = {
+        **named("batch_stride channel_stride", *x.stride()[:2]),
+        **named("height row_stride stride_y pad_y", *down[:2], down.stride, down.before),
+        **named("width column_stride stride_x pad_x", *across[:2], across.stride, across.before),
+        **named("result_height result_width", down.result, across.result),
+        **named("groups channels filters depth", groups, channels, filters, offsets.size),
+        **named("block_groups block_filters", block_groups, block_filters),
+        **named("block_height block_width staged_rows", height, width, height + down.halo),
+        **named("phases pitch plane sums_pitch", phases, pitch, plane, sums_pitch),
+        "staged_at": staged_at,
+        "scratch": staged_at + channels * phases * plane + 2 * SLACK,
+        "tasks": tasks * parts(filters, block_filters),
+    }
+    return blocks, np.append(4 * offsets, [(y, x) for y in ys for x in xs])
+
+
+def _by_torch(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -> Tensor:
+    x, weight, *operands = tensors
+    rank, (strides, dilations, pads, groups) = weight.dim() - 2, geometry
+    x = functional.pad(x, [n for axis in reversed(range(rank)) for n in pads[axis::rank]])
+    convolve = torch.conv1d if rank == 1 else torch.conv2d
+    return epilogue.apply(convolve(x, weight, None, strides, 0, dilations, groups), steps, operands)
+
+
+def _is_valid(geometry: Geometry, axes: list[_Axis], x: Tensor, weight: Tensor) -> bool:
+    return (
+        x.dim() == weight.dim() == len(axes) + 2
+        and x.dtype == weight.dtype
+        and x.size(1) == weight.size(1) * geometry.groups
+        and min(x.numel(), weight.numel(), *geometry.strides, *geometry.dilations) > 0
+        and weight.size(0) % geometry.groups == 0
+        and min(geometry.pads) >= 0
+        and min(axis.result for axis in axes) > 0
+    )
+
+
+def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -> Run:
+    """Integer tensors hold the 16-bit levels of two channels in each element."""
+    x, weight, *operands = tensors
+    axes = _axes(geometry, x, weight)
+    if not _is_valid(geometry, axes, x, weight):
+        return partial(_by_torch, geometry, steps)
+    if not weight.is_contiguous():
+        return library.after_copying([1], partial(plan, geometry, steps), tensors)
+    shape = (x.size(0), weight.size(0), *(axis.result for axis in axes))
+    packed, rest, taken = epilogue.split(steps, operands, shape, (1, 2))
+    down, across = _as_two(axes)
+    if down == _Axis() and across == _Axis(*across[:2]) and geometry.groups == 1:
+        pixels = x.as_strided(
+            (x.size(0), across.size, x.size(1)), (x.stride(0), across.input_stride, x.stride(1))
+        )
+        run = dense.pointwise(pixels, weight, shape, packed)
+    else:
+        blocks, offsets = _blocked(axes, geometry.groups, x, weight)
+        if blocks["scratch"] >= 2**29:  # which the offsets could not reach
+            return partial(_by_torch, geometry, steps)
+        kernels = library.build("convolution.c", tuple(blocks), x.dtype == torch.int32)
+        run = library.Launch(kernels.convolution, blocks, shape, packed, offsets.tolist())
+        is_3x3 = [axis[2:5] for axis in axes] == [(3, 1, 1)] * 2 and geometry.groups == 1
+        if is_3x3 and x.is_floating_point() and winograd.is_faster(x.size(1), shape):
+            run = winograd.launch(x, geometry.pads, shape, packed, run)
+    return epilogue.followed_by(run, rest, 2 + taken)
+
+
+def _parsed(options: str) -> tuple[Geometry, list[Step]]:
+    geometry, steps = json.loads(options)
+    return Geometry(*geometry), [Step(*step) for step in steps]
+
+
+def _shape(options: str, tensors: Sequence[Tensor]) -> Sequence[int]:
+    (geometry, steps), (x, weight, *operands) = _parsed(options), tensors
+    sizes = [axis.result for axis in _axes(geometry, x, weight)]
+    return epilogue.shape_after([x.size(0), weight.size(0), *sizes], steps, operands)
+
+
+convolution = library.define(
+    "convolution", lambda options, tensors: plan(*_parsed(options), tensors), _shape
+)
+
+
+def _pooling(options: str, x: Tensor) -> tuple[Geometry, Tensor, list[_Axis]]:
+    """Return max pooling as the depthwise convolution that has the same windows."""
+    (strides, dilations, pads, _), kernel = json.loads(options)
+    geometry = Geometry(strides, dilations, pads, x.size(1))
+    weight = x.new_empty([1, 1, *kernel]).expand(x.size(1), 1, *kernel)
+    return geometry, weight, _axes(geometry, x, weight)
+
+
+def _pooled_shape(options: str, tensors: Sequence[Tensor]) -> Sequence[int]:
+    return *tensors[0].shape[:2], *(axis.result for axis in _pooling(options, tensors[0])[2])
+
+
+def _plan_pooling(options: str, tensors: Sequence[Tensor]) -> Run:
+    (x,), shape = tensors, _pooled_shape(options, tensors)
+    geometry, weight, axes = _pooling(options, x)
+    if min(shape[2:]) < 1:
+        raise RuntimeError(f"MaxPool's window does not fit an input of shape {list(x.shape)}")
+    if not x.numel():
+        return lambda _: torch.full(shape, -torch.inf, dtype=torch.float32, device="cpu")
+    blocks, offsets = _blocked(axes, geometry.groups, x, weight)
+    kernel = library.build("convolution.c", tuple(blocks), False).max_pool
+    return library.Launch(kernel, blocks, shape, offsets=offsets.tolist())
+
+
+max_pool = library.define("max_pool", _plan_pooling, _pooled_shape)

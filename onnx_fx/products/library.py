@@ -1,0 +1,161 @@
+"""Build the kernels, and call one with a plan."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_fx import fallbacks, toolchain
+from onnx_fx.products.epilogue import KINDS, STEP, Run
+
+# The rows of a tile of sums, and how many floats a kernel may touch beyond the end of a buffer.
+ROWS = 6
+SLACK = 128
+
+_HEADERS = ("vectors.h", "calls.h", "tiles.h", "staging.h", "epilogue.h")
+_OPERATORS = torch.library.Library("onnx_fx", "FRAGMENT")
+_THREAD = threading.local()
+
+
+def lanes() -> int:
+    """How many floats a vector holds, or 0 on a CPU for which there are no kernels."""
+    return {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 0)
+
+
+def parts(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def evened(count: int, most: int, multiple: int = 1) -> int:
+    """Return the size of the fewest blocks of equal size, up to about `most`, that hold `count`."""
+    return parts(parts(count, parts(count, max(most, 1))), multiple) * multiple
+
+
+def pitch_of(count: int) -> int:
+    """Return room for `count` floats in an odd number of cache lines, which spreads rows over
+    all sets of the cache.
+    """
+    return (parts(count, 16) | 1) * 16
+
+
+def named(names: str, *numbers: int) -> dict[str, int]:
+    """Return some fields of a plan, which C sees as a structure of integers."""
+    return dict(zip(names.split(), numbers, strict=True))
+
+
+def source(file: str, fields: Sequence[str], is_integer: bool) -> str:
+    """Return a kernel's C, after the declaration of its plan, which has these fields."""
+    constants = {"LANES": lanes(), "ROWS": ROWS, "IS_INTEGER": int(is_integer)}
+    lines = ["#include <stdint.h>", *(f"#define {name} {x}" for name, x in constants.items())]
+    lines.append(f"enum {{ {', '.join(kind.upper() for kind in KINDS)} }};")
+    lines.append(f"typedef struct {{ int64_t {', '.join(fields)}; }} Plan;")
+    folder = Path(__file__).parent
+    return "\n".join([*lines, *((folder / name).read_text() for name in (*_HEADERS, file))])
+
+
+@functools.cache
+def build(file: str, fields: tuple[str, ...], is_integer: bool) -> ctypes.CDLL:
+    return toolchain.build(source(file, fields, is_integer), ["-fopenmp"])
+
+
+@functools.cache
+def is_available() -> bool:
+    """Whether this CPU has kernels, and they can be built. The reason why not is logged once."""
+    if not lanes():
+        fallbacks.LOG.info("products: torch's own, as this CPU has neither AVX2 nor AVX-512")
+        return False
+    try:
+        toolchain.build("#include <immintrin.h>\n#include <omp.h>\n__m256 probe;", ["-fopenmp"])
+    except toolchain.BuildError as error:
+        fallbacks.failed("building the kernels for products", error)
+        return False
+    return True
+
+
+class Launch:
+    """A kernel with its plan, for operands of certain shapes and strides."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        plan: dict[str, int],
+        shape: Sequence[int],
+        steps: bytes = b"",
+        offsets: Sequence[int] = (),
+        otherwise: Run | None = None,
+    ) -> None:
+        """`otherwise` takes the calls on which the kernel gives up."""
+        self._otherwise = otherwise
+        self._kernel, self._shape = kernel, tuple(shape)
+        self._plan = struct.pack(f"{len(plan)}q", *plan.values())
+        self._threads = min(torch.get_num_threads(), plan["tasks"])
+        self._scratch = self._threads * plan["scratch"]
+        self._tables = (
+            ctypes.create_string_buffer(struct.pack(f"{len(offsets)}i", *offsets)),
+            ctypes.create_string_buffer(steps + STEP.pack(KINDS.index("end"), 0, 0, 0, 0, 0)),
+        )
+        self._addresses = tuple(map(ctypes.addressof, self._tables))
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        if getattr(_THREAD, "size", 0) < self._scratch:
+            _THREAD.scratch = torch.zeros(self._scratch, dtype=torch.float32, device="cpu")
+            _THREAD.size, _THREAD.address = self._scratch, _THREAD.scratch.data_ptr()
+        y = torch.empty(self._shape, dtype=torch.float32, device="cpu")
+        addresses = _THREAD.address, *self._addresses, y.data_ptr(), *map(Tensor.data_ptr, tensors)
+        call = struct.pack(f"{len(addresses)}P", *addresses)
+        gave_up = self._kernel(self._plan, call, self._threads)
+        return self._otherwise(tensors) if gave_up and self._otherwise else y
+
+
+# Enough for a model of 100 different layers at 40 sizes. A plan takes up to 20 KB.
+_MAX_PLANS = 4096
+
+
+def define(
+    name: str,
+    plan: Callable[[str, Sequence[Tensor]], Run],
+    shape: Callable[[str, Sequence[Tensor]], Sequence[int]],
+) -> Callable[[str, Sequence[Tensor]], Tensor]:
+    """Return an operator on options, as text, and tensors of any strides.
+
+    `plan` sees the first tensors of each shape, and returns what runs on all such tensors.
+    """
+    plans: dict[tuple[Any, ...], Run] = {}
+
+    def run(options: str, tensors: Sequence[Tensor]) -> Tensor:
+        key = options, torch.get_num_threads(), *[(x.shape, x.stride(), x.dtype) for x in tensors]
+        if (planned := plans.get(key)) is None:
+            if len(plans) >= _MAX_PLANS:
+                plans.clear()
+            planned = plans[key] = plan(options, tensors)
+        return planned(tensors)
+
+    def fake(options: str, tensors: Sequence[Tensor]) -> Tensor:
+        return tensors[0].new_empty(shape(options, tensors), dtype=torch.float32)
+
+    schema = f"{name}(str options, Tensor[] tensors) -> Tensor"
+    _OPERATORS.define(schema, tags=(torch.Tag.flexible_layout,))
+    _OPERATORS.impl(name, run, "CPU")
+    torch.library.register_fake(f"onnx_fx::{name}", fake, lib=_OPERATORS)
+    return getattr(torch.ops.onnx_fx, name).default
+
+
+def after_copying(
+    positions: Sequence[int], plan: Callable[[Sequence[Tensor]], Run], first: Sequence[Tensor]
+) -> Run:
+    """Plan for contiguous copies of the tensors at these positions."""
+
+    def copied(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            x.clone(memory_format=torch.contiguous_format) if i in positions else x
+            for i, x in enumerate(tensors)
+        ]
+
+    run = plan(copied(first))
+    return lambda tensors: run(copied(tensors))

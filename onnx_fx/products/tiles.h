@@ -1,0 +1,83 @@
+// The inner loop of every product: a tile of sums that stays in registers.
+//
+// The left operand is read where it lies, one element at a time. The right one is a staged copy. It
+// is either cut into panels, or has row `k` at `offsets[k]` bytes, so that rows may overlap.
+
+enum { PANEL_VECTORS = LANES / 4, PANEL = PANEL_VECTORS * LANES };
+
+typedef struct {
+    int64_t depth;
+    const float *left;
+    int64_t left_pitch;
+    const float *right;
+    const int32_t *offsets;
+    float *sums;
+    int64_t sums_pitch;
+    int continues;  // whether to add to the sums that are there
+    // Where the results will go, if that is to be fetched while the sums are computed.
+    const float *destination;
+    int64_t destination_pitch;
+} Strip;
+
+// A panel has a row to spare, so that panels start in different sets of the cache.
+INLINE int64_t panel_start(int64_t column, int64_t depth) { return column * (depth + 1); }
+
+INLINE void tile(const Strip *s, int64_t column, int rows, int vectors, int in_panels) {
+    Floats sums[ROWS][8];
+    const int64_t depth = s->depth;
+    const float *left[ROWS], *right = s->right + (in_panels ? panel_start(column, depth) : column);
+    const int32_t *offsets = s->offsets;
+    __asm__("" : "+r"(right));  // or GCC adds the column again at every step
+    UNROLLED(i, rows) {
+        left[i] = s->left + i * s->left_pitch;
+        UNROLLED(j, vectors) sums[i][j] = all(0);
+    }
+    if (s->destination) UNROLLED(i, rows) UNROLLED(j, (vectors * LANES + 15) / 16)
+        __builtin_prefetch(s->destination + i * s->destination_pitch + column + 16 * j, 1, 2);
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
+        Floats b[8];
+        const float *row = in_panels ? right + k * PANEL : (const float *)((const char *)right + offsets[k]);
+        UNROLLED(j, vectors) b[j] = load(row + j * LANES);
+        UNROLLED(i, rows) {
+            Floats a = all(left[i][k]);
+            UNROLLED(j, vectors) sums[i][j] = (IS_INTEGER ? fused_pairs : fused)(a, b[j], sums[i][j]);
+        }
+    }
+    float *out = s->sums + column;
+    const int64_t pitch = s->sums_pitch;
+    if (s->continues) UNROLLED(i, rows) UNROLLED(j, vectors) {
+        Floats x = sums[i][j], y = load(out + i * pitch + j * LANES);
+        sums[i][j] = IS_INTEGER ? (Floats)((Ints)x + (Ints)y) : x + y;
+    }
+    UNROLLED(i, rows) UNROLLED(j, vectors) store(out + i * pitch + j * LANES, sums[i][j]);
+}
+
+INLINE void tiles(const Strip *s, int64_t columns, int rows, int vectors, int in_panels) {
+    int64_t column = 0;
+    for (; columns - column > vectors / 2 * LANES; column += vectors * LANES)
+        tile(s, column, rows, vectors, in_panels);
+    if (column < columns) tile(s, column, rows, vectors / 2, in_panels);
+}
+
+// Up to ROWS rows of sums, and columns up to the end of a panel.
+static void multiply_panels(const Strip *s, int64_t rows, int64_t columns) {
+#define CASE(n) case n: return tiles(s, columns, n, PANEL_VECTORS, 1)
+    switch (rows) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
+}
+
+// Up to ROWS rows of sums, and up to SLACK columns more than are asked for.
+static void multiply_shifted(const Strip *s, int64_t rows, int64_t columns) {
+    switch (rows) {
+    case 1: return tiles(s, columns, 1, 8, 0);
+    case 2: return tiles(s, columns, 2, LANES / 2, 0);
+    case 3: return tiles(s, columns, 3, LANES == 16 ? 4 : 3, 0);
+    case 4: return tiles(s, columns, 4, PANEL_VECTORS, 0);
+    case 5: return tiles(s, columns, 5, PANEL_VECTORS, 0);
+    case 6: return tiles(s, columns, 6, PANEL_VECTORS, 0);
+    }
+}
+
+// How many of the remaining rows to take, so that the last strip is not a thin one.
+INLINE int64_t strip_rows(int64_t remaining) {
+    return remaining == 7 || remaining == 8 ? 4 : MIN(remaining, ROWS);
+}

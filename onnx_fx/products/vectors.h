@@ -1,0 +1,106 @@
+// Vectors of floats, as wide as the CPU's.
+#include <immintrin.h>
+#include <math.h>
+#include <omp.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#if LANES == 16
+#define INTRINSIC(name) _mm512_##name
+#define FOR_LANES(f) EIGHT(f, 0), EIGHT(f, 8)
+typedef __m512i Words;
+#else
+#define INTRINSIC(name) _mm256_##name
+#define FOR_LANES(f) EIGHT(f, 0)
+typedef __m256i Words;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
+
+INLINE int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
+INLINE Floats load(const float *from) { return *(const Unaligned *)from; }
+INLINE void store(float *to, Floats x) { *(Unaligned *)to = x; }
+INLINE Floats all(float x) { return INTRINSIC(set1_ps)(x); }
+INLINE Floats fused(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
+
+// Both keep a NaN in `x`.
+INLINE Floats at_least(Floats x, Floats low) { return INTRINSIC(max_ps)(low, x); }
+INLINE Floats at_most(Floats x, Floats high) { return INTRINSIC(min_ps)(high, x); }
+
+INLINE Floats choose(Ints condition, Floats a, Floats b) {
+    return (Floats)((condition & (Ints)a) | (~condition & (Ints)b));
+}
+
+#define EVEN(i) 2 * (i)
+#define ODD(i) 2 * (i) + 1
+#define LOW_PAIRS(i) (i) / 2 + (i) % 2 * LANES
+#define HIGH_PAIRS(i) LANES / 2 + LOW_PAIRS(i)
+#define EIGHT(f, i) f(i), f(i + 1), f(i + 2), f(i + 3), f(i + 4), f(i + 5), f(i + 6), f(i + 7)
+
+// Lane `i` of the result is lane `f(i)` of `a` followed by `b`.
+#ifdef __clang__
+#define SHUFFLED(a, b, f) __builtin_shufflevector(a, b, FOR_LANES(f))
+#else
+#define SHUFFLED(a, b, f) __builtin_shuffle(a, b, (Ints){FOR_LANES(f)})
+#endif
+
+// Each lane of `a` and `b` holds two 16-bit integers, and each of `c` one of 32 bits.
+INLINE Floats fused_pairs(Floats a, Floats b, Floats c) {
+#if LANES == 16 && defined(__AVX512VNNI__)
+    return (Floats)_mm512_dpwssd_epi32((Words)c, (Words)a, (Words)b);
+#else
+    return (Floats)((Ints)c + (Ints)INTRINSIC(madd_epi16)((Words)a, (Words)b));
+#endif
+}
+
+INLINE __m256 half(Floats x, int which) { return ((__m256 *)&x)[which % (LANES / 8)]; }
+
+INLINE float sum_of(Floats x) {
+    __m256 eight = LANES == 16 ? _mm256_add_ps(half(x, 0), half(x, 1)) : half(x, 0);
+    __m128 four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+    four = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return four[0] + four[1];
+}
+
+INLINE float max_of(Floats x) {
+    __m256 eight = _mm256_max_ps(half(x, 0), half(x, 1));
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+    four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return MAX(four[0], four[1]);
+}
+
+// Writes up to the end of a vector.
+INLINE void fill(float *to, int64_t count, float value) {
+    for (int64_t i = 0; i < count; i += LANES) store(to + i, all(value));
+}
+
+// Touches nothing beyond `count` floats on either side.
+INLINE void copy(float *to, const float *from, int64_t count) {
+    if (count >= LANES) {
+        for (int64_t i = 0; i < count - LANES; i += LANES) store(to + i, load(from + i));
+        store(to + count - LANES, load(from + count - LANES));
+    } else if (count >= 4) {
+        for (int64_t i = 0; i < count - 4; i += 4) memcpy(to + i, from + i, 16);
+        memcpy(to + count - 4, from + count - 4, 16);
+    } else {
+        UNROLLED(i, 3) if (i < count) to[i] = from[i];
+    }
+}
+
+// The polynomial is within 1e-7 of 2^x on [-0.5, 0.5]. Below 2^-126.5 the result is 0.
+INLINE Floats power_of_two(Floats x) {
+    static const float series[] = {0.009671518f, 0.0555073376f, 0.24022242f, 0.6931469776f, 1};
+    const Floats rounder = all(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
+    x = at_most(at_least(x, all(-127)), all(128));
+    Floats biased = x + rounder, fraction = x - (biased - rounder), y = all(0.0013264742f);
+    UNROLLED(i, 5) y = fused(y, fraction, all(series[i]));
+    return y * (Floats)((Ints)biased << 23);
+}
+
+INLINE Floats exponential(Floats x) { return power_of_two(x * 1.44269504f); }
