@@ -1,9 +1,12 @@
 """Tree ensembles: all rows step through all trees together. `forest` describes the tables."""
 
+import struct
+
 import torch
 from torch import Tensor
 
 from onnx_fx._torch.modes import is_exporting
+from onnx_fx.ops import c_kernels
 from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.ml import forest, ml_op, scores, tree_attributes
 from onnx_fx.ops.registry import choices, ignores, prepared_by
@@ -45,19 +48,63 @@ def _totals_in_parts(
     return torch.cat([_totals(rows, tables, depth, width, reduce) for rows in parts])
 
 
-# A compiled graph cannot hold a loop over a symbolic number of parts, but it can call one.
-_opaque_totals = torch.library.custom_op("onnx_fx::tree_totals", _totals_in_parts, mutates_args=())
+def _totals_by_kernel(
+    x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str
+) -> Tensor | None:
+    """Return None for types that the kernel lacks, and for an index that torch must report."""
+    roots, features, thresholds, successors, columns, weights = tables
+    floats = {"DOUBLE_INPUT": x, "DOUBLE_THRESHOLDS": thresholds, "DOUBLE_WEIGHTS": weights}
+    has_types = all(part.dtype in (torch.float32, torch.float64) for part in floats.values())
+    has_types &= all(part.dtype == torch.int64 for part in (roots, features, successors, columns))
+    nodes = features.numel()
+    fits = (thresholds.numel(), successors.numel(), weights.shape) == (
+        nodes,
+        4 * nodes,
+        columns.shape,
+    )
+    if not (has_types and fits and x.numel() and all(part.is_cpu for part in (x, *tables))):
+        return None
+    macros = {name: part.dtype == torch.float64 for name, part in floats.items()}
+    if (kernel := c_kernels.kernel("ml/trees.c", "totals", 1, **macros)) is None:
+        return None
+    tensors = [
+        weights.new_empty([x.size(0), width + 1]),
+        *(part.contiguous() for part in (x, *tables)),
+    ]
+    sizes = *x.shape, roots.numel(), nodes, *columns.shape, depth, width + 1
+    threads = c_kernels.threads_for(x.size(0) * roots.numel() * depth * 16)
+    call = *map(Tensor.data_ptr, tensors), *sizes, ("sum", "amin", "amax").index(reduce), threads
+    return None if kernel(struct.pack("18Q", *call)) else tensors[0]
 
 
-@_opaque_totals.register_fake
+def _fastest_totals(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> Tensor:
+    totals = _totals_by_kernel(x, tables, depth, width, reduce)
+    return _totals_in_parts(x, tables, depth, width, reduce) if totals is None else totals
+
+
+# A compiled graph can hold neither the kernel nor a loop over a symbolic number of parts.
+c_kernels.OPERATORS.define(
+    "tree_totals(Tensor x, Tensor[] tables, int depth, int width, str reduce) -> Tensor"
+)
+c_kernels.OPERATORS.impl("tree_totals", _fastest_totals, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake("onnx_fx::tree_totals")
 def _(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> Tensor:
     return tables[-1].new_empty([x.size(0), width + 1])
 
 
 @torch.jit.unused
-def _traced_totals(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> Tensor:
-    in_parts = not is_exporting() and guard_or_false(x.size(0) > _rows_at_once(tables))
-    return (_opaque_totals if in_parts else _totals)(x, tables, depth, width, reduce)
+def _unscripted_totals(
+    x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str
+) -> Tensor:
+    is_opaque = c_kernels.may_be_opaque() and not c_kernels.needs_gradient(tables[-1])
+    if is_opaque and x.is_cpu:
+        return torch.ops.onnx_fx.tree_totals(x, tables, depth, width, reduce)
+    if is_exporting() or not guard_or_false(x.size(0) > _rows_at_once(tables)):
+        return _totals(x, tables, depth, width, reduce)
+    in_parts = torch.ops.onnx_fx.tree_totals if is_opaque else _totals_in_parts
+    return in_parts(x, tables, depth, width, reduce)
 
 
 def _evaluate(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> Tensor:
@@ -65,11 +112,9 @@ def _evaluate(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: s
     x = scores.as_rows(x).detach()
     if x.dtype == torch.float64:
         tables = tables[:-1] + [tables[-1].double()]
-    if not torch.jit.is_scripting() and torch.compiler.is_compiling():
-        return _traced_totals(x, tables, depth, width, reduce)[:, :width]
-    if guard_or_false(x.size(0) > _rows_at_once(tables)):
-        return _totals_in_parts(x, tables, depth, width, reduce)[:, :width]
-    return _totals(x, tables, depth, width, reduce)[:, :width]
+    if not torch.jit.is_scripting():
+        return _unscripted_totals(x, tables, depth, width, reduce)[:, :width]
+    return _totals_in_parts(x, tables, depth, width, reduce)[:, :width]
 
 
 def _aggregate(x: Tensor, tables: list[Tensor], depth: int, width: int, function: str) -> Tensor:
