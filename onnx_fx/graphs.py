@@ -27,7 +27,8 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     """The graph and every body in it, outer ones first."""
     found = [graph]
     for current in found:
-        found.extend(body for node in current for _, body in bodies(node))
+        holders = (node for node in current if node.attributes.data)
+        found.extend(body for node in holders for _, body in bodies(node))
     return found
 
 

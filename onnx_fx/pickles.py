@@ -7,6 +7,7 @@ registration (`Softmax-13`), a class's from `pickled_as`, and any other function
 
 import copyreg
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -94,6 +95,9 @@ def resolve(name: str) -> Any:
     """The inverse of `name_of` and `torch_path`."""
     if name.startswith("torch."):
         return functools.reduce(getattr, name.split(".")[1:], torch)
+    if name not in BY_NAME:  # unpickling may be the first use, and classes name themselves
+        for module in "loading", "compatibility":
+            importlib.import_module(f"onnx_fx.{module}")
     if name not in BY_NAME:
         raise UnsupportedError(
             f"the pickle needs {name!r} from a later onnx_fx; upgrade to open it"

@@ -28,7 +28,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     for name in options.imports:
         _import(name)
     with progress_shown(not options.quiet):
-        report = options.run(options)
+        report = importlib.import_module(f"{__name__}.{options.command}").run(options)
     report.show(getattr(options, "json", False))
     return report.exit
 

@@ -2,14 +2,10 @@
 
 import json
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from argparse import ArgumentParser, ArgumentTypeError
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-
-from onnx_fx.cli import bench, code, inspect, verify
-from onnx_fx.cli.terminal import Report
 
 _EXIT_CODES = (
     "Exit codes: 0 success, 1 the results differ, 2 a wrong option or file, "
@@ -38,11 +34,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _command(commands: Any, name: str, run: Callable[[Namespace], Report]) -> ArgumentParser:
-    command = commands.add_parser(
-        name, help=run.__doc__, description=run.__doc__, epilog=_EXIT_CODES
-    )
-    command.set_defaults(run=run)
+def _command(commands: Any, name: str, purpose: str) -> ArgumentParser:
+    command = commands.add_parser(name, help=purpose, description=purpose, epilog=_EXIT_CODES)
+    command.set_defaults(command=name)
     command.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file")
     command.add_argument(
         "--import",
@@ -94,19 +88,29 @@ def parser() -> ArgumentParser:
     root.add_argument("--version", action="version", version=f"onnx-fx {_version()}")
     commands = root.add_subparsers(metavar="COMMAND", required=True)
 
-    _add_report_options(_command(commands, "inspect", inspect.run))
+    _add_report_options(
+        _command(
+            commands,
+            "inspect",
+            "Show the inputs, outputs, parameters and control flow, and what is unsupported.",
+        )
+    )
 
-    command = _command(commands, "code", code.run)
+    command = _command(
+        commands, "code", "Print the model as PyTorch source, or write it as a package."
+    )
     command.add_argument(
         "--out", metavar="DIR", type=Path, help="write an editable package, with the weights"
     )
 
-    command = _command(commands, "verify", verify.run)
+    command = _command(commands, "verify", "Compare the module's outputs with onnxruntime's.")
     _add_report_options(command)
     _add_tolerances(command)
     command.add_argument("--compile", action="store_true", help="check under torch.compile as well")
 
-    command = _command(commands, "bench", bench.run)
+    command = _command(
+        commands, "bench", "Time onnxruntime, the eager module and the compiled one, side by side."
+    )
     _add_report_options(command)
     _add_tolerances(command)
     command.add_argument("--threads", type=_positive, help="for both sides (default: torch's)")

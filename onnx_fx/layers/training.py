@@ -102,7 +102,8 @@ def levels(stored: Stored) -> set[float] | None:
 def _is_additive_mask(stored: Stored, values: set[float] | None) -> bool:
     if values is not None:
         return min(values) <= _MASKED or max(values) == float("inf")
-    return any(not block.isfinite().all() or block.min() <= -1e9 for block in stored.blocks())
+    ranges = (block.aminmax() for block in stored.blocks())
+    return not all(low.item() > -1e9 and high.isfinite() for low, high in ranges)
 
 
 def _can_train(stored: Stored) -> bool:

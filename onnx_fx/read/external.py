@@ -47,7 +47,7 @@ def replace_tensors(
                 value.const_value = change(value.const_value)
         for table in tables:
             for name, old in list(table.items()):
-                if _holds_tensor(old) and (new := change(old.as_tensor())) is not old.value:
+                if _holds_tensor(old) and (new := change(old.value)) is not old.value:
                     table[name] = ir.AttrTensor(name, new, old.doc_string)
 
 
