@@ -137,7 +137,7 @@ def _by_torch(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tenso
 def _is_valid(geometry: Geometry, axes: list[_Axis], x: Tensor, weight: Tensor) -> bool:
     return (
         x.dim() == weight.dim() == len(axes) + 2
-        and x.dtype == weight.dtype
+        and x.dtype == weight.dtype in library.ELEMENTS
         and x.size(1) == weight.size(1) * geometry.groups
         and min(x.numel(), weight.numel(), *geometry.strides, *geometry.dilations) > 0
         and weight.size(0) % geometry.groups == 0

@@ -18,7 +18,14 @@ _FEW_ROWS = 6
 _BLOCK_DEPTH, _BLOCK_SIZE, _BLOCK_ROWS = 512, 2**15, 768
 
 
-def _launch(x: Tensor, weights: Tensor, shape: Sequence[int], steps: bytes) -> Run:
+def _launch(
+    x: Tensor,
+    weights: Tensor,
+    shape: Sequence[int],
+    steps: bytes,
+    of_bytes: dict[str, int] | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Run:
     """Plan `x @ weights.mT` for a matrix whose rows are contiguous, and a batch of matrices."""
     rows, (batch, columns, depth) = x.size(0), weights.shape
     threads, is_integer = parts(torch.get_num_threads(), batch), x.dtype == torch.int32
@@ -39,9 +46,12 @@ def _launch(x: Tensor, weights: Tensor, shape: Sequence[int], steps: bytes) -> R
         "staged_at": staged_at,
         "scratch": staged_at + (block_depth + 1) * block_columns,
         "tasks": batch * parts(rows, block_rows) * across,
+        **(of_bytes or {}),
     }
-    kernels = library.build("linear.c", tuple(plan), is_integer)
-    return library.Launch(kernels.few_rows if has_few_rows else kernels.linear, plan, shape, steps)
+    kernels = library.build("linear.c", tuple(plan), is_integer, bool(of_bytes))
+    return library.Launch(
+        kernels.few_rows if has_few_rows else kernels.linear, plan, shape, steps, dtype=dtype
+    )
 
 
 def pointwise(pixels: Tensor, weight: Tensor, shape: Sequence[int], steps: bytes) -> Run:
@@ -50,10 +60,24 @@ def pointwise(pixels: Tensor, weight: Tensor, shape: Sequence[int], steps: bytes
     return lambda given: launch([given[1], given[0], *given[2:]])
 
 
+def on_levels(
+    rows: torch.Size, levels: Tensor, zeros: Tensor, steps: bytes, dtype: torch.dtype
+) -> Run:
+    """Plan a product on `[pairs, levels, zeros, *operands]`, for contiguous levels by columns."""
+    (depth, columns), half = levels.shape, parts(levels.size(0), 2)
+    of_bytes = {
+        "paired_rows": depth // 2,
+        "is_signed": levels.dtype == torch.int8,
+        "zero_stride": zeros.numel() > 1,
+    }
+    x = torch.empty([rows.numel(), half], dtype=torch.int32, device="cpu")
+    return _launch(x, levels[:half].t()[None], (*rows, columns), steps, of_bytes, dtype)
+
+
 def plan(steps: Sequence[Step], tensors: Sequence[Tensor]) -> Run:
     """Integer tensors hold two levels of 16 bits in each element."""
     x, weight, *operands = tensors
-    fits = x.shape[-1:] == weight.shape[1:] and x.dtype == weight.dtype
+    fits = x.shape[-1:] == weight.shape[1:] and x.dtype == weight.dtype in library.ELEMENTS
     if not (fits and x.numel() and weight.numel()):
         return lambda given: epilogue.apply(functional.linear(*given[:2]), steps, given[2:])
     row_stride = epilogue.merged_stride(x.shape[:-1], x.stride()[:-1])
@@ -65,13 +89,13 @@ def plan(steps: Sequence[Step], tensors: Sequence[Tensor]) -> Run:
     return epilogue.followed_by(_launch(rows, weight[None], shape, packed), rest, 2 + taken)
 
 
-def _steps(options: str) -> list[Step]:
+def parsed(options: str) -> list[Step]:
     return [Step(*step) for step in json.loads(options)]
 
 
 def _shape(options: str, tensors: Sequence[Tensor]) -> Sequence[int]:
     x, weight, *operands = tensors
-    return epilogue.shape_after([*x.shape[:-1], weight.size(0)], _steps(options), operands)
+    return epilogue.shape_after([*x.shape[:-1], weight.size(0)], parsed(options), operands)
 
 
-linear = library.define("linear", lambda options, tensors: plan(_steps(options), tensors), _shape)
+linear = library.define("linear", lambda options, tensors: plan(parsed(options), tensors), _shape)

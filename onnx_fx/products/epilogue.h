@@ -31,8 +31,7 @@ static void finish(float *result, const float *sums, int64_t count, const Call *
         start = MIN(start, count - length);  // the last chunk overlaps the one before
         Floats v[8];
         UNROLLED(j, 8) v[j] = load(sums + start + j * LANES);
-        if (IS_INTEGER) UNROLLED(j, 8) v[j] = __builtin_convertvector((Ints)v[j], Floats);
-        const float *const *operands = call->operands;
+        const float *const *operands = call->operands + HAS_BYTES;
         for (const Step *step = call->steps; step->kind != END; step++) {
             const float *operand = NULL;
             if (step->kind <= DIV) {
@@ -59,6 +58,14 @@ static void finish(float *result, const float *sums, int64_t count, const Call *
             case SWISH: EACH(sigmoid_times(x * a, x));
             case GELU: EACH(gelu(x));
             case GELU_BY_TANH: EACH(gelu_by_tanh(x));
+            case FROM_INTEGERS: EACH(__builtin_convertvector((Ints)x, Floats));
+            case REQUANTISE: {
+                const Floats before = all(*operands[0]), after = all(*operands[2]), rounder = all(0x1.8p23f);
+                const Floats zero = all(load_bytes((const uint8_t *)operands[1], 1, step->a < 0)[0]);
+                const Floats centre = all(load_bytes((const uint8_t *)operands[3], 1, step->a < 0)[0]);
+                operands += 4;
+                EACH((at_most(at_least(x / before + rounder - rounder + zero, a), a + 255) - centre) * after);
+            }
             case BATCH_NORM: {
                 const Floats mean = all(operands[0][row]), bias = all(operands[3][row]);
                 const Floats scale = all(operands[2][row] / sqrtf(operands[1][row] + step->a));

@@ -26,6 +26,12 @@ def _by_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape([-1] + [1] * (x.dim() - 2))
 
 
+def _requantise(x: Tensor, _: Step, *grids: Tensor) -> Tensor:
+    before, zero, after, centre = (part.reshape([]) for part in grids)
+    limits = torch.iinfo(zero.dtype)
+    return (((x / before).round() + zero).clamp(limits.min, limits.max) - centre) * after
+
+
 # What each kind of step means, given the sums, the step and its operands.
 _MEANINGS: dict[str, Callable[..., Tensor]] = {
     "add": lambda x, _, y: x + y,
@@ -44,13 +50,16 @@ _MEANINGS: dict[str, Callable[..., Tensor]] = {
     "batch_norm": lambda x, step, mean, variance, weight, bias: functional.batch_norm(
         x, mean, variance, weight, bias, eps=step.a
     ),
+    "requantise": _requantise,
+    "from_integers": lambda x, _: x.float(),
     # These take a vector, with an element for each channel of a convolution.
     "add_by_channel": lambda x, _, y: x + _by_channel(y, x),
     "mul_by_channel": lambda x, _, y: x * _by_channel(y, x),
 }
 _BROADCASTING = ("add", "sub", "mul", "div")
 _OPERAND_COUNTS = dict.fromkeys((*_BROADCASTING, "add_by_channel", "mul_by_channel"), 1)
-_OPERAND_COUNTS["batch_norm"] = 4
+_OPERAND_COUNTS |= {"batch_norm": 4, "requantise": 4}
+BYTES = (torch.int8, torch.uint8)
 
 # The enumeration and the structure `Step` of the C.
 KINDS = (*_MEANINGS, "end")
@@ -95,7 +104,7 @@ def _strides(
     step: Step, own: list[Tensor], shape: Sequence[int], cuts: tuple[int, int]
 ) -> list[int | None]:
     """Return the operand's strides along the batch, rows and columns. None marks a misfit."""
-    if not own:
+    if not own or step.kind == "requantise":
         return [0, 0, 0]
     if step.kind not in _BROADCASTING:
         fits = all(x.shape == shape[1:2] and x.is_contiguous() for x in own)
@@ -117,7 +126,9 @@ def split(
     packed, taken = b"", 0
     for index, (step, own) in enumerate(with_operands(steps, operands)):
         strides = _strides(step, own, tuple(shape), cuts)
-        if None in strides or any(x.dtype != torch.float32 for x in own):
+        if step.kind == "requantise":
+            step = step._replace(a=torch.iinfo(own[1].dtype).min)
+        elif None in strides or any(x.dtype != torch.float32 for x in own):
             return packed, steps[index:], taken
         kind = KINDS.index(step.kind.removesuffix("_by_channel"))
         packed, taken = packed + STEP.pack(kind, step.a, step.b, *strides), taken + len(own)

@@ -18,6 +18,9 @@ from onnx_fx.products.epilogue import KINDS, STEP, Run
 ROWS = 6
 SLACK = 128
 
+# What the kernels multiply. An int32 is a pair of levels.
+ELEMENTS = (torch.float32, torch.int32)
+
 _HEADERS = ("vectors.h", "calls.h", "tiles.h", "staging.h", "epilogue.h")
 _OPERATORS = torch.library.Library("onnx_fx", "FRAGMENT")
 _THREAD = threading.local()
@@ -49,9 +52,14 @@ def named(names: str, *numbers: int) -> dict[str, int]:
     return dict(zip(names.split(), numbers, strict=True))
 
 
-def source(file: str, fields: Sequence[str], is_integer: bool) -> str:
+def source(file: str, fields: Sequence[str], is_integer: bool, has_bytes: bool = False) -> str:
     """Return a kernel's C, after the declaration of its plan, which has these fields."""
-    constants = {"LANES": lanes(), "ROWS": ROWS, "IS_INTEGER": int(is_integer)}
+    constants = {
+        "LANES": lanes(),
+        "ROWS": ROWS,
+        "IS_INTEGER": int(is_integer),
+        "HAS_BYTES": int(has_bytes),
+    }
     lines = ["#include <stdint.h>", *(f"#define {name} {x}" for name, x in constants.items())]
     lines.append(f"enum {{ {', '.join(kind.upper() for kind in KINDS)} }};")
     lines.append(f"typedef struct {{ int64_t {', '.join(fields)}; }} Plan;")
@@ -60,8 +68,11 @@ def source(file: str, fields: Sequence[str], is_integer: bool) -> str:
 
 
 @functools.cache
-def build(file: str, fields: tuple[str, ...], is_integer: bool) -> ctypes.CDLL:
-    return toolchain.build(source(file, fields, is_integer), ["-fopenmp"])
+def build(
+    file: str, fields: tuple[str, ...], is_integer: bool, has_bytes: bool = False
+) -> ctypes.CDLL:
+    """An integer kernel multiplies pairs of levels. With `has_bytes`, it pairs the weight."""
+    return toolchain.build(source(file, fields, is_integer, has_bytes), ["-fopenmp"])
 
 
 @functools.cache
@@ -89,9 +100,10 @@ class Launch:
         steps: bytes = b"",
         offsets: Sequence[int] = (),
         otherwise: Run | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         """`otherwise` takes the calls on which the kernel gives up."""
-        self._otherwise = otherwise
+        self._otherwise, self._dtype = otherwise, dtype
         self._kernel, self._shape = kernel, tuple(shape)
         self._plan = struct.pack(f"{len(plan)}q", *plan.values())
         self._threads = min(torch.get_num_threads(), plan["tasks"])
@@ -106,42 +118,47 @@ class Launch:
         if getattr(_THREAD, "size", 0) < self._scratch:
             _THREAD.scratch = torch.zeros(self._scratch, dtype=torch.float32, device="cpu")
             _THREAD.size, _THREAD.address = self._scratch, _THREAD.scratch.data_ptr()
-        y = torch.empty(self._shape, dtype=torch.float32, device="cpu")
+        y = torch.empty(self._shape, dtype=self._dtype, device="cpu")
         addresses = _THREAD.address, *self._addresses, y.data_ptr(), *map(Tensor.data_ptr, tensors)
         call = struct.pack(f"{len(addresses)}P", *addresses)
         gave_up = self._kernel(self._plan, call, self._threads)
         return self._otherwise(tensors) if gave_up and self._otherwise else y
 
 
+Operator = Callable[[str, Sequence[Tensor]], Tensor]
 # Enough for a model of 100 different layers at 40 sizes. A plan takes up to 20 KB.
 _MAX_PLANS = 4096
+
+
+def planned(plan: Callable[[str, Sequence[Tensor]], Run]) -> Operator:
+    """`plan` sees the first tensors of each shape, and returns what runs on all such tensors."""
+    plans: dict[tuple[Any, ...], Run] = {}
+
+    def run(options: str, tensors: Sequence[Tensor]) -> Tensor:
+        key = options, torch.get_num_threads(), *[(x.shape, x.stride(), x.dtype) for x in tensors]
+        if (found := plans.get(key)) is None:
+            if len(plans) >= _MAX_PLANS:
+                plans.clear()
+            found = plans[key] = plan(options, tensors)
+        return found(tensors)
+
+    return run
 
 
 def define(
     name: str,
     plan: Callable[[str, Sequence[Tensor]], Run],
     shape: Callable[[str, Sequence[Tensor]], Sequence[int]],
-) -> Callable[[str, Sequence[Tensor]], Tensor]:
-    """Return an operator on options, as text, and tensors of any strides.
-
-    `plan` sees the first tensors of each shape, and returns what runs on all such tensors.
-    """
-    plans: dict[tuple[Any, ...], Run] = {}
-
-    def run(options: str, tensors: Sequence[Tensor]) -> Tensor:
-        key = options, torch.get_num_threads(), *[(x.shape, x.stride(), x.dtype) for x in tensors]
-        if (planned := plans.get(key)) is None:
-            if len(plans) >= _MAX_PLANS:
-                plans.clear()
-            planned = plans[key] = plan(options, tensors)
-        return planned(tensors)
+    dtype: torch.dtype = torch.float32,
+) -> Operator:
+    """Return an operator of torch's on options, as text, and tensors of any strides."""
 
     def fake(options: str, tensors: Sequence[Tensor]) -> Tensor:
-        return tensors[0].new_empty(shape(options, tensors), dtype=torch.float32)
+        return tensors[0].new_empty(shape(options, tensors), dtype=dtype)
 
     schema = f"{name}(str options, Tensor[] tensors) -> Tensor"
     _OPERATORS.define(schema, tags=(torch.Tag.flexible_layout,))
-    _OPERATORS.impl(name, run, "CPU")
+    _OPERATORS.impl(name, planned(plan), "CPU")
     torch.library.register_fake(f"onnx_fx::{name}", fake, lib=_OPERATORS)
     return getattr(torch.ops.onnx_fx, name).default
 

@@ -1,10 +1,40 @@
 // Rows times a weight. A task stages a block of the weight, and multiplies many rows with it.
 
-static Upcoming upcoming(const Plan *p, const float *weight, int64_t k, int64_t column) {
+#if HAS_BYTES
+typedef uint8_t Weight;
+
+// Pair the rows of a weight of levels, less their zero points, as `levels.c` would.
+static void stage_weight(const Plan *plan, const Call *call, float *to, const Weight *from, int64_t k,
+                         int64_t depth, int64_t column, int64_t columns) {
+    const Plan own = *plan, *p = &own;
+    const uint8_t *zeros = (const uint8_t *)call->operands[0] + column * p->zero_stride;
+    for (int64_t j = 0; j < columns; j += LANES) {
+        Ints zero = load_bytes(zeros + j * p->zero_stride, p->zero_stride ? columns - j : 1, p->is_signed);
+        if (!p->zero_stride) zero = (Ints){0} + zero[0];
+        float *panel = to + panel_start(j / PANEL * PANEL, depth) + j % PANEL;
+        for (int64_t i = 0; i < depth; i++) {
+            // After an odd number of rows, the other operand has a zero for the one repeated here.
+            const Weight *low = from + i * p->depth_stride + j;
+            const Weight *high = k + i < p->paired_rows ? low + p->depth * p->depth_stride : low;
+            store(panel + i * PANEL, paired(load_bytes(low, columns - j, p->is_signed) - zero,
+                                            load_bytes(high, columns - j, p->is_signed) - zero));
+        }
+    }
+}
+#else
+typedef float Weight;
+
+static void stage_weight(const Plan *p, const Call *call, float *to, const Weight *from, int64_t k,
+                         int64_t depth, int64_t column, int64_t columns) {
+    stage_panels(to, from, depth, p->depth_stride, columns, p->column_stride);
+}
+#endif
+
+static Upcoming upcoming(const Plan *p, const Weight *weight, int64_t k, int64_t column) {
     if (k >= p->depth) k = 0, column += p->block_columns;
     if (column >= p->columns) return (Upcoming){0};
     const char *start = (const char *)(weight + k * p->depth_stride + column * p->column_stride);
-    int64_t depth = MIN(p->block_depth, p->depth - k), size = sizeof(float);
+    int64_t depth = MIN(p->block_depth, p->depth - k), size = sizeof(Weight);
     int64_t columns = MIN(p->block_columns, p->columns - column);
     if (p->depth_stride == 1) return (Upcoming){start, columns, p->column_stride * size, depth * size};
     return (Upcoming){start, depth, p->depth_stride * size, columns * size};
@@ -15,13 +45,15 @@ static int linear_task(const Plan *p, const Call *call, float *scratch, int64_t 
     const int64_t first = take(&task, p->rows, p->block_rows), batch = task;
     const int64_t columns = MIN(p->block_columns, p->columns - column);
     const int64_t end = MIN(first + p->block_rows, p->rows), pitch = p->pitch;
-    const float *weight = call->weight + batch * p->batch_stride;
+    const Weight *weight = (const Weight *)call->weight + batch * p->batch_stride;
     float *staged = scratch + p->staged_at;
     for (int64_t k = 0; k < p->depth; k += p->block_depth) {
         const int64_t depth = MIN(p->block_depth, p->depth - k);
-        const float *block = weight + k * p->depth_stride + column * p->column_stride;
-        stage_panels(staged, block, depth, p->depth_stride, columns, p->column_stride);
+        const Weight *block = weight + k * p->depth_stride + column * p->column_stride;
+        stage_weight(p, call, staged, block, k, depth, column, columns);
         Upcoming next = upcoming(p, weight, k + depth, column);
+        Upcoming other = next;  // the rows that those are paired with
+        other.run += p->depth * p->depth_stride;
         const int64_t width = depth < 128 ? 4 * PANEL : PANEL;
         const int64_t turns = parts(end - first, ROWS) * parts(columns, width);
         const int64_t share = parts(next.runs * parts(next.length, 64), turns);
@@ -34,6 +66,7 @@ static int linear_task(const Plan *p, const Call *call, float *scratch, int64_t 
                                staged + panel_start(j, depth), NULL, sums + j, pitch, k > 0,
                                k + depth == p->depth ? result + j : NULL, p->columns};
                 fetch(&next, share);
+                if (HAS_BYTES) fetch(&other, share);
                 multiply_panels(&strip, rows, MIN(width, columns - j));
             }
             for (int64_t i = 0; i < rows && k + depth == p->depth; i++)

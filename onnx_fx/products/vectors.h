@@ -37,11 +37,14 @@ INLINE Floats choose(Ints condition, Floats a, Floats b) {
     return (Floats)((condition & (Ints)a) | (~condition & (Ints)b));
 }
 
+#define SAME(i) (i)
 #define EVEN(i) 2 * (i)
 #define ODD(i) 2 * (i) + 1
 #define LOW_PAIRS(i) (i) / 2 + (i) % 2 * LANES
 #define HIGH_PAIRS(i) LANES / 2 + LOW_PAIRS(i)
 #define EIGHT(f, i) f(i), f(i + 1), f(i + 2), f(i + 3), f(i + 4), f(i + 5), f(i + 6), f(i + 7)
+
+#define LANE_NUMBERS (Ints){FOR_LANES(SAME)}
 
 // Lane `i` of the result is lane `f(i)` of `a` followed by `b`.
 #ifdef __clang__
@@ -54,8 +57,13 @@ INLINE Floats choose(Ints condition, Floats a, Floats b) {
 INLINE Floats fused_pairs(Floats a, Floats b, Floats c) {
 #if LANES == 16 && defined(__AVX512VNNI__)
     return (Floats)_mm512_dpwssd_epi32((Words)c, (Words)a, (Words)b);
+#elif LANES == 16
+    return (Floats)((Ints)c + (Ints)_mm512_madd_epi16((Words)a, (Words)b));
 #else
-    return (Floats)((Ints)c + (Ints)INTRINSIC(madd_epi16)((Words)a, (Words)b));
+    // Left to itself, GCC holds several products at once, and has too few registers for the sums.
+    Floats product;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(c), "=&x"(product) : "x"(a), "x"(b));
+    return c;
 #endif
 }
 
@@ -92,6 +100,23 @@ INLINE void copy(float *to, const float *from, int64_t count) {
         UNROLLED(i, 3) if (i < count) to[i] = from[i];
     }
 }
+
+// These read only `count` elements, if that is less than a vector.
+INLINE Floats load_some(const float *from, int64_t count) {
+    if (count >= LANES) return load(from);
+    Floats x = all(0);
+    memcpy(&x, from, 4 * count);
+    return x;
+}
+
+INLINE Ints load_bytes(const uint8_t *from, int64_t count, int is_signed) {
+    __m128i bytes = _mm_setzero_si128();
+    if (count >= LANES) bytes = LANES == 16 ? _mm_loadu_si128((const __m128i *)from) : _mm_loadu_si64(from);
+    else memcpy(&bytes, from, count);
+    return (Ints)(is_signed ? INTRINSIC(cvtepi8_epi32)(bytes) : INTRINSIC(cvtepu8_epi32)(bytes));
+}
+
+INLINE Floats paired(Ints low, Ints high) { return (Floats)((low & 0xffff) | high << 16); }
 
 // The polynomial is within 1e-7 of 2^x on [-0.5, 0.5]. Below 2^-126.5 the result is 0.
 INLINE Floats power_of_two(Floats x) {

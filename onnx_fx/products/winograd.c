@@ -68,8 +68,6 @@ static void stage_filter(const Plan *p, float *staged, float *taps, const float 
 
 // Turn one filter's sums into rows of `width` results, and say whether all are finite.
 static int untile(const Plan *p, float *dense, const float *sums, int64_t down, int64_t across, int64_t width) {
-#define LANE(i) i
-    const Ints lanes = {FOR_LANES(LANE)};
     Ints wild = {0};
     for (int64_t y = 0; y < down; y++) {
         Floats lower[2 * parts(across, LANES)];
@@ -78,7 +76,7 @@ static int untile(const Plan *p, float *dense, const float *sums, int64_t down, 
             UNROLLED(i, 16) m[i] = load(sums + i * p->sums_matrix + y * across + j);
             UNROLLED(i, 4) transform_sums(m + i, 4);
             UNROLLED(i, 2) transform_sums(m + 4 * i, 1);
-            wild |= (((m[0] + m[1]) + (m[4] + m[5])) * 0 != 0) & (lanes < (int32_t)(across - j));
+            wild |= (((m[0] + m[1]) + (m[4] + m[5])) * 0 != 0) & (LANE_NUMBERS < (int32_t)(across - j));
             store(dense + 2 * y * width + 2 * j, SHUFFLED(m[0], m[1], LOW_PAIRS));
             store(dense + 2 * y * width + 2 * j + LANES, SHUFFLED(m[0], m[1], HIGH_PAIRS));
             lower[2 * j / LANES] = SHUFFLED(m[4], m[5], LOW_PAIRS);

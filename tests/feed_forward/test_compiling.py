@@ -48,6 +48,7 @@ def _linear(module):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.every_torch
 def test_all_forms_in_one_graph(recorder, dynamic):
     compiled = torch.compile(onnx_fx.load(MIXED), backend=recorder, fullgraph=True, dynamic=dynamic)
     for shape in ((2, 20, 24), (3, 22, 26)):
@@ -165,6 +166,7 @@ def test_partitions_without_breaks_make_one_graph(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.every_torch
 def test_all_forms_under_inductor():
     compiled = torch.compile(onnx_fx.load(MIXED), fullgraph=True)
     for shape in ((2, 20, 24), (3, 22, 26), (2, 2, 2)):

@@ -5,14 +5,17 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
+from onnx_ir import DataType
 from torch import fx, nn
 
 from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
 from onnx_fx.ops import activations, compounds, convolution
+from onnx_fx.ops.quantisation.linear import dequantize_linear, quantize_linear
 from onnx_fx.products.epilogue import Step
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 
+_BYTES = (DataType.INT8, DataType.UINT8)
 _GATES = (torch.sigmoid, activations.hard_sigmoid)
 _ON_TENSORS: dict[Any, str] = {
     operator.add: "add",
@@ -52,7 +55,7 @@ _ON_NUMBERS: dict[Any, Any] = {
 class Epilogue(NamedTuple):
     nodes: list[fx.Node]
     steps: list[Step]
-    # A tensor or a layer for each step that has operands.
+    # The steps' tensors in order, with a layer in the place of those of a batch norm.
     operands: list[fx.Node]
 
 
@@ -82,17 +85,55 @@ def _steps(root: nn.Module, node: fx.Node, x: fx.Node) -> tuple[list[Step], list
     return [], []
 
 
+def grid_of(node: fx.Node) -> list[Any]:
+    """Return the scale and zero point of QuantizeLinear or DequantizeLinear."""
+    return list(node.args[1:3])
+
+
+def is_scaling(node: Any) -> bool:
+    """Whether the node is DequantizeLinear, with a zero point and without blocks."""
+    is_one = getattr(node, "target", None) is dequantize_linear
+    return is_one and None not in grid_of(node) and not node.kwargs.get("block_size")
+
+
+def is_rounding(node: Any) -> bool:
+    """Whether the node is such a QuantizeLinear, from float32 to 8-bit levels held as floats."""
+    if getattr(node, "target", None) is not quantize_linear:
+        return False
+    options = node.kwargs
+    has_types = (
+        options.get("y_scale_type") == DataType.FLOAT and options.get("y_zero_point_type") in _BYTES
+    )
+    return (
+        has_types
+        and options.get("straight_through")
+        and not (options.get("block_size") or options.get("precision"))
+    )
+
+
+def _only_user(node: fx.Node, may_join: set[fx.Node]) -> fx.Node | None:
+    return next(iter(may_join.intersection(node.users)), None) if len(node.users) == 1 else None
+
+
+def _next_part(root: nn.Module, last: fx.Node, may_join: set[fx.Node]) -> Epilogue | None:
+    if (node := _only_user(last, may_join)) is None:
+        return None
+    if is_rounding(node) and node.args[0] is last:
+        back = _only_user(node, may_join)
+        if back is None or not is_scaling(back) or back.args[0] is not node:
+            return None
+        return Epilogue([node, back], [Step("requantise")], grid_of(node) + grid_of(back))
+    steps, operands = _steps(root, node, last)
+    # What a gate multiplies is often larger than it, as in squeeze-and-excitation.
+    is_gating = last.target in _GATES and bool(operands)
+    return Epilogue([node], steps, operands) if steps and not is_gating else None
+
+
 def epilogue_of(root: nn.Module, head: fx.Node, may_join: set[fx.Node]) -> Epilogue:
     """Follow the head's result for as long as each node is its only reader."""
-    found, last = Epilogue([], [], []), head
-    while len(last.users) == 1 and (node := next(iter(last.users))) in may_join:
-        steps, operands = _steps(root, node, last)
-        # What a gate multiplies is often larger than it, as in squeeze-and-excitation.
-        is_gating = last.target in _GATES and bool(operands)
-        if not steps or is_gating:
-            break
-        found, last = (
-            Epilogue([*found.nodes, node], found.steps + steps, found.operands + operands),
-            node,
+    found = Epilogue([], [], [])
+    while part := _next_part(root, [head, *found.nodes][-1], may_join):
+        found = Epilogue(
+            found.nodes + part.nodes, found.steps + part.steps, found.operands + part.operands
         )
     return found

@@ -6,8 +6,16 @@ from typing import Any
 from torch import fx, nn
 
 from onnx_fx._torch.modules import function_of
+from onnx_fx.ops import creation, indexing, sizes, sorting, suppression
 
 Function = Callable[..., Any]
+
+# Their results are Python values read from a tensor, or have sizes that depend on values.
+BREAKS = {
+    *(sizes.read_bool, sizes.read_float, sizes.read_floats, sizes.read_int, sizes.read_ints),
+    *(indexing.non_zero, indexing.compress, creation.range_, sorting.unique),
+    suppression.non_max_suppression,
+}
 
 
 def attribute(root: nn.Module, node: Any) -> Any:
@@ -22,6 +30,15 @@ def attribute(root: nn.Module, node: Any) -> Any:
 
 def is_layer_call(node: fx.Node) -> bool:
     return node.op == "call_method" and node.target == "__call__"
+
+
+def may_mutate(node: fx.Node) -> bool:
+    """Whether the node's name or options say that it changes a tensor in place."""
+    name = str(node.target if node.op == "call_method" else getattr(node.target, "__name__", ""))
+    is_torchs = node.op == "call_method" or getattr(node.target, "__module__", "") == "torch"
+    is_marked = is_torchs and name.endswith("_") and not is_layer_call(node)
+    has_option = any(node.kwargs.get(option) for option in ("out", "inplace", "in_place"))
+    return is_marked or has_option or name in ("append_rows", "setitem")
 
 
 def inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:

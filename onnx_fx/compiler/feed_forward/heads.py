@@ -1,6 +1,5 @@
-"""Products and convolutions as calls of the kernels, each with the epilogue that follows it."""
+"""The products and convolutions of floats that the kernels take."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from onnx_fx._torch.modules import has_hooks
-from onnx_fx.compiler.feed_forward.conditions import is_compiled_inference
-from onnx_fx.compiler.feed_forward.epilogues import BATCH_NORMS
-from onnx_fx.compiler.feed_forward.functions import Function, attribute, is_layer_call
-from onnx_fx.frames import not_a_frame
+from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
 from onnx_fx.ops import convolution as onnx_convolution
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.sliding import is_same, per_axis
@@ -23,17 +19,33 @@ from onnx_fx.products.epilogue import Step
 # Up to here, calling a kernel for one row costs more than the sums that inductor writes.
 _MAX_FUSED_WEIGHTS = 2**16
 
-Tensors = Callable[..., list[Any] | None]
-
 
 class Head(NamedTuple):
     """A product or a convolution."""
 
     sources: list[Any]
-    # Given the sources' values, returns the kernel's tensors, or None if they have changed in kind.
-    tensors: Tensors
+    # Given the sources' values, returns the kernel's tensors, or None if it cannot take them.
+    tensors: Callable[..., list[Any] | None]
+    # Given the options as text, the steps and the tensors, returns the result or None.
+    run: Callable[[str, list[Step], list[Tensor]], Tensor | None]
     steps: list[Step]
     geometry: Geometry | None = None
+    # The nodes before the head whose work the kernel does too.
+    before: Sequence[fx.Node] = ()
+
+
+def _multiply(options: str, steps: list[Step], tensors: list[Tensor]) -> Tensor | None:
+    x, weight = tensors[:2]
+    if x.dim() == 0 or weight.dim() != 2 or not guard_or_false(x.size(-1) == weight.size(1)):
+        return None
+    is_one_row = statically_known_true(x.numel() == x.size(-1))
+    if is_one_row and statically_known_true(weight.numel() <= _MAX_FUSED_WEIGHTS):
+        return epilogue.apply((x.unsqueeze(-2) * weight).sum(-1), steps, tensors[2:])
+    return linear(options, tensors)
+
+
+def _convolve(options: str, steps: list[Step], tensors: list[Tensor]) -> Tensor:
+    return convolution(options, tensors)
 
 
 def _settings(layer: Any) -> tuple[Any, ...]:
@@ -55,11 +67,11 @@ def _of_layer(layer: Any, args: Sequence[Any]) -> Head | None:
         return [x, layer.weight, layer.bias] if has_bias else [x, layer.weight]
 
     if is_linear:
-        return Head(list(args), tensors, [Step("add")] * has_bias)
+        return Head(list(args), tensors, _multiply, [Step("add")] * has_bias)
     if isinstance(layer.padding, str) or layer.padding_mode != "zeros":
         return None
     geometry = Geometry(layer.stride, layer.dilation, 2 * layer.padding, layer.groups)
-    return Head(list(args), tensors, [Step("add_by_channel")] * has_bias, geometry)
+    return Head(list(args), tensors, _convolve, [Step("add_by_channel")] * has_bias, geometry)
 
 
 def _matrices(a: Tensor, b: Tensor) -> list[Any] | None:
@@ -89,59 +101,14 @@ def _of_operator(node: fx.Node) -> Head | None:
     def tensors(x: Tensor, weight: Tensor, *bias: Tensor) -> list[Any] | None:
         return [x, weight, *bias] if x.dim() == rank and weight.shape[2:] == shape else None
 
-    return Head(sources, tensors, [Step("add_by_channel")] * (len(sources) - 2), geometry)
+    return Head(
+        sources, tensors, _convolve, [Step("add_by_channel")] * (len(sources) - 2), geometry
+    )
 
 
-def head_of(root: nn.Module, node: fx.Node) -> Head | None:
+def float_head(root: nn.Module, node: fx.Node) -> Head | None:
     if is_layer_call(node) and len(node.args) == 2 and not node.kwargs:
         return _of_layer(attribute(root, node.args[0]), node.args)
     if node.target is torch.matmul and not node.kwargs:
-        return Head(list(node.args), _matrices, [])
+        return Head(list(node.args), _matrices, _multiply, [])
     return _of_operator(node) if node.target is onnx_convolution.conv else None
-
-
-def _held_by_batch_norm(layer: Any, eps: float) -> list[Any]:
-    if type(layer) not in BATCH_NORMS or layer.training or has_hooks(layer) or layer.eps != eps:
-        return [None]
-    return [layer.running_mean, layer.running_var, layer.weight, layer.bias]
-
-
-def _product(options: str, steps: list[Step], tensors: list[Tensor]) -> Tensor | None:
-    x, weight = tensors[:2]
-    if x.dim() == 0 or weight.dim() != 2 or not guard_or_false(x.size(-1) == weight.size(1)):
-        return None
-    if statically_known_true(x.numel() == x.size(-1)) and statically_known_true(
-        weight.numel() <= _MAX_FUSED_WEIGHTS
-    ):
-        return epilogue.apply((x.unsqueeze(-2) * weight).sum(-1), steps, tensors[2:])
-    return linear(options, tensors)
-
-
-def stand_in(head: Head, own: list[Step], original: Function, positions: list[int]) -> Function:
-    """Return a function that takes what `original` does, and calls a kernel if it may.
-
-    `positions` are those of the head's sources among the arguments, then of the steps' operands.
-    """
-    steps, tensors_of, count = head.steps + own, head.tensors, len(head.sources)
-    is_product = head.geometry is None
-    options = json.dumps(steps if is_product else (head.geometry, steps))
-    epsilons = [step.a if step.kind == "batch_norm" else None for step in own if step.has_operands]
-    sources, operands = tuple(positions[:count]), tuple(zip(positions[count:], epsilons))
-
-    @not_a_frame
-    def fused(*args: Any) -> Any:
-        tensors = tensors_of(*[args[i] for i in sources]) if is_compiled_inference() else None
-        if tensors is not None:
-            for i, eps in operands:
-                tensors += [args[i]] if eps is None else _held_by_batch_norm(args[i], eps)
-            if is_compiled_inference(*tensors):
-                y = (
-                    _product(options, steps, tensors)
-                    if is_product
-                    else convolution(options, tensors)
-                )
-                if y is not None:
-                    return y
-        return original(None, *args)
-
-    return fused

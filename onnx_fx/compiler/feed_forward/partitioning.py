@@ -12,18 +12,12 @@ import torch
 from torch import fx
 
 from onnx_fx.compiler.feed_forward import calls
-from onnx_fx.compiler.feed_forward.functions import Copier, Function, inputs_of, outputs_of
+from onnx_fx.compiler.feed_forward.functions import BREAKS, Copier, Function, inputs_of, outputs_of
 from onnx_fx.frames import eager_frame
-from onnx_fx.ops import convolution, creation, indexing, linear_algebra, sizes, sorting, suppression
+from onnx_fx.ops import convolution, linear_algebra
 
 MAX_PARTITION_NODES = 200
 
-# Their results are Python values read from a tensor, or have sizes that depend on values.
-_BREAKS = {
-    *(sizes.read_bool, sizes.read_float, sizes.read_floats, sizes.read_int, sizes.read_ints),
-    *(indexing.non_zero, indexing.compress, creation.range_, sorting.unique),
-    suppression.non_max_suppression,
-}
 _HEAVY = {
     *("__call__", calls.attend, calls.conv_transpose, calls.linear_of_one_hot, torch.matmul),
     *(linear_algebra.gemm, linear_algebra.einsum, convolution.conv, convolution.conv_transpose),
@@ -39,7 +33,7 @@ def _stretches(nodes: list[fx.Node]) -> Iterator[tuple[list[fx.Node], bool]]:
 
     Those are the breaks, with any light work between two of them, which would not repay a compile.
     """
-    untraced = [node.target in _BREAKS for node in nodes]
+    untraced = [node.target in BREAKS for node in nodes]
     for first, last in itertools.pairwise([i for i, breaks in enumerate(untraced) if breaks]):
         if not any(map(_is_heavy, nodes[first:last])):
             untraced[first:last] = [True] * (last - first)

@@ -3,7 +3,6 @@
 In the copy, a layer is read as an attribute and then called, as in a body.
 """
 
-import itertools
 import json
 import operator
 from typing import Any
@@ -12,17 +11,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from onnx_fx.compiler.feed_forward import calls
-from onnx_fx.compiler.feed_forward.epilogues import epilogue_of
+from onnx_fx.compiler.feed_forward.chains import fuse_chains
 from onnx_fx.compiler.feed_forward.functions import (
-    Copier,
-    Function,
     attribute,
-    form_of,
-    inputs_of,
     is_layer_call,
 )
-from onnx_fx.compiler.feed_forward.heads import geometry_of, head_of, stand_in
-from onnx_fx.frames import not_a_frame
+from onnx_fx.compiler.feed_forward.heads import geometry_of
 from onnx_fx.ops import activations, compounds, pooling, shape
 
 _FUNCTIONS: dict[Any, Any] = {
@@ -94,42 +88,6 @@ def _substitute(root: nn.Module, node: fx.Node) -> None:
         node.target = _FUNCTIONS[node.target]
 
 
-def may_mutate(node: fx.Node) -> bool:
-    """Whether the node's name says that it changes a tensor in place."""
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    return str(name).endswith("_") and not is_layer_call(node) or "out" in node.kwargs
-
-
-def _fuse(root: nn.Module, nodes: list[fx.Node], known: dict[Any, Function]) -> None:
-    """Replace each head among the nodes, with its epilogue, by one call where that ends."""
-    free = set(nodes)
-    # Of two heads that a sum joins, the later one takes it, and nothing has to wait.
-    for node in reversed(nodes):
-        if node not in free or (head := head_of(root, node)) is None:
-            continue
-        after = epilogue_of(root, node, free)
-        chain, last = [node, *after.nodes], [node, *after.nodes][-1]
-        inputs = inputs_of(chain)
-        if not set(inputs).issuperset(head.sources):
-            continue
-        layers = [type(attribute(root, x)) for x in inputs]
-        key = form_of(chain, inputs), repr((head.geometry, head.steps, after.steps, layers))
-        if key not in known:
-            original = not_a_frame(Copier(inputs).finish(chain, last))
-            positions = [inputs.index(x) for x in [*head.sources, *after.operands]]
-            known[key] = stand_in(head, after.steps, original, positions)
-        last.op, last.target, last.args, last.kwargs = (
-            "call_function",
-            known[key],
-            tuple(inputs),
-            {},
-        )
-        last.meta["chain"] = True
-        free -= set(chain)
-        for inner in reversed(chain[:-1]):
-            node.graph.erase_node(inner)
-
-
 def with_stand_ins(root: nn.Module, original: fx.Graph) -> fx.Graph:
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
@@ -138,16 +96,13 @@ def with_stand_ins(root: nn.Module, original: fx.Graph) -> fx.Graph:
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             layer = graph.get_attr(str(node.target))
             copies[node] = graph.call_method("__call__", (layer, *args), kwargs)
+            copies[node].meta = node.meta.copy()
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     for node in graph.nodes:
         if node.target not in _FUNCTIONS:
             _substitute(root, node)
-    known: dict[Any, Function] = {}
-    # A head runs where its epilogue ends, so it must not pass a change of what it reads.
-    for mutates, run in itertools.groupby(list(graph.nodes), may_mutate):
-        if not mutates:
-            _fuse(root, list(run), known)
+    fuse_chains(root, graph)
     for node in graph.nodes:
         if node.target in _FUNCTIONS:
             _substitute(root, node)

@@ -16,16 +16,27 @@ from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.quantisation.linear import spread
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
+from onnx_fx.products import integer, library
 
 _CPU = torch.cpu.get_capabilities()
 # Without these instructions torch's 8-bit product is a plain loop, far slower than float64.
 HAS_VNNI = torch.backends.mkldnn.is_available() and bool(_CPU.get("avx512_vnni"))
 
 
+@constant_result
+def _has_own_kernels() -> bool:
+    return library.is_available()
+
+
 @torch.jit.unused
 def _has_fast_kernels(x: Tensor) -> bool:
     is_recorded = is_exporting() or torch.jit.is_tracing()
-    return HAS_VNNI and x.is_cpu and not is_recorded and not x.is_floating_point()
+    return (
+        (HAS_VNNI or _has_own_kernels())
+        and x.is_cpu
+        and not is_recorded
+        and not x.is_floating_point()
+    )
 
 
 @constant_result
@@ -41,6 +52,10 @@ def _signed(x: Tensor, zero_point: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def _int8_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    if not HAS_VNNI:
+        if integer.takes(a, b, a_zero, b_zero):
+            return integer.level_matmul(a, b, a_zero, b_zero)
+        return _wrapped(_centred(a, a_zero) @ _centred(b, b_zero)).contiguous()
     (a, a_zero), (b, b_zero) = _signed(a, a_zero), _signed(b, b_zero)
     depth, columns = b.shape
     # The kernel misreads a matrix whose axis of length 1 has an unusual stride.
