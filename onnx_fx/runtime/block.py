@@ -10,8 +10,7 @@ from torch import fx, nn
 from onnx_fx._torch.dynamo import can_skip_frames, eval_frame_callback
 from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.modules import has_hooks
-from onnx_fx.compiler.feed_forward.partitioning import partitioned
-from onnx_fx.compiler.feed_forward.substitution import with_stand_ins
+from onnx_fx.compiler.feed_forward.forward import forward_to_compile
 from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, for_model
@@ -63,7 +62,7 @@ class Block(Generated):
         # Like `forward`, these belong to the class that fx makes for this one instance.
         kind: Any = type(self)
         kind._forwards = tuple(type(form).forward for form in self._forms())
-        kind._forward_to_compile = partitioned(with_stand_ins(self, self.graph))
+        kind._forward_to_compile = forward_to_compile(self, self.graph)
         if self._other_forms:
             kind.forward = _forward_in_form
         self._digest = hashlib.sha256(self.code.encode()).hexdigest()

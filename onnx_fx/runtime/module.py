@@ -7,8 +7,7 @@ from torch import fx, nn
 
 from onnx_fx._torch.dynamo import eval_frame_callback
 from onnx_fx._torch.modes import may_be_fx_tracing
-from onnx_fx.compiler.feed_forward.partitioning import partitioned
-from onnx_fx.compiler.feed_forward.substitution import with_stand_ins
+from onnx_fx.compiler.feed_forward.forward import forward_to_compile
 from onnx_fx.frames import not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime import torchscript
@@ -84,7 +83,7 @@ class OnnxModule(Generated):
         # Like `forward`, it belongs to the class that fx makes for this one instance.
         kind: Any = type(self)
         graph, kind._assumptions = inlined(self)
-        kind._forward_to_compile = partitioned(with_stand_ins(self, graph))
+        kind._forward_to_compile = forward_to_compile(self, graph)
         return code
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
