@@ -58,7 +58,7 @@ class Generated(fx.GraphModule):
 
     def _state(self) -> dict[str, Any]:
         # `module.compile()` binds its result to this instance.
-        dropped = (*_DERIVED, "_compiled_call_impl")
+        dropped = (*_DERIVED, "_compiled_call_impl", "_variants")
         return {key: value for key, value in vars(self).items() if key not in dropped}
 
     def _restore(self, state: dict[str, Any], graph: fx.Graph, class_name: str) -> None:

@@ -1,14 +1,16 @@
 """The module that `load` returns."""
 
+import importlib
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import fx, nn
 
 from onnx_fx._torch.dynamo import eval_frame_callback
+from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import may_be_fx_tracing
 from onnx_fx.compiler.feed_forward.forward import forward_to_compile
-from onnx_fx.frames import not_a_frame
+from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime import torchscript
 from onnx_fx.runtime.block import ROOT, may_bypass_forward
@@ -18,8 +20,9 @@ from onnx_fx.runtime.generated import Generated
 from onnx_fx.runtime.inlining import Assumptions, inlined, still_hold
 from onnx_fx.runtime.jit_trace import nothing_frozen
 from onnx_fx.runtime.migration import KeyChanges
-from onnx_fx.runtime.signature import Port, bind, has_strings, in_order
+from onnx_fx.runtime.signature import Port, bind, has_strings, in_order, other_keywords
 from onnx_fx.runtime.strings import revealed
+from onnx_fx.runtime.variants import call_variant
 
 
 @pickled_as("OnnxModule")
@@ -76,6 +79,7 @@ class OnnxModule(Generated):
         super().set_submodule(self._key_changes.present(target), *args, **kwargs)
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
+        vars(self).pop("_variants", None)  # see overriding.py
         return super()._apply(for_model(self, fn), recurse)
 
     def recompile(self) -> Any:
@@ -103,6 +107,8 @@ class OnnxModule(Generated):
 
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and other_keywords(self._inputs, kwargs):
+            return self._call_impl(*args, **kwargs)
         # Here, since nn.Module could not pass on an input that is named `self`.
         values = in_order(self._inputs, args, kwargs)
         if not torch.compiler.is_dynamo_compiling() and may_be_fx_tracing():
@@ -117,9 +123,19 @@ class OnnxModule(Generated):
     # Dynamo enters a GraphModule here and not at `__call__`, and so does `module.compile()`.
     @not_a_frame
     def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and other_keywords(self._inputs, kwargs):
+            return call_variant(self, self._inputs, args, kwargs)
         values = bind(self, self._inputs, args, kwargs)
         results = self._run(values)
         return revealed(results) if has_strings(self._outputs) else results
+
+    # A method, since in torch 2.11 a function with a constant result cannot take a module.
+    @constant_result
+    @eager_frame
+    def _prepare_variant(self, names: tuple[str, ...], training: bool) -> str:
+        """Ready a variant, and return its key. Dynamo runs this once, when it traces."""
+        # By name, since it builds on all stages of loading.
+        return importlib.import_module("onnx_fx.overriding").prepare(self, names, training)
 
     @not_a_frame
     def _run(self, values: list[Any]) -> Any:

@@ -143,6 +143,13 @@ def _listed(names: list[str], like: str = "") -> str:
 
 
 @eager_frame
+def other_keywords(ports: tuple[Port, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
+    """The keywords that name no port. They may name initializers."""
+    names = [port.name for port in ports]
+    return tuple(sorted([name for name in kwargs if name not in names]))
+
+
+@eager_frame
 def in_order(ports: tuple[Port, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One argument for each port."""
     if len(args) == len(ports) and not kwargs:
