@@ -19,6 +19,7 @@ from onnx_fx.layers.layout import Layout
 from onnx_fx.loading import load
 from onnx_fx.origin import constants, contents, structure
 from onnx_fx.runtime.module import OnnxModule
+from onnx_fx.runtime.signature import no_such_input
 from onnx_fx.runtime.variants import Variant, share, tensor_at
 
 
@@ -68,8 +69,7 @@ def _build(module: OnnxModule, record: dict[str, Any], names: tuple[str, ...]) -
     graph = model.graph
     defaults = {value.name for value in graph.input} & {t.name for t in graph.initializer}
     for name in set(names) - defaults:
-        others = f", and {sorted(defaults)} have defaults" if defaults else ""
-        raise InputError(f"there is no input {name!r}; the inputs are {module.input_names}{others}")
+        raise no_such_input(name, module.input_names, sorted(defaults))
     in_main = {origin.index_of(tensor): tensor.name for tensor in graph.initializer}
     in_main |= {
         origin.index_of(a.t): n.output[0]
@@ -126,7 +126,7 @@ def prepare(module: OnnxModule, names: tuple[str, ...], training: bool) -> str:
     """Make the variant ready, and return its key."""
     record, key = vars(module).get("_origin"), repr((names, training))
     if record is None or record["model"] is None or record["version"] > origin.VERSION:
-        raise InputError(f"there is no input {names[0]!r}; the inputs are {module.input_names}")
+        raise no_such_input(names[0], module.input_names, [])
     variants = vars(module).setdefault("_variants", {})
     if key not in variants:
         with torch.inference_mode(False):

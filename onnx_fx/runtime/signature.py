@@ -142,6 +142,11 @@ def _listed(names: list[str], like: str = "") -> str:
     return f"{shown} and {len(names) - len(shown)} more (see `input_names`)"
 
 
+def no_such_input(name: str, inputs: list[str], initializers: list[str]) -> InputError:
+    others = f", and the initializers {_listed(initializers, name)}" if initializers else ""
+    return InputError(f"there is no input {name!r}; the inputs are {_listed(inputs, name)}{others}")
+
+
 @eager_frame
 def other_keywords(ports: tuple[Port, ...], kwargs: dict[str, Any]) -> tuple[str, ...]:
     """The keywords that name no port. They may name initializers."""
@@ -161,7 +166,7 @@ def in_order(ports: tuple[Port, ...], args: tuple[Any, ...], kwargs: dict[str, A
         )
     for name in kwargs:
         if name not in names:
-            raise InputError(f"there is no input {name!r}; the inputs are {_listed(names, name)}")
+            raise no_such_input(name, names, [])
         if name in names[: len(args)]:
             raise InputError(f"input {name!r} is given both by position and by name")
     for port in ports[len(args) :]:

@@ -50,6 +50,10 @@ def test_murmur_hash3(keys, options):
     check_model(*node("MurmurHash3", [keys], **options))
 
 
+def test_murmur_hash3_of_numbers_is_one_graph():
+    check_in_modes(*node("MurmurHash3", [KEYS[2]]), modes=["compiled"])
+
+
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])
 @pytest.mark.parametrize("size", [(1, 1), (3, 4), (7, 14)])
 def test_crop_and_resize(mode, size):

@@ -40,7 +40,9 @@ def _has_no_reference(variant):
     if name in ("Concat", "QLinearConcat"):  # room for an empty input
         parts = inputs if name == "Concat" else inputs[2::3]
         axis = attributes["axis"].i
-        return any(not x.size and x.shape[axis] for x in parts) and any(x.size for x in parts)
+        return (
+            any(not x.size and x.shape[axis] for x in parts) and parts[0].shape != parts[-1].shape
+        )
     if name.endswith("Pool"):
         is_same = "auto_pad" in attributes and attributes["auto_pad"].s.startswith(b"SAME")
         return is_same and "dilations" in attributes
@@ -56,6 +58,8 @@ def _has_no_reference(variant):
 
 def _does_not_fit(variant):
     """Whether the operands contradict each other or the node, which onnxruntime overlooks."""
+    if variant.node.op_type == "Attention":  # a cache of values for another batch than of keys
+        return len({len(x) for x in variant.inputs[4:6] if x is not None and x.ndim}) > 1
     if variant.node.op_type not in _UNCHECKED:
         return False
     if variant.node.op_type in ("LinearClassifier", "LinearRegressor", "Inverse"):

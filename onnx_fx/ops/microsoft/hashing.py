@@ -1,46 +1,52 @@
-"""MurmurHash3 in its 32-bit form, with which scikit-learn's hashing vectorisers are exported."""
+"""MurmurHash3 in its 32-bit form, with which scikit-learn's hashing vectorisers are exported.
+
+Words are held as int64, since torch computes little with uint32.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_fx import dtypes
 from onnx_fx.graphs import MICROSOFT
 from onnx_fx.ops.registry import fixed, op
 
-
-def _rotated(x: np.ndarray, bits: int) -> np.ndarray:
-    return (x << bits) | (x >> (32 - bits))
+_WORD = 2**32 - 1
 
 
-def _scrambled(words: np.ndarray) -> np.ndarray:
-    return _rotated(words * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
+def _rotated(x: Tensor, bits: int) -> Tensor:
+    return ((x << bits) | (x >> (32 - bits))) & _WORD
 
 
-def _hashes(keys: np.ndarray, seed: int) -> np.ndarray:
-    """The hash of each row of bytes."""
-    count, length = keys.shape
-    words = _scrambled(np.pad(keys, [(0, 0), (0, 4 - length % 4)]).view("<u4"))
-    state = np.full(count, seed % 2**32, np.uint32)
-    for word in words.T[:-1]:
-        state = _rotated(state ^ word, 13) * np.uint32(5) + np.uint32(0xE6546B64)
-    # The last word holds the bytes that are left over. Without any it is 0, and changes nothing.
-    state ^= words[:, -1] ^ np.uint32(length)
-    state = (state ^ (state >> 16)) * np.uint32(0x85EBCA6B)
-    state = (state ^ (state >> 13)) * np.uint32(0xC2B2AE35)
+def _times(x: Tensor, factor: int) -> Tensor:
+    """Modulo 2**32. As a signed word, the factor keeps the product within int64."""
+    return x * (factor - 2**32 if factor >= 2**31 else factor) & _WORD
+
+
+def _hashes(words: Tensor, length: int, seed: int) -> Tensor:
+    """The hash of each row of int32, which holds `length` bytes and then zeros."""
+    scrambled = _times(_rotated(_times(words.long() & _WORD, 0xCC9E2D51), 15), 0x1B873593)
+    state = scrambled.new_full([words.size(0)], seed & _WORD)
+    for index, word in enumerate(scrambled.unbind(1)):
+        state = state ^ word
+        if index < length // 4:
+            state = (_rotated(state, 13) * 5 + 0xE6546B64) & _WORD
+    state = state ^ length
+    state = _times(state ^ (state >> 16), 0x85EBCA6B)
+    state = _times(state ^ (state >> 13), 0xC2B2AE35)
     return state ^ (state >> 16)
 
 
-def _text_hashes(x: np.ndarray, seed: int) -> np.ndarray:
+def _text_hashes(x: np.ndarray, seed: int) -> Tensor:
     """Strings of one length are hashed together."""
     keys = [text.encode() for text in x.flat]
     by_length: dict[int, list[int]] = {}
     for position, key in enumerate(keys):
         by_length.setdefault(len(key), []).append(position)
-    hashes = np.empty(len(keys), np.uint32)
+    hashes = torch.empty(len(keys), dtype=torch.int64, device="cpu")
     for length, positions in by_length.items():
-        joined = np.frombuffer(b"".join(keys[position] for position in positions), np.uint8)
-        hashes[positions] = _hashes(joined.reshape(len(positions), length), seed)
+        joined = b"".join(keys[position] + bytes(-length % 4) for position in positions)
+        words = np.frombuffer(joined, "<i4").reshape(len(positions), (length + 3) // 4)
+        hashes[positions] = _hashes(torch.from_numpy(words.copy()), length, seed)
     return hashes
 
 
@@ -49,11 +55,11 @@ def _text_hashes(x: np.ndarray, seed: int) -> np.ndarray:
 def murmur_hash3(
     x: np.ndarray, device: torch.device, *, positive: bool = True, seed: int = 0
 ) -> Tensor:
+    """`x` is an array of strings, or a tensor of numbers."""
     if isinstance(x, Tensor):
-        numbers = np.ascontiguousarray(dtypes.to_numpy(x)).reshape(-1, 1)
-        hashes = _hashes(numbers.view(np.uint8), seed)
+        length = x.element_size()
+        words = x.detach().flatten().contiguous().view(torch.int32)
+        hashes = _hashes(words.reshape(x.numel(), length // 4), length, seed)
     else:
         hashes = _text_hashes(x, seed)
-    return (
-        torch.from_numpy(hashes if positive else hashes.view(np.int32)).reshape(x.shape).to(device)
-    )
+    return hashes.reshape(x.shape).to(device, torch.uint32 if positive else torch.int32)
