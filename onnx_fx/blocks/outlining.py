@@ -74,6 +74,7 @@ class _Writer:
         node = self._copies[outer] = self._add(outer, name, "placeholder", "")
         node.target, node.type = node.name, python_type(outer)
         node.meta.pop("copy_of", None)
+        node.meta.pop("is_named", None)
 
     def local(self, node: fx.Node) -> fx.Node:
         if node not in self._copies:

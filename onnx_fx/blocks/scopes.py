@@ -9,6 +9,7 @@ import onnx_ir as ir
 from torch import Tensor, fx, nn
 
 from onnx_fx import graphs
+from onnx_fx.conversion.axes import declared_axes
 from onnx_fx.layers import naming
 from onnx_fx.layers.naming import Path
 from onnx_fx.runtime.containers import Container
@@ -31,21 +32,15 @@ class Recorded(NamedTuple):
     axes: dict[str, tuple[str | None, ...]]
 
 
-def _axes(value: ir.Value) -> tuple[str | None, ...]:
-    return tuple(
-        None if isinstance(n, int) else n.value for n in graphs.expected_shape(value) or ()
-    )
-
-
 def record(graph: ir.Graph) -> Recorded:
-    found = Recorded({}, set(), {value.name or "": _axes(value) for value in graph.inputs})
+    found = Recorded({}, set(), {value.name or "": declared_axes(value) for value in graph.inputs})
     for node in graphs.all_nodes(graph):
         if (scope := naming.enclosing_modules(node)) is not None:
             found.scopes[graphs.place(node)] = scope
             found.numbered.update(scope[-1:] if (node.name or "").startswith("/") else ())
         # Other tools' names cannot be trusted: scripts relabel every first axis as the batch.
         if naming.has_dynamo_scope(node) and node.graph is graph:
-            found.axes.update({value.name or "": _axes(value) for value in node.outputs})
+            found.axes.update({value.name or "": declared_axes(value) for value in node.outputs})
     return found
 
 

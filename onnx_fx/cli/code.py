@@ -1,6 +1,7 @@
 """`onnx-fx code`."""
 
 import tempfile
+import warnings
 from argparse import Namespace
 from pathlib import Path
 
@@ -36,7 +37,9 @@ def run(options: Namespace) -> Report:
     if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{str(options.out)!r} exists, and is not an empty folder")
     progress("Loading %s", options.model.name)
-    module = load(options.model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "blocks=True has no effect")
+        module = load(options.model, blocks=True)
     if not folder:
         return Report(Exit.SUCCESS, Source(module).text)
     _write_package(module, folder)

@@ -1,26 +1,33 @@
-"""Values and calls as Python source. Text from a model only ever becomes an escaped literal."""
+"""Values and paths as Python source. Text from a model only ever becomes an escaped literal."""
 
+import itertools
 import keyword
 import math
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import fx, nn
+from torch import nn
 
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.identifiers import Identifiers
 from onnx_fx.pickles import name_of, torch_path
-from onnx_fx.runtime.torchscript.syntax import SYNTAX
+from onnx_fx.runtime.block import BlockList
 
-_LINE_LENGTH = 100
+LINE_LENGTH = 100
 
 
 class Code(str):
     """Source that is already spelled."""
+
+
+class Bracketed(str):
+    """The source of a list or a tuple, which a long line may break between its items."""
+
+    items: list[str]
 
 
 def is_name(text: str) -> bool:
@@ -29,11 +36,29 @@ def is_name(text: str) -> bool:
     return is_plain and not text.startswith("__")
 
 
+def is_sequential(module: nn.Module) -> bool:
+    """Whether the module is a block that does nothing but call its numbered children in turn."""
+    if (
+        not isinstance(module, BlockList)
+        or module._other_forms
+        or module._parameters
+        or module._buffers
+    ):
+        return False
+    nodes, names = list(module.graph.nodes), list(module._modules)
+    is_chain = all(
+        node.args == (before,) and not node.kwargs for before, node in itertools.pairwise(nodes)
+    )
+    is_numbered = all(map(str.isdigit, names)) and names == sorted(names, key=int)
+    is_dense = is_numbered and int(names[-1]) < 4 * len(names) + 4
+    return is_chain and is_dense and [node.target for node in nodes[1:-1]] == names
+
+
 def path_to(owner: nn.Module, path: str) -> Code:
     """The expression for an attribute of `self`, which is `owner`."""
     text, holder = "self", owner
     for part in filter(None, path.split(".")):
-        if isinstance(holder, nn.ModuleList):
+        if isinstance(holder, nn.ModuleList) or is_sequential(holder):
             text = f"{text}[{int(part)}]"
         else:
             text = f"{text}.{part}" if is_name(part) else f"getattr({text}, {part!a})"
@@ -41,12 +66,22 @@ def path_to(owner: nn.Module, path: str) -> Code:
     return Code(text)
 
 
-def wrapped(start: str, items: Sequence[str], end: str, indent: str) -> str:
-    """A bracketed list on one line if it fits, or else with an item on each."""
+def wrapped(
+    start: str, items: Sequence[str], end: str, indent: str, limit: int = LINE_LENGTH
+) -> str:
+    """A bracketed list on one line if it is no longer than `limit`, or else filled over several."""
     line = f"{indent}{start}{', '.join(items)}{end}"
-    if len(line) <= _LINE_LENGTH or not items:
+    if len(line.rpartition("\n")[2]) <= limit or not items:
         return line
-    return "\n".join([indent + start, *(f"{indent}    {item}," for item in items), indent + end])
+    lines = [indent + start]
+    for index, item in enumerate(items):
+        if isinstance(item, Bracketed) and len(f"{indent}    {item},") > LINE_LENGTH:
+            lines.append(wrapped(item[0], item.items, f"{item[-1]},", f"{indent}    "))
+        elif index and len(f"{lines[-1]} {item},") <= LINE_LENGTH:
+            lines[-1] += f" {item},"
+        else:
+            lines.append(f"{indent}    {item},")
+    return "\n".join([*lines, indent + end])
 
 
 class CodeGenerator:
@@ -95,8 +130,12 @@ class CodeGenerator:
             items = (f"{self.value(key)}: {self.value(item)}" for key, item in value.items())
             return f"{{{', '.join(items)}}}"
         if isinstance(value, list | tuple):
-            text = ", ".join(map(self.value, value))
-            return f"[{text}]" if isinstance(value, list) else f"({text}{',' * (len(value) == 1)})"
+            text = ", ".join(parts := list(map(self.value, value)))
+            whole = Bracketed(
+                f"[{text}]" if isinstance(value, list) else f"({text}{',' * (len(value) == 1)})"
+            )
+            whole.items = parts
+            return whole
         if isinstance(value, slice):
             return f"slice{self.value((value.start, value.stop, value.step))}"
         if callable(value):
@@ -109,30 +148,3 @@ class CodeGenerator:
             for key, value in kwargs.items()
         ]
         return [*map(self.value, args), *named]
-
-    def _index(self, index: Any) -> str:
-        if isinstance(index, tuple) and len(index) > 1:
-            return ", ".join(map(self._index, index))
-        if not isinstance(index, slice):
-            return self.value(index)
-        parts = ["" if n is None else self.value(n) for n in (index.start, index.stop, index.step)]
-        return ":".join(parts if parts[2] else parts[:2])
-
-    def call(
-        self, owner: nn.Module, node: fx.Node, refer: Callable[[fx.Node], Code]
-    ) -> tuple[str, list[str] | None]:
-        """What is called and its arguments, or else the whole expression and None."""
-        args, kwargs = fx.map_arg((node.args, node.kwargs), refer)
-        if node.op == "call_module":
-            return path_to(owner, str(node.target)), self.arguments(args, kwargs)
-        if node.op == "call_method":
-            method = "" if node.target == "__call__" else f".{node.target}"
-            return f"{self.value(args[0])}{method}", self.arguments(args[1:], kwargs)
-        if node.target is operator.getitem:
-            return f"{self.value(args[0])}[{self._index(args[1])}]", None
-        if node.target is getattr and len(args) == 2 and is_name(str(args[1])):
-            return f"{self.value(args[0])}.{args[1]}", None
-        if node.target in SYNTAX and getattr(node.target, "__module__", "") == "_operator":
-            operands = [f"({x})" if x[0] == "-" else x for x in map(self.value, args)]
-            return SYNTAX[node.target].format(*operands), None
-        return self.function(node.target), self.arguments(args, kwargs)

@@ -74,6 +74,7 @@ def _if(scope: Scope, node: ir.Node, inputs: list[Symbol], convert: ConvertGraph
             items = [scope.item(result, position + i, holds) for i in range(form.items.size)]
             outputs.append(Scalars(np.array(items, object).reshape(form.items.shape), form.dtype))
         position += 1 if form is None else form.items.size
+    result.meta["length"] = position
     return outputs
 
 

@@ -18,7 +18,8 @@ from onnx_fx.conversion import (
     structural,
     torch_calls,
 )
-from onnx_fx.conversion.names import local_name
+from onnx_fx.conversion.axes import declared_axes, note_axes
+from onnx_fx.conversion.names import is_named, local_name
 from onnx_fx.conversion.pinned_dtypes import is_float, is_pinned, mark_pinned, reads_pinned
 from onnx_fx.conversion.scope import Scope, python_type
 from onnx_fx.conversion.symbols import Constant, Symbol
@@ -50,7 +51,7 @@ class _Converter:
             scope.place, scope.hint = graphs.place(node), local_name(node.outputs[0])
             scope.pinned = is_pinned(node)
             try:
-                results = self._node(scope, node, self._read(scope, node, node.inputs))
+                results = self._node(scope, node, read := self._read(scope, node, node.inputs))
             except Error as error:
                 if any(graphs.bodies(node)) and str(error).startswith(graphs.place(node)):
                     raise
@@ -59,6 +60,9 @@ class _Converter:
             for value, result in zip(node.outputs, results):
                 if isinstance(result, fx.Node) and result.op.startswith("call"):
                     result.meta["onnx_value"] = value.name
+                    result.meta.setdefault("is_named", is_named(value))
+            if isinstance(results[0], fx.Node):
+                note_axes(node, read, results[0], scope.root.owned)
         scope.pinned = False
         return self._read(scope, graph, graph.outputs)
 
@@ -116,7 +120,7 @@ def to_module(graph: ir.Graph, tree: nn.Module) -> OnnxModule:
     scope = Scope(tree)
     inputs = [scope.parameter(value.name, python_type_of(value)) for value in graph.inputs]
     for value, node in zip(graph.inputs, inputs):
-        node.meta["onnx_value"] = value.name
+        node.meta.update(onnx_value=value.name, axes=declared_axes(value))
         if value.dtype in dtypes.FLOATS:
             scope.dtype(value.dtype)  # stores the buffer that a call's float inputs follow
     fixed_buffers = tuple(sorted(mark_pinned(graph) | _scales(graph)))

@@ -84,6 +84,13 @@ def apply(scope: Scope, function: Callable[..., Any], *operands: Any) -> Any:
         return operands[0]
     if function is sizes.choose and not isinstance(operands[0], fx.Node):
         return operands[1] if operands[0] else operands[2]
+    # torch exports `expand` with a test of each size for -1.
+    if (
+        function is operator.eq
+        and operands[1] == -1
+        and getattr(operands[0], "target", 0) == "size"
+    ):
+        return False
     divides_by_zero = function in (operator.mod, *_ROUNDING.values()) and operands[1] == 0
     if not divides_by_zero and not any(isinstance(operand, fx.Node) for operand in operands):
         return function(*operands)

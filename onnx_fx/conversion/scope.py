@@ -12,6 +12,7 @@ from onnx_ir import DataType
 from torch import Tensor, fx, nn
 
 from onnx_fx import dtypes, graphs
+from onnx_fx.conversion.axes import axis_name
 from onnx_fx.conversion.names import local_name
 from onnx_fx.conversion.symbols import Constant, IntList, Quotients, Scalars, Symbol
 from onnx_fx.conversion.types import python_type_of
@@ -65,6 +66,9 @@ class Scope:
             return node
         if node not in self.captures:
             self.captures[node] = self.parameter(node.name, python_type(node))
+            self.captures[node].meta.update(
+                {k: v for k, v in node.meta.items() if k in ("axes", "axis")}
+            )
         return self.captures[node]
 
     def order_captures(self, outer: Sequence[fx.Node]) -> None:
@@ -79,6 +83,8 @@ class Scope:
         name = self._names.new(self._name_for(kind, target, args))
         node = self.graph.create_node(kind, target, args, kwargs, name)
         node.meta.update(python_type=returns, onnx_node=self.place)
+        if kind == "call_method" and target == "size":
+            node.meta["axis"] = axis_name(*args)
         return node
 
     def _name_for(self, kind: str, target: Any, args: Any) -> str | None:
@@ -86,6 +92,8 @@ class Scope:
             return name_of_member(target)
         if target == "__call__":
             return re.sub(r"_\d+$", "", args[0].name)
+        if kind == "call_method" and target == "size":
+            return axis_name(*args) or "size"
         return args[1] if target is getattr else self.hint
 
     def call(self, target: Callable[..., Any] | str, *args: Any, returns: Any = Tensor) -> fx.Node:
@@ -103,6 +111,7 @@ class Scope:
     def unpack(self, results: fx.Node, outputs: Sequence[ir.Value]) -> list[Symbol]:
         """The elements of a tuple that something reads."""
         unpacked: list[Symbol] = []
+        results.meta["length"] = len(outputs)
         for index, output in enumerate(outputs):
             self.hint = local_name(output)
             used = graphs.is_used(output)

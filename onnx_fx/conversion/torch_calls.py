@@ -179,6 +179,9 @@ def _slice(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
         return None
     starts, ends = list(bounds[0].items.flat), list(bounds[1].items.flat)
     axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
+    reverses = (starts, steps) == ([-1], [-1]) and ends in ([-(2**63)], [1 - 2**63])
+    if reverses and len(axes) == 1 and _dtype(node) in _ORDINARY:
+        return scope.call(torch.flip, scope.tensor(inputs[0]), axes)
     if len({len(starts), len(ends), len(axes), len(steps)}) > 1 or not all(
         0 < n < 2**31 for n in steps
     ):

@@ -92,32 +92,9 @@ def test_inputs_must_agree_on_a_size_that_stood_in_for_another():
         module(torch.ones(1, 4), torch.ones(3, 4))
 
 
-class Reusing(nn.Module):
-    """Calls one block on several inputs, back to back, and in two ways."""
-
-    class Scaled(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.fc = nn.Linear(4, 4)
-
-        def forward(self, x, other=None):
-            return self.fc(x) * 2 if other is None else self.fc(x) + other
-
-    def __init__(self):
-        super().__init__()
-        self.twin, self.again, self.either = self.Scaled(), self.Scaled(), self.Scaled()
-        self.pool = nn.MaxPool1d(3, 1, 1)
-
-    def forward(self, x):
-        x = self.again(self.again(self.twin(x) * self.twin(x.exp())))
-        x = self.either(self.either(x).sin(), x).unsqueeze(1)
-        once = self.pool(x)
-        return torch.cat([once, self.pool(once)], 1)
-
-
 @pytest.mark.parametrize("dynamo", EXPORTERS)
 def test_a_module_that_is_called_several_times(dynamo, tmp_path):
-    model, x = Reusing(), torch.randn(2, 4)
+    model, x = authored.Reusing(), torch.randn(2, 4)
     module = exported(model, x, tmp_path, dynamo)
     expected = model(x)
     torch.compiler.reset()

@@ -1,4 +1,5 @@
 import importlib
+import re
 import runpy
 import sys
 import uuid
@@ -7,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from onnx import helper, numpy_helper
+from torch import nn
 
 import onnx_fx
 from tests.microsoft.test_written_by_onnxruntime import write
-from tests.support import real_models, small_networks
+from tests.support import authored, families, real_models, small_networks
 from tests.support.cases import CASES, assert_same, check_case, model_path
 from tests.support.models import parse, run_module
 from tests.support.node_suite import feeds_of, one_node_tests
@@ -67,6 +69,61 @@ def test_the_printed_source_has_the_bodies(cli):
     assert "class LoopBody(nn.Module):" in source
     assert "z = torch.tanh(h)" in source
     compile(source, "model.py", "exec")
+
+
+def test_equal_blocks_share_a_class_that_reads_as_written(cli):
+    source = cli("code", authored.hybrid_file()).out
+    classes = re.findall(r"^class (\w+)", source, re.M)
+    assert sorted(classes) == ["Attn", "Block", "LayerBlock", "Model"]
+    for line in [
+        "self.blocks = nn.ModuleList(Block() for _ in range(3))",
+        "for block in self.blocks:",
+        "x = x + self.attn(self.norm(x))",
+        "return self.relu(self.conv2(self.relu(self.conv1(x))) + x)",
+        "batch = x.size(0)",
+    ]:
+        assert f" {line}\n" in source
+    assert "batch = " in onnx_fx.load(authored.hybrid_file()).code
+
+
+@pytest.mark.parametrize(
+    ("family", "dynamo"), families.with_both_exporters("llama", "t5", "whisper")
+)
+def test_a_family_is_written_in_short_lines(package, family, dynamo):
+    path, sources = families.exported(family, dynamo), []
+    written = package(path, edit=lambda text: sources.append(text) or text).load()
+    loaded = onnx_fx.load(path)
+    given = [families.inputs(family)[name] for name in loaded.input_names]
+    assert_same_weights(written, loaded)
+    torch.testing.assert_close(written(*given), loaded(*given))
+    lines = sources[0].splitlines()
+    assert sum(len(line) > 100 for line in lines) <= len(lines) // 50
+
+
+def test_blocks_of_one_kind_take_their_sizes_as_arguments(package, tmp_path):
+    model = nn.Sequential(authored.Residual(4), nn.Conv2d(4, 6, 1), authored.Residual(6))
+    x, sources = torch.randn(1, 4, 3, 3), []
+    path = families.export(model, {"x": x}, tmp_path / "model.onnx")
+    written = package(path, edit=lambda text: sources.append(text) or text).load()
+    assert re.findall(r"Block\(\d\)|__init__\(self, .*", sources[0]) == [
+        "__init__(self, in_channels):",
+        "Block(4)",
+        "Block(6)",
+    ]
+    torch.testing.assert_close(written(x), model(x))
+
+
+def test_a_block_with_several_forms_and_a_frozen_layer(cli, tmp_path):
+    for model, x in [
+        (authored.Reusing(), torch.randn(2, 4)),
+        (authored.Detector(), torch.randn(1, 3, 4, 4)),
+    ]:
+        path = families.export(model, {"x": x}, tmp_path / "model.onnx")
+        folder = tmp_path / type(model).__name__
+        assert cli("code", path, "--out", folder).code == 0
+        written = runpy.run_path(folder / "model.py")["load"]()
+        assert_same_weights(written, onnx_fx.load(path))
+        torch.testing.assert_close(written(x), model(x))
 
 
 def test_an_edit_takes_effect_also_when_compiled(package):

@@ -5,11 +5,10 @@ import json
 import onnx
 import pytest
 import torch
-from torch import nn
 
 import onnx_fx
 from onnx_fx.cli import main
-from tests.support import families
+from tests.support import authored, families
 from tests.support.cases import assert_same
 from tests.support.models import run_module, run_onnxruntime
 from tests.support.weights import with_weights
@@ -42,32 +41,9 @@ def test_a_family(family, dynamo, tmp_path):
     assert misjudged(families.authored(family), given, path, dynamo, tmp_path) == []
 
 
-class Detector(nn.Module):
-    """The fixed tensors of YOLO, Swin and Mask R-CNN, beside small ones that train."""
-
-    def __init__(self):
-        super().__init__()
-        self.conv, self.norm = nn.Conv2d(3, 16, 1, bias=False), nn.Module()
-        for name in ("weight", "bias", "running_mean", "running_var"):
-            self.norm.register_buffer(name, torch.rand(16) + 0.5)
-        self.dfl = nn.Conv2d(16, 1, 1, bias=False).requires_grad_(False)
-        self.dfl.weight.copy_(torch.arange(16.0).view(1, 16, 1, 1))
-        self.anchors = torch.rand(16)
-        self.register_buffer("strides", torch.tensor([8.0] * 12 + [16.0] * 4))
-        self.register_buffer("window", torch.eye(16) * 100 - 100)
-        self.token, self.logit_scale = nn.Parameter(torch.rand(16)), nn.Parameter(torch.tensor(2.6))
-
-    def forward(self, x):
-        weight, bias, mean, var = (buffer.reshape(1, -1, 1, 1) for buffer in self.norm.buffers())
-        scale = weight * (var + 1e-5).rsqrt()
-        x = self.dfl(self.conv(x) * scale + (bias - mean * scale)).flatten(1)
-        x = (x + self.anchors) * self.strides + self.token
-        return (x * self.logit_scale + self.window).softmax(-1)
-
-
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_detector(dynamo, tmp_path, capsys):
-    model, given = Detector(), {"x": torch.randn(1, 3, 4, 4)}
+    model, given = authored.Detector(), {"x": torch.randn(1, 3, 4, 4)}
     path = families.export(model, given, tmp_path / "model.onnx", dynamo)
     module = onnx_fx.load(path)
     assert misjudged(model, given, path, dynamo, tmp_path) == []
@@ -84,7 +60,9 @@ def test_a_detector(dynamo, tmp_path, capsys):
 
 
 def test_a_checkpoint_from_before_a_scalar_trained_loads(tmp_path):
-    path = families.export(Detector(), {"x": torch.randn(1, 3, 4, 4)}, tmp_path / "model.onnx")
+    path = families.export(
+        authored.Detector(), {"x": torch.randn(1, 3, 4, 4)}, tmp_path / "model.onnx"
+    )
     module = onnx_fx.load(path)
     released = {key: x + 1 for key, x in module.state_dict().items() if key != "logit_scale"}
     module.load_state_dict(released, strict=True)

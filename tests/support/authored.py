@@ -75,3 +75,49 @@ def images(rows):
 def hybrid_file(dynamo=False, dynamic=True):
     path = families.folder() / f"hybrid_{dynamo}_{dynamic}.onnx"
     return families.export(hybrid(), {"image": images(1 + dynamic)}, path, dynamo, dynamic)
+
+
+class Reusing(nn.Module):
+    """Calls one block on several inputs, back to back, and in two ways."""
+
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(4, 4)
+
+        def forward(self, x, other=None):
+            return self.fc(x) * 2 if other is None else self.fc(x) + other
+
+    def __init__(self):
+        super().__init__()
+        self.twin, self.again, self.either = self.Scaled(), self.Scaled(), self.Scaled()
+        self.pool = nn.MaxPool1d(3, 1, 1)
+
+    def forward(self, x):
+        x = self.again(self.again(self.twin(x) * self.twin(x.exp())))
+        x = self.either(self.either(x).sin(), x).unsqueeze(1)
+        once = self.pool(x)
+        return torch.cat([once, self.pool(once)], 1)
+
+
+class Detector(nn.Module):
+    """The fixed tensors of YOLO, Swin and Mask R-CNN, beside small ones that train."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 16, 1, bias=False), nn.Module()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.norm.register_buffer(name, torch.rand(16) + 0.5)
+        self.dfl = nn.Conv2d(16, 1, 1, bias=False).requires_grad_(False)
+        self.dfl.weight.copy_(torch.arange(16.0).view(1, 16, 1, 1))
+        self.anchors = torch.rand(16)
+        self.register_buffer("strides", torch.tensor([8.0] * 12 + [16.0] * 4))
+        self.register_buffer("window", torch.eye(16) * 100 - 100)
+        self.token, self.logit_scale = nn.Parameter(torch.rand(16)), nn.Parameter(torch.tensor(2.6))
+
+    def forward(self, x):
+        weight, bias, mean, var = (buffer.reshape(1, -1, 1, 1) for buffer in self.norm.buffers())
+        scale = weight * (var + 1e-5).rsqrt()
+        x = self.dfl(self.conv(x) * scale + (bias - mean * scale)).flatten(1)
+        x = (x + self.anchors) * self.strides + self.token
+        return (x * self.logit_scale + self.window).softmax(-1)
