@@ -46,6 +46,8 @@ def _has_no_reference(variant):
     if name.endswith("Pool"):
         is_same = "auto_pad" in attributes and attributes["auto_pad"].s.startswith(b"SAME")
         return is_same and "dilations" in attributes
+    if name == "Attention" and not variant.node.domain:  # scores that it rounds to float16
+        return inputs[0].dtype == "float16" and abs(inputs[0]).max() > 1
     if name == "Dropout":
         return len(inputs) == 3 and inputs[2].any()
     if name == "Range":  # a function body for float16, which keeps the operands' rank

@@ -208,11 +208,21 @@ def test_integer_resize_saturates(dtype, antialias):
     np.testing.assert_allclose(y.numpy().astype(float), clipped, atol=1 + 1e-5 * limits.max)
 
 
-def test_a_float16_attention_whose_scores_and_penalty_overflow():
-    query, key, value = (floats(2, 3, 8, size=300).astype(np.float16) for _ in range(3))
-    inputs = [query, key, value, None, np.array([[1, 0, 1], [0, 0, 0]], np.int32)]
-    options = {"num_heads": 2, "mask_filter_value": -1e6, **MICROSOFT}
-    model, feeds = node_model("MultiHeadAttention", inputs, 1, **options)
-    inputs[:3] = [x.astype(np.float32) for x in inputs[:3]]
-    (expected,) = run_onnxruntime(*node_model("MultiHeadAttention", inputs, 1, **options))
+@pytest.mark.parametrize(
+    ("name", "opset", "rest", "options"),
+    [
+        ("Attention", 23, [], {"q_num_heads": 2, "kv_num_heads": 2}),
+        (
+            "MultiHeadAttention",
+            1,
+            [None, np.array([[1, 0, 1], [0, 0, 0]], np.int32)],
+            {"num_heads": 2, "mask_filter_value": -1e6, **MICROSOFT},
+        ),
+    ],
+)
+def test_a_float16_attention_whose_scores_and_penalty_overflow(name, opset, rest, options):
+    halves = [floats(2, 3, 8, size=300).astype(np.float16) for _ in range(3)]
+    model, feeds = node_model(name, halves + rest, opset, **options)
+    wide = [x.astype(np.float32) for x in halves]
+    (expected,) = run_onnxruntime(*node_model(name, wide + rest, opset, **options))
     assert_same(run_module(onnx_fx.load(model), feeds), [expected.astype(np.float16)], 1e-2, 1)
