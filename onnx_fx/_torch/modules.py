@@ -38,6 +38,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+@if_missing([])
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The dicts that fill when the module is given a hook."""
+    return [getattr(module, name) for name in _HOOKS]
+
+
 @if_missing((object(),))
 def forward_hooks(module: nn.Module) -> tuple[Any, ...]:
     """The module's own hooks around `forward`, and its replacement for `forward`.

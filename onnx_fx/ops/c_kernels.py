@@ -49,8 +49,12 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def is_worth_threads(work: int) -> bool:
+    return work >= _LEAST_PARALLEL_WORK
+
+
 def threads_for(work: int) -> int:
-    return torch.get_num_threads() if work >= _LEAST_PARALLEL_WORK else 1
+    return torch.get_num_threads() if is_worth_threads(work) else 1
 
 
 @constant_result

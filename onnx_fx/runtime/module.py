@@ -22,6 +22,7 @@ from onnx_fx.runtime.jit_trace import nothing_frozen
 from onnx_fx.runtime.migration import KeyChanges
 from onnx_fx.runtime.signature import Port, bind, has_strings, in_order, other_keywords
 from onnx_fx.runtime.strings import revealed
+from onnx_fx.runtime.tokens import TokenRoute
 from onnx_fx.runtime.variants import call_variant
 
 
@@ -37,6 +38,7 @@ class OnnxModule(Generated):
 
     _key_changes = KeyChanges({}, ())
     _assumptions: ClassVar[Assumptions]
+    _token_route: ClassVar[TokenRoute]
 
     def __init__(
         self,
@@ -87,6 +89,7 @@ class OnnxModule(Generated):
         # Like `forward`, it belongs to the class that fx makes for this one instance.
         kind: Any = type(self)
         graph, kind._assumptions = inlined(self)
+        kind._token_route = TokenRoute(graph, kind._assumptions)
         kind._forward_to_compile = forward_to_compile(self, graph)
         return code
 
@@ -142,7 +145,10 @@ class OnnxModule(Generated):
         if torch.compiler.is_dynamo_compiling():
             return self._call_forward(values, True)
         try:
-            return self._call_forward(values, bool(eval_frame_callback()))
+            callback = eval_frame_callback()
+            if callback and (token := self._token_route.run(self, values, callback)):
+                return token[0]
+            return self._call_forward(values, bool(callback))
         except Exception as error:
             raise_with_place(error, self._inputs, values)
             raise

@@ -209,10 +209,8 @@ def test_the_kernel_matches_the_operator_in_steps(monkeypatch, in_place, length,
     seqlens = torch.tensor([total - 1, 20 if in_place else total - 1], dtype=torch.int32)
     packed, angles = torch.randn(2, length, (heads + 4) * width), torch.randn(total, 12)
     rest = seqlens, total, angles.cos(), angles.sin(), None, None, torch.randn(heads), *[None] * 5
-    extend, by_kernel = decoding._extend, []
-    monkeypatch.setattr(
-        decoding, "_extend", lambda *a: by_kernel.append(extend(*a)) or by_kernel[0]
-    )
+    extend, by_kernel = decoding.extend, []
+    monkeypatch.setattr(decoding, "extend", lambda *a: by_kernel.append(extend(*a)) or by_kernel[0])
     for in_steps in False, True:
         given = past.clone()
         flags = {"do_rotary": True, "in_place": in_place, "in_steps": in_steps}

@@ -15,16 +15,6 @@ typedef struct {
   double scale, softcap;
 } Call;
 
-// For x <= 0, to within two units in the last place. NaN stays.
-INLINE floats exponential(floats x) {
-  floats shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
-  floats r = multiply_add(n, all_floats(2.12194440e-4f), multiply_add(n, all_floats(-0.693359375f), x));
-  floats series = all_floats(1.0f / 5040);
-  static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-  UNROLLED for (int i = 0; i < 7; i++) series = multiply_add(series, r, all_floats(terms[i]));
-  return choose(x < -87.0f, (floats){0}, series * (floats)(((ints)shifted + 127) << 23));
-}
-
 static void rotate(const Call *c, const float *x, int64_t position, float *y) {
   const float *cos = c->cos + position * c->angles, *sin = c->sin + position * c->angles;
   int64_t step = c->interleaved ? 2 : 1, apart = c->interleaved ? 1 : c->angles, i = 0;

@@ -21,7 +21,7 @@ _CALL = struct.Struct("10P11q2d")
 _MOST_TOKENS = 32
 
 
-def _kernel(width: int) -> Any:
+def kernel(width: int) -> Any:
     return c_kernels.kernel("microsoft/decoding.c", "attend", 1, HEAD=width)
 
 
@@ -46,7 +46,7 @@ def serves(
     return seqlens.is_cpu and has_keys and query.dim() == 3 and past_key.dim() == 4
 
 
-def _extend(
+def extend(
     query: Tensor,
     key: Tensor | None,
     value: Tensor | None,
@@ -79,7 +79,7 @@ def _extend(
         fits = fits and rows <= cos.size(0) and 2 * cos.size(1) <= width
     if key is not None and value is not None:
         fits = fits and key.shape == value.shape == (batch, length, shared)
-    if not fits or width % 16 or not 0 < width <= 512 or not (kernel := _kernel(width)):
+    if not fits or width % 16 or not 0 < width <= 512 or not (function := kernel(width)):
         return None
     dense = [x if x is None else x.contiguous() for x in (query, key, value, cos, sin, sinks)]
     q, k, v, *tables = map(address, dense)
@@ -92,13 +92,13 @@ def _extend(
         *(0 if cos is None else cos.size(1), interleaved, window, threads_for(y.numel() * rows)),
         *(scale or width**-0.5, softcap),
     )
-    if kernel(call):
+    if function(call):
         raise MemoryError("no memory is left for the scores of attention")
     return y
 
 
 def _attend_in_place(in_steps: InSteps, total: int, *operands: Any) -> Tensor:
-    y = _extend(*operands)
+    y = extend(*operands)
     return in_steps(True, total, *operands)[0] if y is None else y
 
 
@@ -109,7 +109,7 @@ def _attend_to_copy(in_steps: InSteps, total: int, *operands: Any) -> tuple[Tens
     if room == length <= _MOST_TOKENS and set(seqlens.reshape(-1).tolist()) == {total - 1}:
         new = keys.new_empty([*keys.shape[:2], room, keys.size(3)])
         grown = torch.cat([keys, new], 2), torch.cat([values, new], 2)
-        if (y := _extend(query, key, value, *grown, seqlens, *rest)) is not None:
+        if (y := extend(query, key, value, *grown, seqlens, *rest)) is not None:
             return y, *grown
     return in_steps(False, total, *operands)
 
@@ -142,7 +142,7 @@ def implement(in_steps: InSteps) -> None:
 
 
 def attend(in_place: bool, total: int, *operands: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The result and both caches, for the operands of `_extend`."""
+    """The result and both caches, for the operands of `extend`."""
     if in_place:
         return torch.ops.onnx_fx.attend_in_place.default(total, *operands), *operands[3:5]
     return torch.ops.onnx_fx.attend.default(total, *operands)

@@ -53,7 +53,7 @@ def dequantise_blocks(
     return dequantise(levels.flatten(1)[:, :depth], scales, offsets)
 
 
-class _Weight:
+class PackedWeight:
     """A packed weight whose tensors are known to fit each other."""
 
     def __init__(
@@ -132,7 +132,7 @@ def _as_matrix(x: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, rounds: bool, *packed: Any) -> Tensor:
-    weight, (*leading, depth) = _Weight(*packed), x.shape
+    weight, (*leading, depth) = PackedWeight(*packed), x.shape
     if depth != weight.depth:
         raise ValueError(f"the weight takes {weight.depth} features, but the input has {depth}")
     rows, columns = x.numel() // depth, weight.columns
@@ -151,7 +151,7 @@ def _product(x: Tensor, rounds: bool, *packed: Any) -> Tensor:
 
 
 def _transposed_product(y: Tensor, *packed: Any) -> Tensor:
-    weight, matrix = _Weight(*packed), _as_matrix(y)
+    weight, matrix = PackedWeight(*packed), _as_matrix(y)
     x = matrix.new_zeros([matrix.size(0), weight.depth])
     for part, slab in weight.slabs(matrix):
         x.addmm_(matrix[:, part], slab)
