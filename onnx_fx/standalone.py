@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx._torch.dynamo import graph_break
-from onnx_fx.compiler.steps import NO_LIMIT, Values, listed, run_steps, stacked, without_trips
 from onnx_fx.frames import eager_frame, not_a_frame
+from onnx_fx.loops.reference import run_as_written
+from onnx_fx.loops.spec import LoopCall, Values
 from onnx_fx.pickles import resolve
 from onnx_fx.runtime.constants import Change, Constants, ExactConstants, for_model
 from onnx_fx.runtime.gradient import Gradient
@@ -96,11 +97,4 @@ class Loop(nn.Module):
         empties: Values,
     ) -> Values:
         graph_break("a loop in an editable package runs in Python")
-        steps = range(NO_LIMIT if count is None else int(count))
-        if not (start and steps):
-            return without_trips(state, empties)
-        state, rows, _ = run_steps(self.body, steps, state, scanned, captured)
-        joined = [
-            listed(row) if empty is None else stacked(row) for row, empty in zip(rows, empties)
-        ]
-        return (*state, *joined)
+        return run_as_written(self.body, LoopCall(count, start, state, scanned, captured, empties))

@@ -21,12 +21,16 @@ class BuildError(Exception):
     """There is no compiler, or it rejected the source."""
 
 
+class NoCompiler(BuildError):
+    pass
+
+
 def _run(arguments: Sequence[str], source: str) -> str:
     command = [*shlex.split(os.environ.get("CC", "cc")), *arguments]
     try:
         done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
     except OSError as error:
-        raise BuildError(f"cannot run the C compiler {command[0]!r}; name one in CC") from error
+        raise NoCompiler(f"cannot run the C compiler {command[0]!r}; name one in CC") from error
     if done.returncode:
         raise BuildError(f"the C compiler failed: {done.stderr[:2000]}")
     return done.stdout

@@ -41,6 +41,16 @@ def is_inductor(backend: Any) -> bool:
     return getattr(innermost_backend(backend), "compiler_name", None) == "inductor"
 
 
+@if_missing(True)
+def wants_one_graph(callback: Any) -> bool:
+    """Whether the callback is that of `fullgraph=True`, which raises if no frame is compiled."""
+    from torch._dynamo.convert_frame import ConvertFrameAssert
+
+    while callback is not None and not isinstance(callback, ConvertFrameAssert):
+        callback = getattr(callback, "_torchdynamo_orig_backend", None)
+    return callback is not None
+
+
 def _tracer() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 

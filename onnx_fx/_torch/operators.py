@@ -1,11 +1,19 @@
 """Private operators and checks, each with a public way to the same result."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from onnx_fx._torch.lookup import has, if_missing, skipped
+
+_VMAP = (
+    "_vmap_increment_nesting",
+    "_vmap_decrement_nesting",
+    "_add_batch_dim",
+    "_remove_batch_dim",
+)
 
 
 @skipped
@@ -52,17 +60,20 @@ def may_be_view(x: Tensor) -> bool:
     return x._is_view()
 
 
-@if_missing(None)
-def unbatched(x: Tensor, *others: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]] | None:
-    """All rows of a tensor under `vmap` along axis 0, and the way back for a result.
+def for_each_row(function: Callable[..., Any], rows: list[Tensor], *fixed: Any) -> list[Tensor]:
+    """`torch.vmap` over the first arguments. Its handling of nested ones outlasts a small batch."""
+    if not all(has(f"torch._C._functorch:{name}") for name in _VMAP):
+        return list(torch.vmap(lambda *given: function(*given, *fixed))(*rows))
+    functorch, count = torch._C._functorch, len(rows[0])
+    level = functorch._vmap_increment_nesting(count, "error")
+    try:
+        results = function(*(functorch._add_batch_dim(x, 0, level) for x in rows), *fixed)
+        return [functorch._remove_batch_dim(result, level, count, 0) for result in results]
+    finally:
+        functorch._vmap_decrement_nesting()
 
-    None unless that `vmap` is the only transform of `x`, and the others have none.
-    """
-    functorch = torch._C._functorch
-    if not functorch.is_batchedtensor(x):
-        return None
-    rows, level = functorch.get_unwrapped(x), functorch.maybe_get_level(x)
-    add = functorch._add_batch_dim
-    if any(map(functorch.is_functorch_wrapped_tensor, (rows, *others))):
-        return None
-    return rows.movedim(functorch.maybe_get_bdim(x), 0), lambda result: add(result, 0, level)
+
+def storage_id(x: Tensor) -> int:
+    """A number that tensors have in common if they share memory."""
+    storage = x.untyped_storage()
+    return getattr(storage, "_cdata", None) or storage.data_ptr()

@@ -7,9 +7,9 @@ import torch
 from torch import fx, nn
 
 from onnx_fx.blocks.scopes import Scopes, shared_depth
-from onnx_fx.compiler.purity import is_pure
 from onnx_fx.conversion.scope import HOST_TYPES, python_type
 from onnx_fx.layers.naming import Path
+from onnx_fx.loops.purity import is_pure
 from onnx_fx.ops import sizes
 
 _WAVES = {torch.cos: "cos", torch.sin: "sin"}

@@ -4,17 +4,22 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
 from onnx_fx.checking.comparing import explained, outputs_of
 from onnx_fx.checking.generating import CannotGenerate
 from onnx_fx.checking.reference import Feeds
-from onnx_fx.compiler.purity import graphs_in, why_impure
-from onnx_fx.compiler.verdicts import TRIAL_STEPS, Verdict, verdict
+from onnx_fx.compiler import routes
+from onnx_fx.compiler.compiled_step import only_tracing
+from onnx_fx.compiler.routes import Route
+from onnx_fx.compiler.sites import run_untraced
 from onnx_fx.conversion.scope import python_type
+from onnx_fx.loops.purity import graphs_in, why_impure
+from onnx_fx.loops.spec import LoopCall
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.module import OnnxModule
 
@@ -22,6 +27,17 @@ from onnx_fx.runtime.module import OnnxModule
 MAX_TRIPS = 10_000
 MAX_SECONDS = 10.0
 _MAX_RUNS = 3
+# A run in which a loop makes more trips than this shows it at work.
+_FEW_TRIPS = 4
+
+
+class Verdict(NamedTuple):
+    route: Route | None  # None if these inputs do not tell
+    reason: str
+
+    @property
+    def is_fast(self) -> bool | None:
+        return None if self.route is None else self.route in (Route.KERNEL, Route.COMPILED_STEP)
 
 
 class _Endless(Exception):
@@ -43,7 +59,7 @@ def graph_breaks(module: OnnxModule) -> dict[str, str]:
         on_data = isinstance(condition, fx.Node) and python_type(condition) is Tensor
         if isinstance(child, If) and not on_data:
             continue
-        if reason := why_impure(child):
+        if reason := why_impure(child, allows_dropout=True):
             found[node.meta["onnx_node"]] = reason
         elif np.ndarray in map(python_type, node.all_input_nodes):
             found[node.meta["onnx_node"]] = "it is given strings"
@@ -102,7 +118,7 @@ def _best_run(module: OnnxModule, candidates: Iterable[Feeds], loop_count: int) 
     """The first run that shows every loop at work, or else the one that shows the most."""
 
     def score(run: _Run) -> tuple[int, bool]:
-        return sum(call.trips > TRIAL_STEPS for call in run[0].values()), run[1] is None
+        return sum(call.trips > _FEW_TRIPS for call in run[0].values()), run[1] is None
 
     runs: list[_Run] = []
     try:
@@ -117,14 +133,21 @@ def _best_run(module: OnnxModule, candidates: Iterable[Feeds], loop_count: int) 
     return max(runs, key=score)
 
 
+@torch.no_grad()
+def _verdict(loop: Loop, call: LoopCall) -> Verdict:
+    """Run the call as `torch.compile` would, and read the record. The loop's own comes last."""
+    with routes.recording() as records, only_tracing():
+        run_untraced(loop.body, call, stacks_sequences=True)
+    own = [record for record in records if record.place == routes.place_of(loop.body)][-1]
+    return Verdict(own.route, own.explanation)
+
+
 def _ask(loop: Loop, call: _Call | None, ended: Exception | None) -> Verdict:
     is_endless = isinstance(ended, _Endless)
-    # The verdict repeats the first trips, so it is safe only if they are known to end.
-    if call is not None and (call.finished or (is_endless and call.trips > TRIAL_STEPS)):
-        count, start, state, scanned, *rest = call.args
-        if not call.finished and count is not None and not scanned:
-            count = call.trips
-        return verdict(loop.body, count, start, state, scanned, *rest)
+    # The loop runs again, which is safe only for trips that are known to end.
+    if call is not None and (call.finished or (is_endless and call.trips > _FEW_TRIPS)):
+        args = LoopCall(*call.args)
+        return _verdict(loop, args if call.finished else args._replace(count=_FEW_TRIPS))
     if is_endless:
         return Verdict(None, "the run was stopped in a loop that may never end on these inputs")
     if isinstance(ended, CannotGenerate):

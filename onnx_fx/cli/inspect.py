@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from onnx_fx import graphs
 from onnx_fx.checking.generating import candidates
-from onnx_fx.checking.loops import graph_breaks, loop_verdicts
+from onnx_fx.checking.loops import Verdict, graph_breaks, loop_verdicts
 from onnx_fx.checking.user_inputs import data_sets
 from onnx_fx.cli.terminal import Exit, Report, one_line, progress, table
 from onnx_fx.cli.verify import wishes
-from onnx_fx.compiler.verdicts import Verdict
+from onnx_fx.compiler.routes import Route
 from onnx_fx.conversion.types import port
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.loading import load
@@ -27,7 +27,7 @@ Data = dict[str, Any]
 
 _SPEEDS = {True: "fast path", False: "no fast path", None: "fast path not known"}
 _FOLDED = Verdict(None, "the module does not need it, so it was left out")
-_IN_FAST_LOOP = Verdict(True, "it is compiled with the loop around it")
+_IN_KERNEL = Verdict(Route.KERNEL, "one kernel, with the loop around it")
 
 
 def _read(path: Path) -> tuple[ir.Model, ir.Graph]:
@@ -49,15 +49,16 @@ def _port(value: ir.Value) -> Data:
 def _tree(
     graph: ir.Graph, verdicts: dict[str, Verdict] | None, breaks: dict[str, str], fast: bool = False
 ) -> list[Data]:
-    """`verdicts` is None for a model that does not load. `fast` says so of an enclosing loop."""
+    """`verdicts` is None for a model that does not load. `fast` says that a kernel encloses it."""
     entries = []
     for node in (node for node in graph if any(graphs.bodies(node))):
         place = graphs.place(node)
         entry: Data = {"node": graphs.label(node), "place": place, "graph_break": breaks.get(place)}
         if verdicts is not None and node.op_type in graphs.CONTROL_FLOW - {"If"}:
-            verdict = _IN_FAST_LOOP if fast else verdicts.get(place, _FOLDED)
-            entry |= {"fast_path": verdict.fast, "reason": verdict.reason}
-        is_fast = fast or bool(entry.get("fast_path"))
+            verdict = _IN_KERNEL if fast else verdicts.get(place, _FOLDED)
+            route = verdict.route and verdict.route.value
+            entry |= {"fast_path": verdict.is_fast, "route": route, "reason": verdict.reason}
+        is_fast = fast or entry.get("route") == Route.KERNEL.value
         entry["bodies"] = {
             name: {"nodes": len(body), "control_flow": _tree(body, verdicts, breaks, is_fast)}
             for name, body in graphs.bodies(node)

@@ -3,15 +3,11 @@
 torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN uses it.
 """
 
-from typing import Any
-
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from onnx_fx._torch.modes import is_autocast_enabled, may_use_forward_ad
-from onnx_fx._torch.modules import has_hooks
-from onnx_fx._torch.operators import onednn_linear, unbatched
-from onnx_fx.compiler.packing import FlatLayer
+from onnx_fx._torch.operators import onednn_linear
 from onnx_fx.ops.guards import statically_known_true
 
 _CPU = torch.cpu.get_capabilities()
@@ -70,41 +66,3 @@ def fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
             or (bias.dim() == 1 and statically_known_true(bias.size(0) == weight.size(0)))
         )
     )
-
-
-def _for_all_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """One product for the whole batch of `torch.vmap`, which has no rule for oneDNN's."""
-    found = unbatched(x, weight, *([] if bias is None else [bias]))
-    if found is None or not fits(x, weight, bias) or not is_inference(found[0], weight, bias):
-        return None
-    rows, batched = found
-    return batched(linear(rows, weight, bias))
-
-
-def _batched_layer(layer: Any, *args: Any) -> Any:
-    layer = layer.module if isinstance(layer, FlatLayer) else layer
-    if type(layer) is not nn.Linear or has_hooks(layer):
-        return layer(*args)
-    result = _for_all_rows(args[0], layer.weight, layer.bias)
-    return layer(*args) if result is None else result
-
-
-def _batched_matmul(a: Tensor, b: Tensor) -> Tensor:
-    result = _for_all_rows(a, b.t(), None) if b.dim() == 2 else None
-    return a @ b if result is None else result
-
-
-_UNDER_VMAP: dict[Any, Any] = {torch.matmul: _batched_matmul, "__call__": _batched_layer}
-
-
-def speed_up_under_vmap(module: fx.GraphModule) -> None:
-    """Change the products of a part of a body that runs for many steps at once."""
-    if not _MKL_IS_SLOW:
-        return
-    graph = module.graph
-    for node in graph.nodes:
-        if faster := _UNDER_VMAP.get(node.target):
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.call_function(faster, node.args, node.kwargs))
-            graph.erase_node(node)
-    module.recompile()

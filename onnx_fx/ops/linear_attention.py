@@ -45,11 +45,13 @@ def _recur(options: str, tensors: list[Tensor], unused: Tensor | None) -> list[T
 
 @torch.jit.unused
 def _recur_scanned(options: str, tensors: list[Tensor]) -> list[Tensor]:
-    def advance(state: list[Tensor], token: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def advance(
+        state: list[Tensor], token: list[Tensor], _: object
+    ) -> tuple[list[Tensor], list[Tensor]]:
         new_state, output = _step(options, state[0], token)
         return [new_state], [output, new_state] if "states" in options else [output]
 
-    (state,), rows = opaque.scan(advance, tensors[:1], [x.transpose(0, 1) for x in tensors[1:]])
+    (state,), rows = opaque.scan(advance, tensors[:1], [x.transpose(0, 1) for x in tensors[1:]], [])
     return [rows[0].transpose(0, 1), state, rows[-1].transpose(0, 1)]
 
 

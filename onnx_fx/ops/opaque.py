@@ -1,8 +1,10 @@
 """Hide a Python loop from tracers, which would unroll it and fix its length."""
 
 import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,9 +18,38 @@ from onnx_fx._torch.modes import is_exporting
 # Both take options as text, the tensors that have gradients, and one that has none.
 Run = Callable[[str, list[Tensor], Any], list[Tensor]]
 Shapes = Callable[[str, list[Tensor]], Sequence[Sequence[int]]]
-Shortcut = Callable[[str, list[Tensor], Any], list[Tensor] | None]
-# From the state and one row of each sequence to the next state and the rows to collect.
-Step = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+# From the state, one row of each sequence and the captured tensors, to the next state and the rows.
+Step = Callable[[list[Tensor], list[Tensor], list[Any]], tuple[list[Tensor], list[Tensor]]]
+Scan = Callable[[Step, list[Tensor], list[Tensor], list[Any]], tuple[list[Tensor], list[Tensor]]]
+
+
+class Shortcut(Protocol):
+    """Runs an operator, or with `grads` its backward pass, in a faster way. None if it cannot."""
+
+    def __call__(
+        self, run: Run, options: str, tensors: list[Tensor], indices: Any, grads: Any = None
+    ) -> list[Tensor] | None: ...
+
+
+# By the name of an operator. The compiler, which builds on the operators, fills it.
+SHORTCUTS: dict[str, Shortcut] = {}
+_SCAN: ContextVar[Scan | None] = ContextVar("scan", default=None)
+
+
+@contextmanager
+def scanning(scan: Scan) -> Iterator[None]:
+    """A context in which `scan` is the kernel compiler's."""
+    token = _SCAN.set(scan)
+    try:
+        yield
+    finally:
+        _SCAN.reset(token)
+
+
+@torch.jit.unused
+def is_staged() -> bool:
+    """Whether the kernel compiler is tracing, to which a loop must be a call of `scan`."""
+    return not torch.compiler.is_dynamo_compiling() and _SCAN.get() is not None
 
 
 @torch.jit.unused
@@ -61,11 +92,10 @@ def _fresh(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
-def define(name: str, run: Run, shapes: Shapes, faster: Shortcut | None = None) -> Run:
+def define(name: str, run: Run, shapes: Shapes) -> Run:
     """`run` as one operator, whose results have the first tensor's type.
 
-    Its backward pass runs it again. The forward pass tries `faster` first, which need have no
-    gradients, and returns either new contiguous tensors or None.
+    Its backward pass runs it again. Both passes try the operator's shortcut first.
     """
 
     def plain(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
@@ -74,13 +104,15 @@ def define(name: str, run: Run, shapes: Shapes, faster: Shortcut | None = None) 
 
     @torch.library.custom_op(f"onnx_fx::{name}", mutates_args=())
     def forward(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
-        results = faster(options, tensors, indices) if faster else None
+        results = SHORTCUTS[name](run, options, tensors, indices) if name in SHORTCUTS else None
         return results or _fresh(plain(options, tensors, indices))
 
     @torch.library.custom_op(f"onnx_fx::{name}_backward", mutates_args=())
     def gradients(
         options: str, tensors: list[Tensor], indices: Tensor | None, grads: list[Tensor]
     ) -> list[Tensor]:
+        if name in SHORTCUTS and (found := SHORTCUTS[name](run, options, tensors, indices, grads)):
+            return found
         with torch.enable_grad():
             pull_back = torch.func.vjp(lambda given: plain(options, given, indices), tensors)[1]
         return _fresh(pull_back(grads)[0])
@@ -102,12 +134,14 @@ def define(name: str, run: Run, shapes: Shapes, faster: Shortcut | None = None) 
 
 
 def scan(
-    step: Step, state: list[Tensor], sequences: list[Tensor]
+    step: Step, state: list[Tensor], sequences: list[Tensor], captured: list[Any]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The last state and the stacked rows, by the loop that torch's exporter keeps as a loop."""
+    """The last state and the stacked rows, by a loop that an exporter or a kernel keeps as one."""
+    if is_staged() and (staged := _SCAN.get()):
+        return staged(step, state, sequences, captured)
 
     def unaliased(state: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        state, rows = step(state, rows)
+        state, rows = step(state, rows, captured)
         return _fresh(state), _fresh(rows)
 
     # torch 2.11 drops the gradient that flows through a state unless its first value has one.

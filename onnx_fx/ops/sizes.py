@@ -159,3 +159,8 @@ def common_size(sizes: list[int], name: str) -> int:
         if size != sizes[0]:
             raise ValueError(f"the inputs differ in the size of the axis '{name}': {sizes}")
     return sizes[0]
+
+
+# These take and give sizes, and never read a tensor.
+ARITHMETIC = (divide, divide_up, negate, wrap, choose, product, part, repeat, combine, where)
+ARITHMETIC += (common_length, exactly, share, scalar_tensor, vector_tensor)  # type: ignore[assignment]

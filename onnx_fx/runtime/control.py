@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
+from onnx_fx._torch.dynamo import eval_frame_callback, is_inductor
 from onnx_fx._torch.modes import is_exporting
-from onnx_fx.compiler.loops import run_loop
-from onnx_fx.compiler.mode import native_if
-from onnx_fx.compiler.steps import Values
+from onnx_fx._torch.operators import may_be_view
+from onnx_fx.compiler.eager import run_eagerly
+from onnx_fx.compiler.sites import BUILDS_KERNELS, run_untraced
 from onnx_fx.frames import eager_frame, not_a_frame
+from onnx_fx.loops.spec import LoopCall, Values
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.generated import Body
 from onnx_fx.runtime.jit_trace import refusal
@@ -38,7 +39,7 @@ class If(nn.Module):
 
             return trace_branch([self.then_branch, self.else_branch], condition, captured)
         results = self.then_branch(*captured) if condition else self.else_branch(*captured)
-        if not torch.compiler.is_dynamo_compiling() and get_eval_frame_callback():
+        if not torch.compiler.is_dynamo_compiling() and eval_frame_callback():
             return _without_views(results)
         return results
 
@@ -52,6 +53,8 @@ class Loop(nn.Module):
 
     `step` is a Python integer. `go on` is the literal True in a counted loop.
     """
+
+    is_loop = True
 
     def __init__(self, body: Body) -> None:
         super().__init__()
@@ -77,12 +80,12 @@ class Loop(nn.Module):
             from onnx_fx.compiler.exported.calls import export_control
 
             return export_control([self.body], start, (count, state, scanned, captured, empties))
-        args = count, start, state, scanned, captured, empties
+        call = LoopCall(count, start, state, scanned, captured, empties)
         if torch.compiler.is_dynamo_compiling():
             from onnx_fx.compiler.traced.calls import trace_loop
 
-            return trace_loop(self.body, *args)
-        return _run_untraced(get_eval_frame_callback(), self.body, args)
+            return trace_loop(self.body, call)
+        return _run_untraced(eval_frame_callback(), self.body, call)
 
     def _slow_forward(self, *args: Any) -> Values:
         raise refusal("trip count")
@@ -93,15 +96,14 @@ def _without_views(results: Values) -> Values:
     """With gradients, dynamo can fail on a graph that takes both a tensor and a view of it."""
     if not torch.is_grad_enabled():
         return results
-    return tuple(x.clone() if isinstance(x, Tensor) and x._is_view() else x for x in results)
+    return tuple(x.clone() if isinstance(x, Tensor) and may_be_view(x) else x for x in results)
 
 
 @eager_frame
-def _run_untraced(compiler: Any, body: Body, args: Values) -> Values:
+def _run_untraced(compiler: Any, body: Body, call: LoopCall) -> Values:
     """With a compiler, this is between two of its graphs, and the loop still gets kernels."""
-    if not compiler:
-        return run_loop(body, args)
-    from onnx_fx.compiler.traced.calls import is_inductor
-
-    with native_if(is_inductor(compiler)):
-        return _without_views(run_loop(body, args, stack_sequences=True))
+    if compiler and is_inductor(compiler):
+        return _without_views(run_untraced(body, call, stacks_sequences=True))
+    if BUILDS_KERNELS.get():
+        return run_untraced(body, call, stacks_sequences=False)
+    return _without_views(run_eagerly(body, call, True)) if compiler else run_eagerly(body, call)

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import fx, nn
 
-from onnx_fx.compiler import identity
+from onnx_fx.loops import identity
 from onnx_fx.pickles import name_of, pickled_as, reduced
 from onnx_fx.runtime.graph_records import from_records, to_records
 from onnx_fx.runtime.printing import folded

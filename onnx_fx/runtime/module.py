@@ -10,6 +10,7 @@ from onnx_fx._torch.dynamo import eval_frame_callback
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import may_be_fx_tracing
 from onnx_fx.compiler.feed_forward.forward import forward_to_compile
+from onnx_fx.compiler.whole_model import NOT_TAKEN, WholeModel
 from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime import torchscript
@@ -39,6 +40,7 @@ class OnnxModule(Generated):
     _key_changes = KeyChanges({}, ())
     _assumptions: ClassVar[Assumptions]
     _token_route: ClassVar[TokenRoute]
+    _whole_model: ClassVar[WholeModel]
 
     def __init__(
         self,
@@ -91,6 +93,7 @@ class OnnxModule(Generated):
         graph, kind._assumptions = inlined(self)
         kind._token_route = TokenRoute(graph, kind._assumptions)
         kind._forward_to_compile = forward_to_compile(self, graph)
+        kind._whole_model = WholeModel(self, graph)
         return code
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -148,13 +151,18 @@ class OnnxModule(Generated):
             callback = eval_frame_callback()
             if callback and (token := self._token_route.run(self, values, callback)):
                 return token[0]
-            return self._call_forward(values, bool(callback))
+            return self._call_forward(values, callback)
         except Exception as error:
             raise_with_place(error, self._inputs, values)
             raise
 
     @not_a_frame
-    def _call_forward(self, values: list[Any], is_compiled: bool) -> Any:
-        if is_compiled and may_bypass_forward(self) and still_hold(self, self._assumptions):
+    def _call_forward(self, values: list[Any], compiler: Any) -> Any:
+        """`compiler` is True while dynamo traces, and its callback between two of its graphs."""
+        if compiler and may_bypass_forward(self) and still_hold(self, self._assumptions):
+            if compiler is not True:
+                results = self._whole_model.run(compiler, values)
+                if results is not NOT_TAKEN:
+                    return results
             return self._forward_to_compile(*values)  # type: ignore[operator]
         return nn.Module._call_impl(self, *values)

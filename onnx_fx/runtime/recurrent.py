@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onnx_fx.compiler.operator_kernels import in_kernel
+from onnx_fx.ops.opaque import SHORTCUTS
 from onnx_fx.ops.recurrent.operators import gate_order
 from onnx_fx.ops.recurrent.run import default_activations, recurrent
 from onnx_fx.pickles import pickled_as
+
+SHORTCUTS["recurrent"] = in_kernel
 
 
 class Recurrent(nn.Module):
@@ -20,6 +24,7 @@ class Recurrent(nn.Module):
         *("betas", "clip", "input_forget", "linear_before_reset", "has_peepholes", "bidirectional"),
     ]
     kind: str
+    is_pure = is_recurrent = True
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.compiler.hoisting import chunks
+from onnx_fx.loops.hoisting import chunks
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import LOOPS, floats
 from tests.support.loops import as_written, gradients, plan_of

@@ -10,8 +10,8 @@ from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn.utils import parametrize
 
 import onnx_fx
-from onnx_fx.compiler import identity
-from onnx_fx.compiler.identity import digests
+from onnx_fx.loops import identity
+from onnx_fx.loops.identity import digests
 from tests.portable.samples import (
     FEEDS,
     Wrapper,

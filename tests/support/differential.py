@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx_fx
 from onnx_fx.compiler import loops
-from onnx_fx.compiler.hoisting import chunks
+from onnx_fx.loops.hoisting import chunks
 from tests.support.cases import as_outputs, assert_same, to_torch
 from tests.support.promises import checking_backend
 from tests.support.random_models import random_model

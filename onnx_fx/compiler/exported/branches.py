@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from onnx_fx._torch.exporting import cond, shape_env
 from onnx_fx._torch.operators import check
 from onnx_fx.compiler.exported.operands import Operands, fresh, plain, read_size, scalar
-from onnx_fx.compiler.steps import Values
 from onnx_fx.errors import UnsupportedError
+from onnx_fx.loops.spec import Values
 
 Branch = Callable[..., Values]
 

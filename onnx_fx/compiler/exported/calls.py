@@ -12,12 +12,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from onnx_fx._torch.exporting import shape_env
 from onnx_fx._torch.modules import has_hooks
-from onnx_fx.compiler import identity
 from onnx_fx.compiler.exported.branches import branch
 from onnx_fx.compiler.exported.loops import loop
-from onnx_fx.compiler.packing import Layout, Packed, unpack
-from onnx_fx.compiler.steps import Values
 from onnx_fx.errors import UnsupportedError
+from onnx_fx.loops import identity
+from onnx_fx.loops.operands import Layout, Packed, unpack
+from onnx_fx.loops.spec import Values
 
 _SITES: list[tuple[tuple[tuple[str, ...], ...], Layout]] = []
 
@@ -53,7 +53,7 @@ def export_control(bodies: list[fx.GraphModule], condition: Any, args: Values) -
         return _run(bodies, condition, args)
     packed = Packed(args)
     watched = any([has_hooks(module) for body in bodies for module in body.modules()])  # noqa: C419
-    if watched or not packed.is_whole:
+    if watched or packed.obstacle:
         raise UnsupportedError("a body with hooks or replaced layers needs strict=False to export")
     site = _site(tuple([identity.digests(body) for body in bodies]), packed.layout)  # noqa: C409
     return _run_packed(site, condition, packed.tensors, packed.numbers)

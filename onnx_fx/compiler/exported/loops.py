@@ -10,9 +10,10 @@ from onnx_fx._torch.exporting import scan, while_loop
 from onnx_fx._torch.operators import check
 from onnx_fx.compiler.exported.branches import choose
 from onnx_fx.compiler.exported.operands import Operands, fresh, plain, read_size, scalar, tensors_in
-from onnx_fx.compiler.purity import why_impure
-from onnx_fx.compiler.steps import Values, run_steps, without_trips
 from onnx_fx.errors import UnsupportedError
+from onnx_fx.loops.purity import why_impure
+from onnx_fx.loops.reference import run_steps
+from onnx_fx.loops.spec import LoopCall, Values
 from onnx_fx.ops.sequence import stacked_if_alike
 
 _CHANGING_STATE = "torch cannot export a loop whose carried values change shape or are no tensors"
@@ -151,7 +152,7 @@ def loop(
 ) -> Values:
     count, start = plain(count), plain(start)
     if start is False or (isinstance(count, int) and count <= 0):
-        return without_trips(state, empties)
+        return LoopCall(count, start, state, scanned, captured, empties).without_steps()
     if isinstance(count, int) and start is True and any(isinstance(x, list) for x in scanned):
         # The length of a list is part of a program's signature, so these trips never vary.
         state, rows, _ = run_steps(body, range(count), state, scanned, captured)

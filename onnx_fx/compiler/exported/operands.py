@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from onnx_fx._torch import pytree
 from onnx_fx._torch.exporting import evaluate, with_weights
 from onnx_fx._torch.operators import check
-from onnx_fx.compiler.packing import FlatLayer
-from onnx_fx.compiler.steps import Values
+from onnx_fx.loops.operands import FlatLayer
+from onnx_fx.loops.spec import Values
 
 pytree.register_pytree_node(
     FlatLayer,

@@ -5,26 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import fake_tensor
-from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, guard_or_false
 
-from onnx_fx.compiler.interpreting import BodyRunner
-from onnx_fx.compiler.steps import Values, without_trips
+from onnx_fx._torch.fakes import is_undecided
+from onnx_fx._torch.operators import check
+from onnx_fx.loops.interpreting import BodyRunner
+from onnx_fx.loops.spec import LoopCall, Values
 
 
 class ShapesUnknown(Exception):
     pass
-
-
-# These say that the fake run could not go on, and nothing about whether a real one would.
-_UNDECIDED = (
-    ShapesUnknown,
-    symbolic_shapes.GuardOnDataDependentSymNode,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-)
 
 
 def _like(tensor: Tensor, shape: Iterable[Any]) -> Tensor:
@@ -46,7 +36,7 @@ class ShapeFinder(BodyRunner):
 
     def _unknown(self) -> Any:
         size = self._env.create_unbacked_symint()
-        torch._check(size >= 0)
+        check(size >= 0)
         return size
 
     def _either(self, a: Any, b: Any) -> Any:
@@ -67,10 +57,10 @@ class ShapeFinder(BodyRunner):
         for branch in (first, second):
             try:
                 valid.append(self.run(branch, *captured))
-            except _UNDECIDED:
-                raise
-            except Exception:
-                continue  # For inputs of these shapes it fails, so it returns nothing.
+            except Exception as error:
+                # Otherwise it fails for inputs of these shapes, and so returns nothing.
+                if isinstance(error, ShapesUnknown) or is_undecided(error):
+                    raise
         if not valid:
             raise ShapesUnknown("both branches fail")
         return tuple(map(self._either, valid[0], valid[-1]))
@@ -99,11 +89,13 @@ class ShapeFinder(BodyRunner):
             if len(varying) == count:
                 return general(), results
 
-    def loop(self, body: Any, count: Any, start: Any, *values: Values) -> Values:
-        state, scanned, captured, empties = values
+    def loop(self, body: Any, call: LoopCall) -> Values:
+        count: Any
+        start: Any
+        count, start, state, scanned, captured, empties = call
         is_number = isinstance(count, int | torch.SymInt)
         if start is False or (is_number and guard_or_false(count <= 0)):
-            return without_trips(state, empties)
+            return call.without_steps()
         if not all(isinstance(rows, Tensor) for rows in scanned):
             raise ShapesUnknown("the elements of a sequence differ in shape")
         rows = [_like(rows, rows.shape[1:]) for rows in scanned]
@@ -113,7 +105,7 @@ class ShapeFinder(BodyRunner):
         runs = starts and (count is None or (is_number and guard_or_false(count > 0)))
         trips = count if runs and is_number and go_on is True else self._unknown()
         if runs:
-            torch._check(trips > 0)
+            check(trips > 0)
         joined = []
         for row, empty in zip(results[len(state) :], empties):
             _check_alike(row, row)

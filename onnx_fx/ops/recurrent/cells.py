@@ -1,5 +1,7 @@
 """One direction of a recurrent layer, step by step, with every option that ONNX has."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -117,8 +119,9 @@ def _all_steps(
     c: Tensor,
     ended: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if is_exporting() and not statically_known_true(projected.size(0) <= 1):
+    if not torch.jit.is_scripting():
+        is_traced = is_exporting() or opaque.is_staged()
+        if is_traced and not statically_known_true(projected.size(0) <= 1):
             return _all_steps_scanned(cell, weights, projected, h, c, ended)
     rows: list[Tensor] = []
     for step, row in enumerate(projected.unbind(0)):
@@ -136,12 +139,15 @@ def _all_steps_scanned(
     c: Tensor,
     ended: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    def advance(state: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def advance(
+        state: list[Tensor], rows: list[Tensor], held: Any
+    ) -> tuple[list[Tensor], list[Tensor]]:
         over = None if ended is None else rows[1]
-        y, *state = _step(cell, weights, rows[0], state[0], state[1], over)
+        y, *state = _step(cell, held, rows[0], state[0], state[1], over)
         return state, [y]
 
-    (h, c), (y,) = opaque.scan(advance, [h, c], [projected] + ([] if ended is None else [ended]))
+    sequences = [projected] if ended is None else [projected, ended]
+    (h, c), (y,) = opaque.scan(advance, [h, c], sequences, list(weights))
     return y, h, c
 
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
+from onnx_fx._torch.dynamo import traces_for_inductor
 from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.operators import assert_async
 from onnx_fx.ops import opaque
 from onnx_fx.ops.guards import statically_known_true
-from onnx_fx.ops.recurrent import native, onnx_layout
+from onnx_fx.ops.recurrent import onnx_layout
 from onnx_fx.ops.recurrent.cells import Options, run_direction
 
 
@@ -66,10 +67,13 @@ def recurrent(
     if not torch.jit.is_scripting():
         if opaque.is_writing_onnx():
             return onnx_layout.write_node(kind, x, weights, h, c, lengths, peepholes, options)
-        if opaque.is_needed() and not statically_known_true(x.size(0) == 1):
+        is_one_step = statically_known_true(x.size(0) == 1)
+        if opaque.is_needed() and not is_one_step and not opaque.is_staged():
             extras = [] if peepholes is None else [peepholes]
             tensors = [x, h, c] + weights + extras
-            y, h, c = _run_opaquely(opaque.encode(kind, options), tensors, lengths)
+            # Other backends than inductor are chosen to need no C compiler.
+            may_build = torch.compiler.is_dynamo_compiling() and traces_for_inductor()
+            y, h, c = _run_opaquely(opaque.encode(kind, options, may_build), tensors, lengths)
             return y, h, c
     return _run(kind, x, weights, h, c, lengths, peepholes, options)
 
@@ -96,7 +100,7 @@ def _run(
     )
     if not torch.jit.is_scripting():
         # A compiler fuses the cell of a single step. In an export the kernels would fix the length.
-        fused = fused and not opaque.is_needed()
+        fused = fused and not opaque.is_needed() and not opaque.is_staged()
         fused = fused and not (is_exporting() and not has_static_value(x.size(0)))
     if lengths is not None:
         _check_lengths(lengths, x.size(0))
@@ -187,27 +191,10 @@ def _run_fused(
 
 
 def _run_packed(encoded: str, tensors: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
-    kind, options = json.loads(encoded)
+    kind, options, _ = json.loads(encoded)
     x, h, c, *weights = tensors
     peepholes = weights.pop() if len(weights) % 2 else None
     return list(_run(kind, x, weights, h, c, lengths, peepholes, options))
-
-
-def _run_natively(
-    encoded: str, tensors: list[Tensor], lengths: Tensor | None
-) -> list[Tensor] | None:
-    kind, (direction, activations, clip, input_forget, linear_before_reset) = json.loads(encoded)
-    x, h, c, *weights = tensors
-    both = direction == "bidirectional"
-    is_plain = [name for name, _, _ in activations] == default_activations(kind) * (1 + both)
-    is_plain = is_plain and clip is None and not input_forget and len(weights) % 2 == 0
-    if not is_plain or not native.suits(kind, x, weights, h, c, both):
-        return None
-    if lengths is not None:
-        _check_lengths(lengths, x.size(0))
-    elif kind == "LSTM" and x.size(1) >= 8 and x.size(0) >= 8:
-        return None  # torch has oneDNN's kernel for this one, which then repays its slow start
-    return native.run(kind, x, weights, h, c, lengths, direction, linear_before_reset)
 
 
 def _packed_shapes(encoded: str, tensors: list[Tensor]) -> list[tuple[int, ...]]:
@@ -216,4 +203,4 @@ def _packed_shapes(encoded: str, tensors: list[Tensor]) -> list[tuple[int, ...]]
 
 
 # Tracers unroll torch's kernels over time, as they do our cells.
-_run_opaquely = opaque.define("recurrent", _run_packed, _packed_shapes, _run_natively)
+_run_opaquely = opaque.define("recurrent", _run_packed, _packed_shapes)

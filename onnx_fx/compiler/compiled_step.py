@@ -1,0 +1,74 @@
+"""The route for heavy steps, and for operators that kernels lack: inductor compiles one step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, fx
+
+from onnx_fx._torch.inductor import compiled_step, is_limit_of_dynamo
+from onnx_fx.compiler.eager import plan_that_applies
+from onnx_fx.compiler.routes import suspecting
+from onnx_fx.fallbacks import Refused, first_line
+from onnx_fx.loops.hoisting.schedule import Hoist
+from onnx_fx.loops.operands import FlatLayer
+from onnx_fx.loops.reference import Outcome, Step, results_of, run_steps, steps_of
+from onnx_fx.loops.spec import LoopCall, Values
+
+_BACKEND: ContextVar[str | None] = ContextVar("backend", default=None)
+
+
+@contextmanager
+def only_tracing() -> Iterator[None]:
+    """A context in which steps are traced but not compiled, which shows the route in less time."""
+    token = _BACKEND.set("eager")
+    try:
+        yield
+    finally:
+        _BACKEND.reset(token)
+
+
+class CompiledSteps:
+    """For one pure body."""
+
+    def __init__(self, body: fx.GraphModule) -> None:
+        self._body = body
+        self._steps: dict[Any, Step] = {}
+        self._refusal = ""
+
+    def _step_of(self, module: fx.GraphModule) -> Step:
+        key = module, _BACKEND.get()
+        if key not in self._steps:
+            if (step := compiled_step(module.forward, key[1])) is None:
+                raise Refused("this release of torch lacks what it needs")
+            self._steps[key] = step
+        return self._steps[key]
+
+    def _outcome(self, call: LoopCall, steps: range) -> Outcome:
+        try:
+            plan = plan_that_applies(self._body, call)
+            return plan.run_at(Hoist.INVARIANTS, call, steps.stop, self._step_of)
+        except Refused:
+            step = self._step_of(self._body)
+            return run_steps(step, steps, call.state, call.scanned, call.captured)
+
+    def run(self, call: LoopCall, stacks_sequences: bool) -> Values:
+        if self._refusal:
+            raise Refused(self._refusal)
+        if not all(isinstance(value, Tensor) for value in call.state):
+            raise Refused("it carries a sequence, an optional or strings")
+        if not all(isinstance(rows, Tensor) for rows in call.scanned):
+            raise Refused("it maps over elements that differ in shape")
+        if not (steps := steps_of(call)):
+            raise Refused("it makes no steps")
+        layers = tuple(x.module if isinstance(x, FlatLayer) else x for x in call.captured)
+        with suspecting():
+            try:
+                outcome = self._outcome(call._replace(captured=layers), steps)
+            except Exception as error:
+                if not is_limit_of_dynamo(error):
+                    raise
+                self._refusal = f"dynamo cannot keep the step in one graph: {first_line(error)}"
+                raise Refused(self._refusal) from None
+            return results_of(call, outcome, stacks_sequences)

@@ -1,1 +1,0 @@
-"""Run a loop's steps without Python: inductor compiles one step, and a C++ driver repeats it."""

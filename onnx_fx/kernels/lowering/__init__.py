@@ -1,0 +1,1 @@
+"""Turn aten calls into nodes of the graph, as they are made."""

@@ -1,0 +1,1 @@
+"""Rewrite a program's graph, and then assign its memory."""

@@ -1,0 +1,94 @@
+/* What a kernel needs on a CPU. */
+#define INLINE static inline __attribute__((always_inline, unused))
+#define INFINITE __builtin_inff()
+#define NOT_A_NUMBER __builtin_nanf("")
+#if defined __FMA__ && defined __AVX2__
+#define fma_f32 __builtin_fmaf
+#define fma_f64 __builtin_fma
+#else
+#define fma_f32(a, b, c) ((a) * (b) + (c))
+#define fma_f64(a, b, c) ((a) * (b) + (c))
+#endif
+#include <math.h>
+#include <time.h>
+
+/* scalars.h */
+
+/* The caller's memory. Nothing is freed: a buffer that grows doubles, so at most half is wasted. */
+typedef struct { char *next, *end; i64* wanted; } Arena;
+
+#ifdef __SANITIZE_ADDRESS__
+/* Each buffer is an allocation of its own, whose ends the sanitiser watches. */
+#include <stdlib.h>
+static _Thread_local void** allocations;
+static void* allocate(Arena* arena, i64 bytes) {
+  void** link = malloc(2 * sizeof(void*));
+  link[0] = allocations, link[1] = malloc(bytes), allocations = link;
+  return link[1];
+}
+static void release(void) {
+  for (void** link; (link = allocations); free(link)) allocations = link[0], free(link[1]);
+}
+#else
+INLINE void* allocate(Arena* arena, i64 bytes) { return arena->next - ((bytes + 63) & -64); }
+INLINE void release(void) {}
+#endif
+
+static __attribute__((unused)) void* take(Arena* arena, i64 bytes, void* old, i64 kept) {
+  i64 rounded = (bytes + 63) & -64;
+  if (rounded > arena->end - arena->next) {
+    *arena->wanted = rounded;
+    return 0;
+  }
+  arena->next += rounded;
+  void* memory = allocate(arena, bytes);
+  if (kept) __builtin_memcpy(memory, old, kept);
+  return memory;
+}
+
+/* Python's functions, and the state of the thread that let go of the interpreter. */
+typedef struct {
+  void* (*release)(void);
+  void (*acquire)(void*);
+  int (*check_signals)(void);
+  void* thread;
+  f64 last_look;
+  int has_raised;
+} Python;
+
+static f64 seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+/* Runs Python's signal handlers twenty times a second. Only the calling thread may do that. */
+static __attribute__((unused)) int is_interrupted(Python* python, int is_caller) {
+  if (is_caller && !python->last_look) python->last_look = seconds();
+  if (is_caller && seconds() - python->last_look > 0.05) {
+    python->acquire(python->thread);
+    if (python->check_signals()) __atomic_store_n(&python->has_raised, 1, __ATOMIC_RELAXED);
+    python->thread = python->release();
+    python->last_look = seconds();
+  }
+  return __atomic_load_n(&python->has_raised, __ATOMIC_RELAXED);
+}
+
+enum { FUEL = 1 << 20 };
+
+/* The words of a call, which the addresses of its tensors and then its numbers follow. */
+enum { RELEASE, ACQUIRE, CHECK_SIGNALS, ARENA, ARENA_BYTES, THREADS, FIRST_TENSOR };
+
+static i64 kernel(const i64* call, Python* python, Arena arena, i64* report);
+
+/* The arena starts with the size of a request that failed, and then the report. */
+i64 run(const i64* call) {
+  Python python = {(void*)call[RELEASE], (void*)call[ACQUIRE], (void*)call[CHECK_SIGNALS]};
+  char* memory = (char*)call[ARENA];
+  Arena arena = {memory + REPORT_BYTES, memory + call[ARENA_BYTES], (i64*)memory};
+  release();
+  python.thread = python.release();
+  i64 status = kernel(call, &python, arena, (i64*)memory + 1);
+  python.acquire(python.thread);
+  return status;
+}

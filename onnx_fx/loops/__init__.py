@@ -1,0 +1,1 @@
+"""What a loop is, how it runs as written, and how eager mode rearranges it."""
