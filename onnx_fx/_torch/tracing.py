@@ -1,6 +1,5 @@
 """Intercept aten calls on tensors without memory, whose sizes may be symbols of our own."""
 
-import operator
 from collections.abc import Callable
 from functools import partialmethod
 from types import SimpleNamespace
@@ -14,7 +13,7 @@ from onnx_fx._torch.lookup import has
 T = TypeVar("T", bound=Tensor)
 
 _MODE = "torch.utils._python_dispatch:TorchDispatchMode"
-_NEEDED = (_MODE, "torch:Tensor._make_wrapper_subclass", "torch._decomp:decomposition_table")
+_NEEDED = (_MODE, "torch:Tensor._make_wrapper_subclass", "torch._decomp:decomposition_table", "torch._C:_DisableTorchDispatch")
 
 
 def can_intercept() -> bool:
@@ -40,6 +39,12 @@ def intercepting(handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], A
 
 def without_memory(kind: type[T], shape: list[Any], dtype: torch.dtype, device: torch.device) -> T:
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+
+
+def reshape_in_place(x: Tensor, like: Tensor) -> None:
+    """Give a tensor without memory the sizes of another, as `squeeze_` must."""
+    with torch._C._DisableTorchDispatch():
+        x.as_strided_(like.shape, like.stride())
 
 
 def decomposition_of(overload: Any) -> Callable[..., Any] | None:
@@ -152,7 +157,7 @@ class SymbolicNode:
 _OPERATIONS = {name: name for name in ("add", "sub", "mul", "mod", "floordiv", "neg", "abs")}
 _OPERATIONS |= {name: name for name in ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")}
 _OPERATIONS |= {"int_floordiv": "floordiv", "sym_min": "min", "sym_max": "max"}
-_OPERATIONS |= {"sym_and": "and_", "sym_or": "or_", "sym_not": operator.not_.__name__}
+_OPERATIONS |= {"sym_and": "and_", "sym_or": "or_", "sym_not": "not_", "sym_ite": "choose"}
 _OPERATIONS |= dict.fromkeys(("sym_float", "int_truediv", "truediv", "pow_by_natural"), "float")
 for _method, _name in _OPERATIONS.items():
     setattr(SymbolicNode, _method, partialmethod(SymbolicNode._apply, _name))

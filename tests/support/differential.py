@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import gc
+import os
 import sys
 import tempfile
 import traceback
@@ -25,11 +26,15 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import onnx_fx
-from onnx_fx.compiler import loops
+from onnx_fx.compiler import eager as eager_routes
+from onnx_fx.compiler import routes
 from onnx_fx.loops.hoisting import chunks
+from onnx_fx.targets import cpu
 from tests.support.cases import as_outputs, assert_same, to_torch
+from tests.support.loops import NotTaken, in_one_kernel
 from tests.support.promises import checking_backend
 from tests.support.random_models import random_model
+from tests.support.random_models.hostile import with_hostile_indices
 
 _NOT_ONE_GRAPH = (exc.Unsupported, exc.UserError, GuardOnDataDependentSymNode)
 
@@ -84,7 +89,7 @@ class Trial:
 def rearranging_short_loops():
     """Short loops take the paths of long ones: they are hoisted, a few steps at a time."""
     with (
-        mock.patch.object(loops, "MIN_HOISTED_STEPS", 1),
+        mock.patch.object(eager_routes, "MIN_HOISTED_STEPS", 1),
         mock.patch.multiple(chunks, CHUNK_ELEMENTS=1, MIN_CHUNK_STEPS=4),
     ):
         yield
@@ -136,7 +141,7 @@ def _floats(values):
 
 def _check_gradients(trial, run, context=contextlib.nullcontext):
     inputs = trial.feeds[1]
-    with mock.patch.object(loops, "MIN_HOISTED_STEPS", 2**63):
+    with mock.patch.object(eager_routes, "MIN_HOISTED_STEPS", 2**63):
         expected = _gradients(trial.module, trial.module, inputs)
     with context():
         assert_same(_gradients(run, trial.module, inputs), expected, atol=1e-3)
@@ -150,6 +155,50 @@ def compiled_gradients(trial):
     _check_gradients(trial, _compile(trial, "aot_eager"))
 
 
+def _route_of(check):
+    """A refusal is no fault, but it is counted with its reason."""
+    with routes.recording() as records:
+        try:
+            check()
+        except NotTaken:
+            return f"no kernel: {records[-1].refusals[0][1] if records else 'no loop is left'}"
+    slower = [record for record in records if record.refusals and record.is_backward]
+    return f"agrees, backward pass in Python: {slower[0].refusals[0][1]}" if slower else None
+
+
+def kernel(trial):
+    return _route_of(lambda: trial.check(in_one_kernel(trial.module)))
+
+
+def kernel_gradients(trial):
+    return _route_of(lambda: _check_gradients(trial, in_one_kernel(trial.module)))
+
+
+def _outcome(run, inputs):
+    try:
+        with torch.no_grad():
+            return as_outputs(run(*inputs))
+    except (IndexError, RuntimeError, ValueError) as error:
+        return type(error), str(error)
+
+
+def hostile(trial):
+    """With indices and trip counts that leave their axes, kernels do as eager mode does."""
+    module = onnx_fx.load(with_hostile_indices(trial.model, trial.seed))
+    raised = []
+
+    def check():
+        for inputs in map(to_torch, trial.feeds):
+            expected, actual = (_outcome(run, inputs) for run in (module, in_one_kernel(module)))
+            raised.append(isinstance(expected, tuple))
+            if raised[-1]:
+                assert actual == expected
+            else:
+                assert_same(actual, expected)
+
+    return _route_of(check) or ("raises as eager mode does" if any(raised) else None)
+
+
 def inductor(trial):
     trial.check(_compile(trial, "inductor"))
 
@@ -159,6 +208,7 @@ def inductor_gradients(trial):
 
 
 _ROADS = (eager, saved, scripted, compiled, inductor)
+_ROADS += (kernel, kernel_gradients, hostile)
 _ROADS += (hoisted_gradients, compiled_gradients, inductor_gradients)
 ROADS = {road.__name__: road for road in _ROADS}
 
@@ -189,12 +239,15 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", help="these, in place of a range")
     parser.add_argument("--roads", nargs="+", choices=ROADS, default=["eager", "saved"])
+    parser.add_argument("--flags", type=str.split, default=[], help="for the C compiler")
     parser.add_argument("--show", type=int, metavar="SEED")
     options = parser.parse_args()
     if options.show is not None:
         print(onnx.printer.to_text(random_model(options.show)[0]))
         return
     torch.set_num_threads(1)
+    os.environ["ONNX_FX_STRICT"] = "1"
+    cpu.FLAGS += options.flags
     gc.freeze()  # or each collection goes through all of torch
     gc.set_threshold(20_000)
     warnings.filterwarnings("ignore", ".*torch.jit.script")

@@ -1,10 +1,13 @@
 """Look at how a module's loops were converted, and at how they ran."""
 
+import contextlib
 import sys
+from unittest import mock
 
 import torch
 
-from onnx_fx.compiler import plans
+from onnx_fx.compiler import routes
+from onnx_fx.compiler.routes import Route
 from onnx_fx.runtime.control import Loop
 from tests.support.cases import as_outputs, to_torch
 
@@ -13,9 +16,29 @@ def loops_of(module):
     return [child for child in module.modules() if isinstance(child, Loop)]
 
 
-def plan_of(module):
-    """What was derived from the module's first loop, once it has run."""
-    return plans._KEPT_ALIVE[loops_of(module)[0].body]
+class NotTaken(Exception):
+    """The model was not one kernel."""
+
+
+def in_one_kernel(module):
+    """`torch.compile(module)`, but it raises where the model would go on to dynamo."""
+
+    def run(*inputs):
+        with mock.patch.object(type(module), "_forward_to_compile", side_effect=NotTaken):
+            return compiled(*inputs)
+
+    compiled = torch.compile(module)
+    return run
+
+
+@contextlib.contextmanager
+def taking(route, backward=None):
+    """Asserts that calls were made inside, and that all took this route."""
+    with routes.recording() as records:
+        yield records
+    expected = {(route, False)} | ({(backward, True)} if backward else set())
+    found = {(record.route, record.is_backward) for record in records}
+    assert found - {(Route.COMPILED_GRAPH, False)} == expected, list(map(str, records))
 
 
 def as_written(module):

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
-from onnx_fx._torch.tracing import decomposition_of, intercepting
+from onnx_fx._torch.tracing import decomposition_of, intercepting, reshape_in_place
 from onnx_fx.fallbacks import Refused
 from onnx_fx.kernels.lowering import dropout, indexing, pointwise, products, reductions, views
 from onnx_fx.kernels.lowering.tensors import RULES, TRACES, Staged, Trace
@@ -19,7 +20,11 @@ def _check_is_staged(x: Any) -> None:
         raise Refused("the code holds a tensor that is no input, weight or buffer")
 
 
-def _in_place(x: Staged, result: Staged) -> Staged:
+def _in_place(operator: Any, x: Staged, result: Staged) -> Staged:
+    if torch.Tag.inplace_view in operator.tags:
+        reshape_in_place(x, result)
+        x.defined_as = result.value
+        return x
     if not x.memory.is_writable:
         raise Refused("an operator changes its input in place")
     x.defined_as = views.copy(x, result).value
@@ -36,7 +41,7 @@ def _lower(mode: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     if name in ("size", "stride", "numel"):
         raise Refused("an operator needs a fixed size, and has one that varies")
     if is_torch and name.endswith("_") and name[:-1] in RULES:
-        return _in_place(args[0], RULES[name[:-1]](*args, **kwargs))
+        return _in_place(operator, args[0], RULES[name[:-1]](*args, **kwargs))
     if is_torch and name in RULES:
         result = RULES[name](*args, **kwargs)
         for view in (result if isinstance(result, list) else [result]) if operator.is_view else ():

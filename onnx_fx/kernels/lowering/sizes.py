@@ -64,6 +64,8 @@ class _Node(SymbolicNode):
     def compute(self, name: str, *others: Size) -> Size:
         if name in _LOGIC:
             return apply(_LOGIC[name], *(scalars.lift(x, BOOL) for x in (self.value, *others)))
+        if name == "choose":
+            return indices.choose(scalars.lift(self.value, BOOL), *map(_integer, others))
         if name not in _OPERATIONS:
             raise Refused("a size that varies is computed with floats")
         return _OPERATIONS[name](*map(_integer, (self.value, *others)))
