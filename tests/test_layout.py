@@ -14,16 +14,6 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "onnx_fx"
 TREES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 
-# These still hold private names.
-NOT_YET_MOVED = (
-    "compiler/hoisting/",
-    "compiler/loops.py",
-    "compiler/native/",
-    "compiler/purity.py",
-    "compiler/traced/",
-    "ops/recurrent/native.py",
-    "runtime/control.py",
-)
 # What a subclass of nn.Module has to know of it.
 MODULE_PROTOCOL = {
     *("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"),
@@ -102,7 +92,7 @@ def _private_names(tree):
 
 def test_private_names_of_torch_stay_in_their_folder():
     trees = {path.relative_to(PACKAGE).as_posix(): tree for path, tree in TREES.items()}
-    outside = [name for name in trees if not name.startswith(("_torch/", *NOT_YET_MOVED))]
+    outside = [name for name in trees if not name.startswith("_torch/")]
     assert {(name, found) for name in outside for found in _private_names(trees[name])} == set()
 
 

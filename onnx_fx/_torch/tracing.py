@@ -13,7 +13,12 @@ from onnx_fx._torch.lookup import has
 T = TypeVar("T", bound=Tensor)
 
 _MODE = "torch.utils._python_dispatch:TorchDispatchMode"
-_NEEDED = (_MODE, "torch:Tensor._make_wrapper_subclass", "torch._decomp:decomposition_table", "torch._C:_DisableTorchDispatch")
+_NEEDED = (
+    _MODE,
+    "torch:Tensor._make_wrapper_subclass",
+    "torch._decomp:decomposition_table",
+    "torch._C:_DisableTorchDispatch",
+)
 
 
 def can_intercept() -> bool:
@@ -37,8 +42,10 @@ def intercepting(handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], A
     return Mode()
 
 
-def without_memory(kind: type[T], shape: list[Any], dtype: torch.dtype, device: torch.device) -> T:
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+def without_memory(
+    kind: type[T], shape: list[Any], strides: list[Any], dtype: torch.dtype, device: torch.device
+) -> T:
+    return Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)  # type: ignore[return-value]
 
 
 def reshape_in_place(x: Tensor, like: Tensor) -> None:
@@ -87,8 +94,9 @@ class SymbolicNode:
     shape_env = _Environment
     hint = _hint = constant = None
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, is_stride: bool = False) -> None:
+        """What derives from a stride can only choose between ways to the same result."""
+        self.value, self.is_stride = value, is_stride
         self.expr = self
 
     def compute(self, name: str, *others: Any) -> Any:
@@ -107,7 +115,8 @@ class SymbolicNode:
         raise NotImplementedError
 
     def _apply(self, name: str, *others: "SymbolicNode") -> Self:
-        return type(self)(self.compute(name, *(other.value for other in others)))
+        is_stride = self.is_stride or any(other.is_stride for other in others)
+        return type(self)(self.compute(name, *(other.value for other in others)), is_stride)
 
     def _wrap(self, value: Any) -> Self:
         return type(self)(value)
@@ -131,7 +140,7 @@ class SymbolicNode:
         return not self.is_constant()
 
     def expect_true(self, *_: Any) -> bool:
-        if not self.is_constant():
+        if not self.is_constant() and not self.is_stride:
             self.require()
         return self._known_or(True)
 

@@ -44,12 +44,15 @@ def test_the_benchmark_loops_are_fast(cli, case):
 
 
 def test_a_slow_loop_says_why(cli):
-    entry = only_loop(cli, loop("z = Concat<axis = 0>(h, h)"))
-    assert (entry["fast_path"], entry["graph_break"]) == (False, None)
-    assert "does not grow by a fixed amount" in entry["reason"]
+    entry = only_loop(
+        cli, loop('m = Einsum<equation = "i,j->ij">(h, h)  d = Det(m)  z = Add(h, d)')
+    )
+    assert (entry["route"], entry["graph_break"]) == ("a compiled step, repeated", None)
+    assert "not one kernel, as kernels have no aten::_linalg_det" in entry["reason"]
     entry = only_loop(cli, loop("r = RandomNormalLike(h)  z = Add(h, r)"))
     assert entry["fast_path"] is False
-    assert "RandomNormalLike 'r' is random" in entry["reason"] == entry["graph_break"]
+    assert "RandomNormalLike 'r' is random" in entry["graph_break"]
+    assert entry["graph_break"] in entry["reason"]
 
 
 def test_an_impure_branch_breaks_the_graph(cli):

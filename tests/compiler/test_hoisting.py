@@ -5,10 +5,13 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.loops.hoisting import chunks
+from onnx_fx.compiler import routes
+from onnx_fx.compiler.routes import Route
+from onnx_fx.loops.hoisting import chunks, plan
+from onnx_fx.loops.hoisting.schedule import Hoist
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import LOOPS, floats
-from tests.support.loops import as_written, gradients, plan_of
+from tests.support.loops import as_written, gradients, loops_of, taking
 from tests.support.models import parse, run_module, run_onnxruntime
 
 STEPS = 40
@@ -19,11 +22,23 @@ def _small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_ELEMENTS", 1)
 
 
+def _schedule_of(module):
+    """What was derived from the module's first loop, once it has run."""
+    return plan._KEPT_ALIVE[loops_of(module)[0].body].schedule(Hoist.CLOSED_FORMS)
+
+
+def _rearranged(module, inputs):
+    with taking(Route.REARRANGED):
+        return run_module(module, inputs)
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_long_loops_match_onnxruntime(name):
     model, inputs = LOOPS[name]
     expected = run_onnxruntime(model, inputs(STEPS))
-    assert_same(run_module(onnx_fx.load(model), inputs(STEPS)), expected)
+    with routes.recording() as records:
+        assert_same(run_module(onnx_fx.load(model), inputs(STEPS)), expected)
+    assert Route.REARRANGED in [record.route for record in records]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +47,9 @@ def test_long_loops_match_onnxruntime(name):
 def test_gradients_are_those_of_the_loop_as_written(name):
     model, inputs = LOOPS[name]
     hoisted, written = onnx_fx.load(model), as_written(onnx_fx.load(model))
-    assert_same(*(gradients(module, module, inputs(STEPS)) for module in (hoisted, written)))
+    with taking(Route.REARRANGED):
+        actual = gradients(hoisted, hoisted, inputs(STEPS))
+    assert_same(actual, gradients(written, written, inputs(STEPS)))
 
 
 def _scan(update, kind="float"):
@@ -66,8 +83,8 @@ def test_closed_forms_are_exact_with_ties_and_special_values(update, special):
     x, start = floats(STEPS, 3).round(), np.array([0, -5, 5], np.float32)
     x[[3, 17, 18], [0, 1, 2]] = special
     module, written = onnx_fx.load(_scan(update)), as_written(onnx_fx.load(_scan(update)))
-    assert_same(run_module(module, [x, start]), run_module(written, [x, start]), rtol=0, atol=0)
-    assert plan_of(module).solved.schedule.core is None
+    assert_same(_rearranged(module, [x, start]), run_module(written, [x, start]), rtol=0, atol=0)
+    assert _schedule_of(module).core is None
 
 
 @pytest.mark.parametrize("update", _RECORDS[:8])
@@ -80,7 +97,7 @@ def test_a_tie_sends_the_gradient_to_the_row_that_the_loop_picks(update):
 def test_integer_sums_wrap_as_the_loop_does():
     model = _scan("s2 = Add(s, xt)  i2 = Max(i, xt)", "int32")
     inputs = [np.full((STEPS, 3), 2**30, np.int32), np.ones(3, np.int32)]
-    assert_same(run_module(onnx_fx.load(model), inputs), run_onnxruntime(model, inputs))
+    assert_same(_rearranged(onnx_fx.load(model), inputs), run_onnxruntime(model, inputs))
 
 
 _READS_ROWS = """
@@ -98,7 +115,7 @@ def test_work_after_an_early_exit_is_not_done():
     x, picks = np.ones((STEPS, 2), np.float32), np.zeros(STEPS, np.int64)
     x[20], picks[21:] = 100, 7
     inputs = [x, picks, np.array(10**6), np.array(50, np.float32)]
-    assert_same(run_module(onnx_fx.load(model), inputs), run_onnxruntime(model, inputs))
+    assert_same(_rearranged(onnx_fx.load(model), inputs), run_onnxruntime(model, inputs))
 
 
 def test_a_failure_in_hoisted_work_names_its_node():
@@ -134,10 +151,11 @@ _WRITES_ROWS = """
 def test_a_write_in_place_is_seen_by_nobody_else(row, in_place):
     model, inputs = parse(_WRITES_ROWS % row), [floats(STEPS, 2), floats(STEPS, 2) + 1]
     module, written, given = onnx_fx.load(model), as_written(onnx_fx.load(model)), to_torch(inputs)
-    assert_same(module(*given), run_onnxruntime(model, inputs))
+    with taking(Route.REARRANGED):
+        assert_same(module(*given), run_onnxruntime(model, inputs))
     assert_same(given, inputs, rtol=0, atol=0)
     assert_same(gradients(module, module, inputs), gradients(written, written, inputs))
-    assert bool(plan_of(module).solved.schedule.owned) == in_place
+    assert bool(_schedule_of(module).owned) == in_place
 
 
 def test_a_hook_on_a_layer_fires_at_every_step():

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cases import assert_same
-from tests.support.differential import ROADS, Trial
+from tests.support.differential import ROADS, Trial, run_sanitised
 from tests.support.random_models import random_model
 
 _QUICK = {
@@ -20,6 +20,17 @@ _QUICK = {
 @pytest.mark.parametrize(("road", "seed"), [(r, n) for r, seeds in _QUICK.items() for n in seeds])
 def test_a_random_model_gives_what_onnxruntime_gives(road, seed):
     ROADS[road](Trial(seed))
+
+
+@pytest.mark.parametrize(("road", "seeds"), [("kernel", range(12)), ("kernel_gradients", range(5))])
+def test_random_models_through_kernels(road, seeds):
+    outcomes = [ROADS[road](Trial(seed)) for seed in seeds]
+    assert outcomes.count(None) >= len(seeds) * 0.75, outcomes
+
+
+def test_hostile_indices_under_the_sanitisers():
+    report = run_sanitised("--roads", "hostile", "--count", "10")
+    assert "hostile: raises as eager mode does" in report and "hostile: agrees" in report
 
 
 @pytest.mark.slow

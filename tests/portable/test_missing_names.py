@@ -14,7 +14,9 @@ from onnx_fx._torch import dynamo, lookup, modes, modules, operators
 
 FRAMES = "torch._C._dynamo.eval_frame:set_code_exec_strategy"
 EAGER = ("torch:_assert_async", "torch:_check", "torch.fx._symbolic_trace:is_fx_symbolic_tracing")
+EAGER += ("torch._C._dynamo.eval_frame:get_eval_frame_callback",)
 COMPILED = (
+    "torch._C:_is_any_autocast_enabled",
     "torch._dynamo:graph_break",
     "torch.compiler:_is_exporting_flag",
     "torch.fx.graph_module:_forward_from_src",

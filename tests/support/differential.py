@@ -10,6 +10,7 @@ import contextlib
 import functools
 import gc
 import os
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -233,6 +234,21 @@ def _outcomes(seed, roads):
             yield road, "FAULT"
 
 
+def run_sanitised(*arguments):
+    """Run this module in a process whose kernels have the address and undefined-behaviour checks."""
+    library = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    # The sanitiser must come first, and needs to find C++'s exceptions when it starts.
+    settings = {"LD_PRELOAD": f"{library} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
+    flags = "--flags=-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    command = [sys.executable, "-m", __spec__.name, flags, *arguments]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        command, cwd=root, env=os.environ | settings, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    return done.stdout
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000)
@@ -240,10 +256,14 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="these, in place of a range")
     parser.add_argument("--roads", nargs="+", choices=ROADS, default=["eager", "saved"])
     parser.add_argument("--flags", type=str.split, default=[], help="for the C compiler")
+    parser.add_argument("--sanitise", action="store_true")
     parser.add_argument("--show", type=int, metavar="SEED")
     options = parser.parse_args()
     if options.show is not None:
         print(onnx.printer.to_text(random_model(options.show)[0]))
+        return
+    if options.sanitise:
+        print(run_sanitised(*(word for word in sys.argv[1:] if word != "--sanitise")))
         return
     torch.set_num_threads(1)
     os.environ["ONNX_FX_STRICT"] = "1"

@@ -80,6 +80,11 @@ class Value:
 
 
 def address_of(load: Expr) -> Size:
+    return _address_of(load, load.data.outermost)
+
+
+@scalars.remembered
+def _address_of(load: Expr, _outermost: int) -> Size:
     return load.data.address(list(map(scalars.as_size, load.args)))
 
 

@@ -39,10 +39,10 @@ def counter(below: Size) -> Expr:
     return symbol(Range(0, max(0, min(bounds(below)[1] - 1, 2**48)), typical(below) // 2, below))
 
 
+@scalars.remembered
 def axis(position: int, size: Size) -> Expr:
     """The symbol of an axis. It is the same in all formulas, so that equal ones are one."""
-    key = make("axis", I64, (lift(size),), position)
-    return scalars.make_once(key, lambda: counter(size))
+    return counter(size)
 
 
 def extent(x: Expr) -> Size:
@@ -71,6 +71,7 @@ def _atom_bounds(x: Expr) -> tuple[int, int]:
     return (min(a // c, a // d), max(b // c, b // d)) if c else (min(a, 0), max(b, 0))
 
 
+@scalars.remembered
 def bounds(x: Size) -> tuple[int, int]:
     """The least and the greatest value."""
     low = high = 0
@@ -90,6 +91,7 @@ def _upper_limits(x: Expr) -> list[Size]:
     return list(map(as_size, x.args)) if x.op == "min" else []
 
 
+@scalars.remembered
 def is_at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` is proved."""
     gap = b - a
@@ -187,6 +189,8 @@ def _atom_count(x: Size) -> int:
 def linear(index: Sequence[Size], strides: Sequence[Size]) -> Size:
     """The position of an element. Quotients and remainders that belong together are joined."""
     plain: Size = sum(i * stride for i, stride in zip(index, strides))
+    if not any(atom.op == "mod" for atoms in terms(plain) for atom in atoms):
+        return plain
 
     def without_remainder(atom: Expr) -> Size:
         if atom.op != "mod":
@@ -208,6 +212,7 @@ def unravel(position: Size, shape: Sequence[Size]) -> list[Size]:
     return [modulo(quotient, size) if i else quotient for i, size, quotient in quotients]
 
 
+@scalars.remembered
 def stride_of(position: Size, along: Expr) -> Size | None:
     """How far a position moves when a symbol grows by 1, or None if that varies."""
     stride: Size = 0
@@ -283,5 +288,6 @@ def evaluate(x: Size, value_of: Callable[[Expr], int]) -> int:
     return _EVALUATED[x.op](*(evaluate(arg, value_of) for arg in x.args))
 
 
+@scalars.remembered
 def typical(x: Size) -> int:
     return evaluate(x, lambda unknown: unknown.data.typical)

@@ -1,20 +1,24 @@
 """Scalar expressions. Equal expressions are one object, so `is` compares them."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 
 # The types of registers. Narrower types are held in these, and rounded after each operation.
 F32, F64, I32, I64, BOOL = torch.float32, torch.float64, torch.int32, torch.int64, torch.bool
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 COMPARISONS = ("lt", "le", "eq", "ne")
 
 _SERIALS = itertools.count()
-_INTERNED: dict[Any, "Expr"] = {}
+_INTERNED: dict[Any, Any] = {}
 _LOCK = threading.RLock()
 
 
@@ -36,9 +40,13 @@ class Expr:
         self.loads: tuple[Expr, ...] = (*loads, self) if op == "load" else tuple(loads)
 
     def __add__(self, other: "Size") -> "Size":
+        if other == 0 and self.op != "const":
+            return self
         return polynomial([*terms(self).items(), *terms(other).items()])
 
     def __mul__(self, other: "Size") -> "Size":
+        if other in (0, 1) and self.op != "const":
+            return self if other == 1 else 0
         pairs = itertools.product(terms(self).items(), terms(other).items())
         return polynomial([(a + b, m * n) for (a, m), (b, n) in pairs])
 
@@ -71,10 +79,12 @@ Monomial = tuple[Expr, ...]
 def session() -> Iterator[None]:
     """Hold while one kernel is traced and printed. Its source then depends on nothing earlier."""
     with _LOCK:
+        is_outermost = _INTERNED.setdefault(_LOCK, token := object()) is token
         try:
             yield
         finally:
-            _INTERNED.clear()
+            if is_outermost:
+                _INTERNED.clear()
 
 
 def next_serial() -> int:
@@ -90,10 +100,17 @@ def make(op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), data: Any = N
     return _INTERNED[key]
 
 
-def make_once(key: Expr, create: Callable[[], Expr]) -> Expr:
-    if key not in _INTERNED:
-        _INTERNED[key] = create()
-    return _INTERNED[key]
+def remembered(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep a function's results until the session ends."""
+
+    @functools.wraps(function)
+    def look_up(*args: Any) -> R:
+        key = function, *args
+        if key not in _INTERNED:
+            _INTERNED[key] = function(*args)  # type: ignore[call-arg]
+        return _INTERNED[key]
+
+    return look_up  # type: ignore[return-value]
 
 
 def const(value: float, dtype: torch.dtype) -> Expr:
@@ -126,7 +143,7 @@ def terms(x: Size) -> dict[Monomial, int]:
 def polynomial(parts: list[tuple[Monomial, int]]) -> Size:
     sums: dict[Monomial, int] = {}
     for atoms, factor in parts:
-        key = tuple(sorted(atoms, key=lambda atom: atom.serial))
+        key = atoms if len(atoms) < 2 else tuple(sorted(atoms, key=lambda atom: atom.serial))
         sums[key] = sums.get(key, 0) + factor
     kept = sorted((t for t in sums.items() if t[1]), key=lambda t: [a.serial for a in t[0]])
     if not any(atoms for atoms, _ in kept):

@@ -55,8 +55,8 @@ _LOGIC = {"and_": "and", "or_": "or", "not_": "not"}
 
 
 class _Node(SymbolicNode):
-    def __init__(self, value: Size) -> None:
-        super().__init__(scalars.as_size(value) if isinstance(value, Expr) else value)
+    def __init__(self, value: Size, is_stride: bool = False) -> None:
+        super().__init__(scalars.as_size(value) if isinstance(value, Expr) else value, is_stride)
 
     def is_bool(self) -> bool:
         return isinstance(self.value, bool) or getattr(self.value, "dtype", None) == BOOL
@@ -74,8 +74,9 @@ class _Node(SymbolicNode):
         if not self.is_bool():
             raise Refused("an operator needs a fixed size, and has one that varies")
         holds = bool(indices.typical(self.value))
-        condition = self.value if holds else apply("not", self.value)
-        builder.assume(condition, "an operator's test of a size has its usual answer")
+        if not self.is_stride:
+            condition = self.value if holds else apply("not", self.value)
+            builder.assume(condition, "an operator's test of a size has its usual answer")
         return holds
 
     def require(self) -> None:
@@ -89,9 +90,9 @@ def _integer(x: Size) -> Size:
     return int(x) if isinstance(x, int) else cast(x, scalars.I64)
 
 
-def to_torch(x: Size) -> Any:
+def to_torch(x: Size, is_stride: bool = False) -> Any:
     """A size or a condition, for torch."""
-    node = _Node(x)
+    node = _Node(x, is_stride)
     if node.is_constant():
         return node.value
     return torch.SymBool(node) if node.is_bool() else torch.SymInt(node)

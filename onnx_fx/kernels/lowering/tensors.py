@@ -84,7 +84,8 @@ class Staged(Tensor):
 
 def stage(value: Value, dtype: torch.dtype | None = None) -> Staged:
     shape = list(map(sizes.to_torch, value.shape))
-    tensor = without_memory(Staged, shape, dtype or value.dtype, TRACES[-1].device)
+    strides = [sizes.to_torch(n, True) for n in indices.contiguous_strides(value.shape)]
+    tensor = without_memory(Staged, shape, strides, dtype or value.dtype, TRACES[-1].device)
     tensor.defined_as, tensor.memory, tensor.version = value, Memory(), 0
     return tensor
 

@@ -39,6 +39,8 @@ def with_hostile_indices(model, seed):
         names = [node.input[i], f"shift_{number}", f"shifted_{number}"]
         node.input[i] = names[2]
         graph.node.insert(position, helper.make_node("Add", names[:2], names[2:]))
-        constant = helper.make_node("Constant", [], names[1:2], value=numpy_helper.from_array(shift))
+        constant = helper.make_node(
+            "Constant", [], names[1:2], value=numpy_helper.from_array(shift)
+        )
         graph.node.insert(position, constant)
     return model
