@@ -91,7 +91,7 @@ _FUNCTIONS = {
         x.gather(2, x.argmax(2, True)),
         functional.embedding(x.argmax(1), x[0]),
         x.index_put((x[0].argmax(0) % 3,), x[1], accumulate=True),
-        x.scatter_add(1, x.argmin(1, True), x),
+        x.scatter_add(1, x.argmin(1, True), x[:, :1]),
     ),
 }
 

@@ -163,7 +163,7 @@ def floor_divide(x: Size, divisor: Size) -> Size:
         return quotient
     if isinstance(rest, Expr) and rest.op == "floordiv":
         inner = as_size(rest.args[1])
-        if isinstance(inner, int) and isinstance(divisor, int) and min(inner, divisor) > 0:
+        if is_at_most(0, inner) and is_at_most(0, divisor):
             return quotient + floor_divide(rest.args[0], inner * divisor)
     return quotient + make("floordiv", I64, (lift(rest), lift(divisor)))
 

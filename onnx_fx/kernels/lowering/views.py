@@ -345,8 +345,8 @@ for _rank in (1, 2, 3):
     RULES[f"replication_pad{_rank}d"] = partial(_pad_from_inside, False)
 
 
-@lowers("diagonal")
-def diagonal(x: Staged, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Staged:
+def _diagonal(x: Staged, offset: int = 0, dim1: int = 0, dim2: int = 1) -> tuple[list[Size], Any]:
+    """Its shape, and the function from an index into it to one into `x`."""
     shifts = {from_first(dim1, x.dim()): max(-offset, 0), from_first(dim2, x.dim()): max(offset, 0)}
     others = [i for i in range(x.dim()) if i not in shifts]
     length = indices.maximum(indices.minimum(*(x.dims[i] - n for i, n in shifts.items())), 0)
@@ -354,4 +354,17 @@ def diagonal(x: Staged, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Staged
     def source(at: Sequence[Size]) -> list[Size]:
         return [at[-1] + shifts[i] if i in shifts else at[others.index(i)] for i in range(x.dim())]
 
-    return _view(x, [*(x.dims[i] for i in others), length], source)
+    return [*(x.dims[i] for i in others), length], source
+
+
+@lowers("diagonal")
+def diagonal(x: Staged, *options: int) -> Staged:
+    return _view(x, *_diagonal(x, *options))
+
+
+@lowers("diagonal_backward")
+def diagonal_backward(grad: Staged, shape: Any, *options: int) -> Staged:
+    zeros = full(shape, 0, grad.dtype)
+    lengths, place = _diagonal(zeros, *options)
+    list(map(assume_equal, grad.dims, lengths))
+    return placed(zeros, grad, place, "add")
