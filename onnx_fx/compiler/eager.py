@@ -38,7 +38,7 @@ def _impurity(body: fx.GraphModule) -> str | None:
 
 
 def plan_that_applies(body: fx.GraphModule, call: LoopCall) -> Plan:
-    """Raises `Refused` if somebody could notice work that is moved or done for many steps at once."""
+    """Raises `Refused` if somebody could notice that work is moved or done early."""
     layers = [x.module if isinstance(x, FlatLayer) else x for x in call.captured]
     if any(map(has_hooks, body.modules())):
         raise Refused(HOOKS)

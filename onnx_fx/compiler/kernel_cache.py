@@ -43,7 +43,7 @@ class _Variant(NamedTuple):
             if not isinstance(expected, Unknown):
                 if size != expected:
                     return None
-            elif not _may_vary(size) or found.setdefault(expected.index, size) != size:
+            elif not _may_vary(size) or found.setdefault(expected.position, size) != size:
                 return None
         return list(found.values())
 

@@ -49,7 +49,8 @@ _RECORDINGS: list[list[Record]] = []
 @contextmanager
 def recording() -> Iterator[list[Record]]:
     """Collects a record for each call, on any thread."""
-    _RECORDINGS.append(records := [])
+    records: list[Record] = []
+    _RECORDINGS.append(records)
     try:
         yield records
     finally:
@@ -94,7 +95,7 @@ class Recorder:
         refusals: Sequence[tuple[Route, str]] = (),
         is_backward: bool = False,
     ) -> R:
-        """Take the first route that is not refused. Routes have no effects, so each starts afresh."""
+        """Take the first route that is not refused. None has effects, so each starts afresh."""
         refusals = list(refusals)
         for route, run in faster:
             try:

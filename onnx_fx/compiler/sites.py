@@ -109,7 +109,7 @@ _NAMES: dict[SiteKey, str | Refused] = {}
 
 
 def _identities(layout: Any) -> list[int]:
-    """Users' classes may share a name, and compiled code that outlives a process knows only that."""
+    """Users' classes may share a name, which is all that cached compiled code would know."""
     if isinstance(layout, type):
         return [] if layout.__module__.startswith(("torch.", "onnx_fx.")) else [id(layout)]
     return [n for part in layout for n in _identities(part)] if isinstance(layout, tuple) else []
@@ -147,11 +147,8 @@ def _as_results(call: LoopCall, results: Sequence[Any], stacks_sequences: bool) 
 
 def run_untraced(body: fx.GraphModule, call: LoopCall, stacks_sequences: bool) -> Values:
     """A loop between two compiled graphs, or inside a loop that runs in Python."""
-    lists = {
-        name: tuple(map(in_tensors, getattr(call, name)))
-        for name in ("state", "scanned", "captured")
-    }
-    packed = Packed(call._replace(**lists))
+    state, scanned, captured = (tuple(map(in_tensors, values)) for values in call[2:5])
+    packed = Packed(call._replace(state=state, scanned=scanned, captured=captured))
     try:
         site = _site_of(body, packed)
     except Refused as refusal:

@@ -1,4 +1,4 @@
-"""A model with loops as one kernel. Light work around them then needs neither dynamo nor inductor."""
+"""A model with loops as one kernel. Light work around them needs neither dynamo nor inductor."""
 
 from functools import lru_cache
 from operator import attrgetter

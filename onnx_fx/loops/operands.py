@@ -152,9 +152,11 @@ def in_tensors(value: Any) -> Any:
 def as_list(value: Any) -> Any:
     """A sequence of real tensors as a list of its own elements. Anything else stays as it is."""
     if isinstance(value, Stacked):
-        return list(torch.unbind_copy(value.rows))
+        return list(torch.ops.aten.unbind_copy(value.rows))
     if not isinstance(value, Ragged):
         return value
     rows = value.table.tolist()
-    parts = torch.split_with_sizes_copy(value.elements, [torch.Size(r[1:]).numel() for r in rows])
+    parts = torch.ops.aten.split_with_sizes_copy(
+        value.elements, [torch.Size(r[1:]).numel() for r in rows]
+    )
     return [part if len(row) == 2 else part.view(row[1:]) for part, row in zip(parts, rows)]

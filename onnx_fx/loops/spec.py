@@ -11,7 +11,7 @@ Values = tuple[Any, ...]
 class LoopCall(NamedTuple):
     """The arguments of one call of a loop."""
 
-    count: Tensor | int | None  # limits the steps, if given
+    count: Tensor | int | None  # type: ignore[assignment]  # limits the steps, if given
     start: Tensor | bool  # whether there is a first step
     state: Values
     scanned: Values  # tensors or lists of `count` rows

@@ -8,13 +8,13 @@ from onnx_fx.ops import registry, sequence, sizes
 # `torch.vmap` turns each of these operators into one call for all rows.
 _FOR_MANY_STEPS = """
     Abs Add And ArgMax ArgMin BatchNormalization BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
-    Cast CastLike Celu Clip Concat CumSum DepthToSpace Div Einsum Elu Equal Erf Expand Flatten Gather
-    GeGLU Gelu Gemm Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish
+    Cast CastLike Celu Clip Concat CumSum DepthToSpace Div Einsum Elu Equal Erf Expand Flatten
+    Gather GeGLU Gelu Gemm Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish
     InstanceNormalization IsInf IsNaN LayerNormalization LeakyRelu Less LessOrEqual LogSoftmax
     LpNormalization MatMul Max Mean Min Mish Mod Or PRelu Pow RMSNormalization ReduceL1 ReduceL2
     ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
-    Reshape Selu SequenceAt Shape Shrink Sign Size Slice Softmax Softplus Softsign SpaceToDepth Split
-    Squeeze Sub Sum SwiGLU Swish ThresholdedRelu Tile Transpose Trilu Unsqueeze Where Xor
+    Reshape Selu SequenceAt Shape Shrink Sign Size Slice Softmax Softplus Softsign SpaceToDepth
+    Split Squeeze Sub Sum SwiGLU Swish ThresholdedRelu Tile Transpose Trilu Unsqueeze Where Xor
 """
 # So it does with these, or they only look at sizes.
 _HELPERS_FOR_MANY_STEPS = (sequence.split_by, sequence.split_evenly, sequence.chunk, sizes.shape)

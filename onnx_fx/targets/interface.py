@@ -16,7 +16,7 @@ from onnx_fx.kernels.passes.ownership import lay_out_growing
 from onnx_fx.kernels.passes.pruning import prune
 from onnx_fx.kernels.printing import control_code
 
-# Takes the program's inputs, each dense in the order that it was traced with, and gives its results.
+# Takes the program's inputs, each dense in the order of its trace, and gives its results.
 Launch = Callable[[Sequence[Tensor]], list[Tensor]]
 
 TOO_LARGE = Reason("its tensors fit in memory", is_error=False)

@@ -19,7 +19,8 @@ from tests.support.models import parse, run_module, run_onnxruntime
 MODEL, INPUTS = LOOPS["torchscript_lstm_cell_loop"]
 _DETERMINANTS = """
     g (float[T, 3, 3] x, float s0) => (float s) {
-      [product] s = Scan(s0, x) <num_scan_inputs = 1, body = step (float a, float[3, 3] m) => (float b) {
+      [product] s = Scan(s0, x) <num_scan_inputs = 1,
+          body = step (float a, float[3, 3] m) => (float b) {
         scaled = Mul(m, a)  d = Det(scaled)  b = Cos(d)
       }>
     }"""

@@ -47,10 +47,10 @@ def test_each_operation_rounds_and_wraps_by_itself(route):
     module = onnx_fx.load(parse("""
         g (float[T, 8] x, int32[T] n, float[8] s0) => (float[T, 8] y, float[T, 8] z, bool[T] up) {
           s, y, z, up = Scan(s0, x, n) <num_scan_inputs = 2, body = step
-              (float[8] a, float[8] r, int32 k) => (float[8] o, float[8] root, float[8] lost, bool is)
-              <int32 one = {1}> {
-            o = Neg(a)  p = Add(r, a)  rr = Mul(r, r)  pp = Mul(p, p)  d = Sub(rr, pp)  root = Sqrt(d)
-            h = Cast<to = 10>(p)  f = Cast<to = 1>(h)  lost = Sub(p, f)
+              (float[8] a, float[8] r, int32 k)
+              => (float[8] o, float[8] root, float[8] lost, bool is) <int32 one = {1}> {
+            o = Neg(a)  p = Add(r, a)  rr = Mul(r, r)  pp = Mul(p, p)  d = Sub(rr, pp)
+            root = Sqrt(d)  h = Cast<to = 10>(p)  f = Cast<to = 1>(h)  lost = Sub(p, f)
             next = Add(k, one)  is = Greater(next, k)
           }>
         }"""))  # fmt: skip
@@ -90,7 +90,8 @@ def test_a_bad_index_in_a_step_that_is_large_enough_for_threads(route):
 def test_a_nested_loop_that_runs_past_its_table():
     compiled = torch.compile(onnx_fx.load(parse("""
         g (int64[T] counts, float[V, 4] table, float[4] a0) => (float[4] a) {
-          a = Scan(a0, counts) <num_scan_inputs = 1, body = outer (float[4] p, int64 k) => (float[4] u) {
+          a = Scan(a0, counts) <num_scan_inputs = 1,
+              body = outer (float[4] p, int64 k) => (float[4] u) {
             u, rows = Loop(k, , p) <body = inner (int64 j, bool c, float[4] e)
                 => (bool go, float[4] e2, float[4] row) {
               go = Identity(c)  [look] row = Gather(table, j)  e2 = Add(e, row)
@@ -131,7 +132,8 @@ def test_ctrl_c_stops_an_endless_loop_inside_another():
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_no_result_shares_memory(is_compiled):
     module = onnx_fx.load(parse(f"""
-        g (float[16, 2] x, float[2] s0) => (float[2] last, float[16, 2] a, float[16, 2] b, float[16, 2] c)
+        g (float[16, 2] x, float[2] s0)
+          => (float[2] last, float[16, 2] a, float[16, 2] b, float[16, 2] c)
         <float[16, 2] table = {{{", ".join(map(str, np.arange(32) + 0.5))}}}, int64 n = {{16}}> {{
           last, a, b, c = Loop(n, , s0) <body = step (int64 i, bool on, float[2] s)
               => (bool go, float[2] s2, float[2] r, float[2] q, float[2] p) {{

@@ -129,7 +129,8 @@ def test_autocast(compiler):
 
 
 _DROPPING = """
-    g (float[T, 4, 64] x, float[4, 64] h0) => (float[T, 4, 64] y) <float rate = {0.25}, bool on = {1}> {
+    g (float[T, 4, 64] x, float[4, 64] h0) => (float[T, 4, 64] y)
+    <float rate = {0.25}, bool on = {1}> {
       h, y = Scan(h0, x) <num_scan_inputs = 1, body = step (float[4, 64] a, float[4, 64] r)
           => (float[4, 64] b, float[4, 64] kept) {
         b = Neg(a)  shifted = Add(r, a)  kept = Dropout(shifted, rate, on)

@@ -235,7 +235,7 @@ def _outcomes(seed, roads):
 
 
 def run_sanitised(*arguments):
-    """Run this module in a process whose kernels have the address and undefined-behaviour checks."""
+    """Run this module in a process whose kernels check addresses and undefined behaviour."""
     library = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     # The sanitiser must come first, and needs to find C++'s exceptions when it starts.
     settings = {"LD_PRELOAD": f"{library} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}

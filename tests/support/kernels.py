@@ -27,7 +27,7 @@ class Function(Region):
 
 
 def check_kernel(function, *inputs, **tolerance):
-    """Each of `inputs` is the tensors of one call. Sizes that differ between calls become symbols."""
+    """Each of `inputs` is the tensors of a call. Sizes that differ between calls become symbols."""
     kernel = Function(function, len(inputs[0]))
     for tensors in inputs:
         actual, expected = kernel(*tensors), kernel.in_python(tensors)

@@ -57,10 +57,10 @@ def _run(name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool
         return ()
 
     # A kernel that is ready needs none of the contexts, which a short loop would notice.
-    if site.key.for_inductor and not site.has_seed:
-        if (ready := site.kernels.run_if_ready(tensors, numbers, autocast)) is not None:
-            site.recorder.note(Route.KERNEL)
-            return ready
+    may_be_ready = site.key.for_inductor and not site.has_seed
+    if may_be_ready and (ready := site.kernels.run_if_ready(tensors, numbers, autocast)):
+        site.recorder.note(Route.KERNEL)
+        return ready
     with ordinary_dispatch(), torch.no_grad(), site.replaying(tensors, autocast):  # type: ignore[union-attr]
         args = unpack(site.layout, tensors, numbers)
         results = site.first_route(in_kernel if site.key.for_inductor else None, lambda: args)

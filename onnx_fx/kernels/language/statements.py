@@ -84,7 +84,7 @@ class Branch:
 
 @dataclass(eq=False)
 class Repeat:
-    """Run the body, and again while `step + 1 < count` and `done` is 0. `step` ends as the trips."""
+    """Run the body, and again until `count` is reached or `done` is 1. `step` ends as the trips."""
 
     step: Expr
     count: Size | None
@@ -94,7 +94,7 @@ class Repeat:
 
 @dataclass(eq=False)
 class Report:
-    """Tell the caller where a result lies and what its shape is, from this word of the report on."""
+    """Tell the caller a result's address and shape, from this word of the report on."""
 
     word: int
     buffer: Buffer

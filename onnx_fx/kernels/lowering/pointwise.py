@@ -15,9 +15,9 @@ from onnx_fx.kernels.lowering import dtypes, sizes, tensors
 from onnx_fx.kernels.lowering.tensors import RULES, Staged, element_of, lowers, mapped, stage
 
 # C's library has these under the same names.
-FUNCTIONS = ("exp", "expm1", "exp2", "log", "log1p", "log2", "log10", "sqrt", "erf", "erfc")
-FUNCTIONS += ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "copysign")  # type: ignore[assignment]
-FUNCTIONS += ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")  # type: ignore[assignment]
+_FUNCTIONS = ["exp", "expm1", "exp2", "log", "log1p", "log2", "log10", "sqrt", "erf", "erfc"]
+_FUNCTIONS += ["sin", "cos", "tan", "asin", "acos", "atan", "atan2", "copysign"]
+_FUNCTIONS += ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
 
 
 def _sample(x: Any) -> Any:
@@ -66,9 +66,8 @@ def _sigmoid(x: Expr) -> Expr:
 _add, _mul = _numeric("add", "or"), _numeric("mul", "and")
 _max, _min = _numeric("max", "or"), _numeric("min", "and")
 
-for _name in FUNCTIONS:
-    _rule(_name, partial(apply, _name))
-for _name, _function in {
+_SPELLED_OUT: dict[str, Callable[..., Expr]] = {
+    **{name: partial(apply, name) for name in _FUNCTIONS},
     "mul": _mul,
     "neg": partial(apply, "neg"),
     "abs": partial(apply, "abs"),
@@ -90,7 +89,8 @@ for _name, _function in {
     "bitwise_or": partial(apply, "or"),
     "bitwise_xor": partial(apply, "xor"),
     "bitwise_not": partial(apply, "not"),
-}.items():
+}
+for _name, _function in _SPELLED_OUT.items():
     _rule(_name, _function)
 
 

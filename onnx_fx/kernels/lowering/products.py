@@ -196,7 +196,7 @@ def _pooled(combine: str, x: Value, windows: _Windows, element: Any = None) -> V
 def _max_pool(
     rank: int, x: Staged, kernel: Any, stride: Any = (), padding: Any = 0, *options: Any
 ) -> tuple[Staged, Staged]:
-    dilation, ceil_mode = (*options, *(1, False)[len(options) :])
+    dilation, ceil_mode = [*options, *[1, False][len(options) :]]
     if ceil_mode or not x.is_floating_point():
         raise Refused("kernels have no such pool")
     windows = _Windows.of(rank, kernel, stride or kernel, padding, dilation)
@@ -225,7 +225,7 @@ def _max_pool_backward(rank: int, grad: Staged, x: Staged, *options: Any) -> Sta
 def _average_pool(
     rank: int, x: Staged, kernel: Any, stride: Any = (), padding: Any = 0, *options: Any
 ) -> Staged:
-    ceil_mode, counts_padding, divisor = (*options, *(False, True, None)[len(options) :])
+    ceil_mode, counts_padding, divisor = [*options, *[False, True, None][len(options) :]]
     if ceil_mode or not x.is_floating_point():
         raise Refused("kernels have no such pool")
     windows = _Windows.of(rank, kernel, stride or kernel, padding, 1)

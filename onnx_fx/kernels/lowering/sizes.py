@@ -1,4 +1,4 @@
-"""Sizes and conditions of the language, as the `SymInt` and `SymBool` that torch code computes with."""
+"""Sizes and conditions of the language, as the `SymInt` and `SymBool` of torch code."""
 
 import operator
 from collections.abc import Callable, Sequence

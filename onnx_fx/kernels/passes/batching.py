@@ -1,4 +1,4 @@
-"""Run a product that ignores a loop's state for many steps at once, so that it reuses its weights."""
+"""Run a product that ignores a loop's state for many steps at once, to reuse its weights."""
 
 from typing import Any
 

@@ -71,7 +71,7 @@ def _is_worthwhile(value: Value, runs: int, uses: list[_Use]) -> bool:
 def _fuse(block: Block, views_only: bool) -> None:
     nodes, overwritten = list(graph.runs_in(block)), _overwritten(block)
     uses: dict[Value, dict[Formula, _Use]] = defaultdict(dict)
-    taken_whole = set()
+    taken_whole: set[Value] = set()
     for node, runs in nodes:
         taken_whole.update(node.operands, *(inner.results for inner in node.blocks))
         for formula in node.formulas:

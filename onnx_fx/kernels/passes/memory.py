@@ -100,7 +100,7 @@ class _Writer:
         return s.Assign([(lift(a.shape[i]), lift(b.shape[i])) for a, b in pairs for i in a.free])
 
     def _carry(self, loop: graph.Loop) -> Statements:
-        """All results become the state at once, so one that is itself a state is set aside first."""
+        """All results become the state at once, so one that is a state is set aside first."""
         body, moves = loop.blocks[0], []
         for i, (slot, source) in enumerate(zip(loop.state, body.results)):
             is_last = (body, i) in self._last

@@ -1,4 +1,4 @@
-"""Functions of float32 as arithmetic that a CPU's vectors have, right to a few units in the last place.
+"""Functions of float32 as arithmetic on a CPU's vectors, right to a few units in the last place.
 
 A scalar gets the same arithmetic, so a result never depends on an element's position. The
 coefficients are least-squares fits at Chebyshev nodes, the lowest power first.

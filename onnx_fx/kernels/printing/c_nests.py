@@ -25,7 +25,7 @@ Point = dict[Expr, Size]
 
 class _Tiled(NamedTuple):
     axis: Expr
-    count: int  # of positions in a tile
+    size: int  # the number of positions in a tile
     lanes: int  # at each position
 
 
@@ -64,6 +64,7 @@ class NestPrinter:
         store = self._store
         address = lambda load: scalars.as_size(load.args[0])  # noqa: E731
         self._nest = Nest(store.axes, store.over, store.expr, store.address, address)
+        self._over = indices.counter(1) if store.over is None else store.over
 
     def _may_vectorise(self, axis: Expr | None) -> bool:
         """The lanes of a scatter must not share an address."""
@@ -109,7 +110,8 @@ class NestPrinter:
             code.line(f"{code.name(store.buffer)}[{code.size(address)}] = {value};")
 
     def _scatter(self, vector_axis: Expr | None) -> None:
-        code, store, point = self._code, self._store, {}
+        code, store = self._code, self._store
+        point: Point = {}
         expr = store.expr
         if store.combine is not None:
             old = scalars.make("load", expr.dtype, (scalars.lift(store.address),), store.buffer)
@@ -123,14 +125,14 @@ class NestPrinter:
                 extent = indices.extent(axis)
                 point[axis] = code.bind(loops.enter_context(code.counting(extent)), extent)
             if vector_axis is None:
-                return update(point, False)  # type: ignore[arg-type]
+                return update(point, False)
             extent = indices.extent(vector_axis)
             whole = extent - indices.modulo(extent, code.lanes)
             with code.counting(whole, code.lanes) as i:
-                update(point | {vector_axis: self._start(i, extent)}, True)  # type: ignore[arg-type]
+                update(point | {vector_axis: self._start(i, extent)}, True)
             if whole != extent:
                 with code.counting(extent, 1, code.size(whole)) as i:
-                    update(point | {vector_axis: code.bind(i, extent)}, False)  # type: ignore[arg-type]
+                    update(point | {vector_axis: code.bind(i, extent)}, False)
         return None
 
     def _tiling(self, vector_axis: Expr | None, is_rare: bool) -> list[_Tiled]:
@@ -180,7 +182,7 @@ class NestPrinter:
             firsts = []
             for end, tiled in zip(ends, tiling):
                 firsts.append(i := code.fresh("k"))
-                head = f"for (i64 {i} = 0; {i} < {end}; {i} += {tiled.count * tiled.lanes})"
+                head = f"for (i64 {i} = 0; {i} < {end}; {i} += {tiled.size * tiled.lanes})"
                 loops.enter_context(code.braces(head))
             places = itertools.product(*map(self._positions, tiling, firsts))
             points = [dict(zip((x.axis for x in tiling), place)) for place in places]
@@ -211,7 +213,7 @@ class NestPrinter:
         store = self._store
         # Row by row, each scalar is broadcast once and then dropped.
         for total, point in sorted(zip(totals, points), key=lambda pair: self._row_of(pair[1])):
-            term = indices.substitute(store.expr, point | {store.over: k})  # type: ignore[dict-item]
+            term = indices.substitute(store.expr, point | {self._over: k})
             factors = [
                 self._value(x, is_vector) for x in (term.args if term.op == "product" else [term])
             ]
@@ -223,7 +225,7 @@ class NestPrinter:
         return max((x.serial for x in scalars.symbols_of(row)), default=0), indices.typical(row)
 
     def _taps(self) -> int:
-        over, length = self._store.over, indices.extent(self._store.over)  # type: ignore[arg-type]
+        over, length = self._over, indices.extent(self._over)
         parts = [x for x in scalars.walk(self._store.expr) if x.op in ("floordiv", "mod")]
         divisors = [x.args[1].data for x in parts if x.args[0] is over and x.args[1].op == "const"]
         fitting = [n for n in divisors if n <= MAX_UNROLLED_TAPS and indices.modulo(length, n) == 0]
@@ -249,7 +251,7 @@ class NestPrinter:
                 code.line(f"{total} += {part};")
 
     def _reduced(self, points: list[Point], is_vector: bool, is_across_lanes: bool) -> list[str]:
-        code, length = self._code, indices.extent(self._store.over)  # type: ignore[arg-type]
+        code, length = self._code, indices.extent(self._over)
         if is_across_lanes:
             return self._reduced_across_lanes(points, length)
         totals, taps = self._totals(len(points), is_vector), self._taps()
@@ -277,10 +279,8 @@ class NestPrinter:
                         code.variable("i64", f"({i} * {chains} + {chain}) * {lanes}"), length
                     )
                     self._add_terms(parts[chain * count :], points, k, True)
-        for i in range(count, len(totals)):
-            code.line(
-                f"{totals[i % count]} = {self._joined(totals[i % count], [totals[i]], True)};"
-            )
+        for total, other in zip(itertools.cycle(totals[:count]), totals[count:]):
+            code.line(f"{total} = {self._joined(total, [other], True)};")
         done, whole = groups * chains * lanes, indices.floor_divide(length, lanes) * lanes
         if done != whole:
             with code.counting(whole, lanes, code.size(done)) as i:

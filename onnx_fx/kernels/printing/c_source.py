@@ -109,10 +109,8 @@ class _Printer(ControlPrinter):
         text = "\n".join(
             [f"#define REPORT_BYTES {report_bytes}", runtime, header("vectors.h"), *vectors, body]
         )
-        fixed = [x for x in buffers if x.count is not None and not x.is_small]
-        return Source(
-            text, report_bytes + sum(aligned(x.count * x.storage.itemsize) for x in fixed)
-        )  # type: ignore[operator]
+        fixed = [(x.count or 0) * x.storage.itemsize for x in buffers if not x.is_small]
+        return Source(text, report_bytes + sum(map(aligned, fixed)))
 
 
 def c_source(kernel: s.Kernel, machine: Machine) -> Source:

@@ -27,10 +27,11 @@ def literal(number: float, dtype: torch.dtype) -> str:
         wrapped = scalars.const(number, I64 if dtype == BOOL else dtype).data
         text = f"{wrapped}" if abs(wrapped) < 2**31 else f"{wrapped % 2**64}ULL"
         return text if dtype != I64 and 0 <= wrapped < 2**31 else f"(({TYPES[dtype]}){text})"
-    number = torch.tensor(number, dtype=dtype, device="cpu").item()
-    if not math.isfinite(number):
-        return f"(({TYPES[dtype]})({'NOT_A_NUMBER' if number != number else '-' * (number < 0) + 'INFINITE'}))"
-    return f"({number.hex()}{'f' * (dtype == F32)})"
+    rounded = float(torch.tensor(number, dtype=dtype, device="cpu"))
+    if math.isfinite(rounded):
+        return f"({rounded.hex()}{'f' * (dtype == F32)})"
+    special = "NOT_A_NUMBER" if math.isnan(rounded) else "-" * (rounded < 0) + "INFINITE"
+    return f"(({TYPES[dtype]})({special}))"
 
 
 class Code:

@@ -121,8 +121,17 @@ def loop(count: Size | None, state: Values, step: Callable[[Any, Values], StepRe
         raise FirstStepDiffers(f"a carried value {error}") from error
     outputs = [*map(builder.like, slots), *rows]
     starts = [x.value for x in initial]
-    fields = {"step": counter, "count": count, "trips": trips, "state": slots}
-    builder.add(graph.Loop(operands=starts, blocks=[block], outputs=outputs, **fields))
+    builder.add(
+        graph.Loop(
+            operands=starts,
+            blocks=[block],
+            outputs=outputs,
+            step=counter,
+            count=count,
+            trips=trips,
+            state=slots,
+        )
+    )
     tensors = [stage(value, x.dtype) for value, x in zip(outputs, (*initial, *results.rows))]
     return Traced(tensors, held, trips)
 

@@ -70,7 +70,7 @@ def pulled_back(results: Sequence[Any], seeds: Gradients, leaves: Sequence[Tenso
     if not pairs or not wanted:
         return [None] * len(leaves)
     for y, g in pairs:
-        list(map(sizes.assume_equal, y.dims, g.dims))
+        list(map(sizes.assume_equal, y.dims, sequences.dims(g.shape)))
     ends, starts = zip(*((y, g.expand(y.shape)) for y, g in pairs))
     with torch.autocast(TRACES[-1].device.type, enabled=False):
         found = iter(torch.autograd.grad(ends, wanted, starts, allow_unused=True))
@@ -78,7 +78,9 @@ def pulled_back(results: Sequence[Any], seeds: Gradients, leaves: Sequence[Tenso
 
 
 def branch(condition: Expr, runs: Sequence[Callable[..., Values]], captured: Values) -> Values:
-    operands, common, reached = Operands(captured), [], set()
+    operands = Operands(captured)
+    common: list[forms.Form] = []
+    reached: set[int] = set()
     wanted = _wants_gradients(operands.tensors)
 
     def run(tensors: Sequence[Tensor]) -> list[Staged]:

@@ -25,9 +25,9 @@ Function = Callable[[Stager, Any], Any]
 
 
 class Unknown(NamedTuple):
-    """A size or number that differs from call to call. Equal indices stand for equal numbers."""
+    """A size or number that differs from call to call. Equal positions stand for equal numbers."""
 
-    index: int
+    position: int
 
 
 class TensorType(NamedTuple):
@@ -100,7 +100,7 @@ def trace(
     inputs: list[tuple[Value, torch.dtype]] = []
 
     def size(given: int | Unknown) -> Size:
-        return unknowns[given.index] if isinstance(given, Unknown) else given
+        return unknowns[given.position] if isinstance(given, Unknown) else given
 
     numbers = [sizes.to_torch(size(number)) for number in signature.numbers]
 

@@ -45,9 +45,9 @@ def as_ragged(elements: Stacked | Ragged) -> Ragged:
 def _joined(first: Stacked | Ragged, second: Stacked | Ragged) -> Stacked | Ragged:
     if first[0].dtype != second[0].dtype:
         raise Refused("the elements of a sequence differ in type")
-    if isinstance(first, Stacked) and isinstance(second, Stacked):
-        if dims(first.rows.shape[1:]) == dims(second.rows.shape[1:]):
-            return Stacked(torch.cat([first.rows, second.rows]))
+    are_stacked = isinstance(first, Stacked) and isinstance(second, Stacked)
+    if are_stacked and dims(first[0].shape[1:]) == dims(second[0].shape[1:]):
+        return Stacked(torch.cat([first[0], second[0]]))
     a, b = as_ragged(first), as_ragged(second)
     shared = shared_sizes(a.sizes, b.sizes)
     shift = _integers([a.elements.size(0), *[0] * len(shared)], a.table)
@@ -80,6 +80,10 @@ def _is_empty(elements: AnySequence) -> bool:
     return from_torch(length(elements)) == 0
 
 
+def _shape_of(whole: Ragged, entry: Tensor) -> list[int]:
+    return [sizes.read_int(entry[i]) if n is None else n for i, n in enumerate(whole.sizes, 1)]
+
+
 def at(input_sequence: AnySequence, position: Any) -> Tensor:
     if isinstance(input_sequence, list) and (isinstance(position, int) or not input_sequence):
         return input_sequence[position if input_sequence else 0]
@@ -87,7 +91,7 @@ def at(input_sequence: AnySequence, position: Any) -> Tensor:
     if isinstance(whole, Stacked):
         return whole.rows.select(0, position)
     entry = whole.table.select(0, position)
-    shape = [entry[i].item() if n is None else n for i, n in enumerate(whole.sizes, 1)]
+    shape = _shape_of(whole, entry)
     checked_shape(shape)
     positions = torch.arange(sizes.product(shape), device=entry.device) + entry[0]
     return whole.elements[positions].reshape(shape)
@@ -147,10 +151,10 @@ def concat(input_sequence: AnySequence, axis: int, new_axis: bool = False) -> Te
     kept = 1 if new_axis else 2
     are_alike = (whole.table[:, kept:] == whole.table[0, kept:]).all()
     builder.assume(truth_of(are_alike), "elements that are joined have the same sizes")
-    row = [whole.table[0, i].item() if n is None else n for i, n in enumerate(whole.sizes, 1)]
+    row = _shape_of(whole, whole.table[0])
     if new_axis:
         return whole.elements.reshape([length(whole), *row]).movedim(0, axis)
-    return whole.elements.reshape([whole.table[:, 1].sum().item(), *row[1:]])
+    return whole.elements.reshape([sizes.read_int(whole.table[:, 1].sum()), *row[1:]])
 
 
 def split_evenly(input: Tensor, size: Any, axis: int, keepdims: bool) -> AnySequence:

@@ -147,7 +147,7 @@ class Stager(BodyRunner):
                 go_on, *results = body(number, *state, *rows, *given[split:])
             return StepResults(go_on, tuple(results[: len(state)]), tuple(results[len(state) :]))
 
-        count = call.count.item() if isinstance(call.count, Tensor) else call.count
+        count = sizes.read_int(call.count) if isinstance(call.count, Tensor) else call.count
         captured = (*call.scanned, *call.captured)
         return _loop(step, call._replace(count=count, scanned=(), captured=captured))
 
