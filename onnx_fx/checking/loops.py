@@ -19,6 +19,7 @@ from onnx_fx.compiler.routes import Route
 from onnx_fx.compiler.sites import run_untraced
 from onnx_fx.conversion.scope import python_type
 from onnx_fx.loops.purity import graphs_in, why_impure
+from onnx_fx.loops.reference import steps_of
 from onnx_fx.loops.spec import LoopCall
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.module import OnnxModule
@@ -136,6 +137,8 @@ def _best_run(module: OnnxModule, candidates: Iterable[Feeds], loop_count: int) 
 @torch.no_grad()
 def _verdict(loop: Loop, call: LoopCall) -> Verdict:
     """Run the call as `torch.compile` would, and read the record. The loop's own comes last."""
+    if not steps_of(call):
+        return Verdict(None, "these inputs make no trips")
     with routes.recording() as records, only_tracing():
         run_untraced(loop.body, call, stacks_sequences=True)
     own = [record for record in records if record.place == routes.place_of(loop.body)][-1]

@@ -65,10 +65,10 @@ def test_an_impure_branch_breaks_the_graph(cli):
 
 def test_too_few_trips(cli):
     assert only_loop(cli, loop("z = Tanh(h)"))["fast_path"] is True
-    for trips in (0, 1):
-        entry = only_loop(cli, loop("z = Tanh(h)"), "--value", f"n={trips}")
-        assert entry["fast_path"] is None
-        assert "trips" in entry["reason"]
+    assert only_loop(cli, loop("z = Tanh(h)"), "--value", "n=1")["route"] == "one kernel"
+    entry = only_loop(cli, loop("z = Tanh(h)"), "--value", "n=0")
+    assert entry["fast_path"] is None
+    assert "trips" in entry["reason"]
 
 
 @pytest.mark.parametrize("step", ["z = Tanh(h)", "z = Add(h, x)"])

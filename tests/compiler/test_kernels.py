@@ -21,7 +21,6 @@ _ON_EVERY_TORCH += ("torchscript_detection_lists", "torchscript_seq2seq_eos")
 # Why each of these has no kernel for the whole model.
 _REFUSED = {
     "exported/handmade_bidaf": "strings",
-    "exported/onnxscript_sequence_map_resize": "Resize needs fixed sizes",
     "exported/torchscript_optional_cache": "the data decides whether an optional is present",
     "reported/sequence_map_resize_then_stack": "Resize needs fixed sizes",
 }
@@ -43,7 +42,7 @@ def _cases_with_loops():
             yield pytest.param(case, marks=[refused] if case in _REFUSED else [])
 
 
-@pytest.mark.parametrize("case", _cases_with_loops())
+@pytest.mark.parametrize("case", list(_cases_with_loops()))
 def test_a_case_is_one_kernel(case):
     with torch.no_grad(), taking(Route.KERNEL):
         check_case(in_one_kernel(onnx_fx.load(model_path(case))), case)
@@ -75,7 +74,7 @@ def test_steps_run_without_python_and_other_lengths_build_nothing(name):
 def test_inside_other_code_each_loop_and_recurrent_layer_is_a_kernel(name):
     model, inputs = LOOPS[name]
     module = _compiled(model)[0]
-    compiled = torch.compile(lambda *given: module(*given))
+    compiled = torch.compile(lambda *given: module(*given), fullgraph=True)
     with taking(Route.KERNEL) as records:
         assert_same(run_module(compiled, inputs(20)), run_onnxruntime(model, inputs(20)))
     assert len({record.place for record in records}) == 2
@@ -154,8 +153,8 @@ def test_changed_weights_take_effect_and_threads_do_not_mix():
 
 
 _CHUNKS = """
-    g (float[T] x, int64 steps) => (float[S] sums) <int64[1] three = {3}> {
-      sums = Loop(steps, ) <body = step (int64 t, bool on) => (bool go, float total) {
+    g (float[T] x, int64 steps) => (float[S] sums) <int64[1] three = {3}, bool yes = {1}> {
+      sums = Loop(steps, yes) <body = step (int64 t, bool on) => (bool go, float total) {
         go = Identity(on)  start = Mul(t, three)  end = Add(start, three)
         part = Slice(x, start, end)  total = ReduceSum<keepdims = 0>(part)
       }>

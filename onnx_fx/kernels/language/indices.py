@@ -10,8 +10,9 @@ from onnx_fx.kernels.language import scalars
 from onnx_fx.kernels.language.scalars import BOOL, I64, Expr, Size, as_size, lift, make, terms
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
-# Kernels check that no axis is longer, so that products of sizes stay far from wrapping.
-MAX_SIZE = 2**31 - 1
+# Kernels check that no axis is longer, so that products of sizes stay far from wrapping, and the
+# 10**9 with which exporters end a slice is known to lie beyond it.
+MAX_SIZE = 2**29
 # For choices of speed, a size that only a run will tell is taken to be this.
 TYPICAL_SIZE = 32
 

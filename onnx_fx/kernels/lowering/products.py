@@ -194,9 +194,14 @@ def _pooled(combine: str, x: Value, windows: _Windows, element: Any = None) -> V
 
 
 def _max_pool(
-    rank: int, x: Staged, kernel: Any, stride: Any = (), padding: Any = 0, *options: Any
+    rank: int,
+    x: Staged,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
 ) -> tuple[Staged, Staged]:
-    dilation, ceil_mode = [*options, *[1, False][len(options) :]]
     if ceil_mode or not x.is_floating_point():
         raise Refused("kernels have no such pool")
     windows = _Windows.of(rank, kernel, stride or kernel, padding, dilation)
@@ -223,9 +228,15 @@ def _max_pool_backward(rank: int, grad: Staged, x: Staged, *options: Any) -> Sta
 
 
 def _average_pool(
-    rank: int, x: Staged, kernel: Any, stride: Any = (), padding: Any = 0, *options: Any
+    rank: int,
+    x: Staged,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: Any = None,
 ) -> Staged:
-    ceil_mode, counts_padding, divisor = [*options, *[False, True, None][len(options) :]]
     if ceil_mode or not x.is_floating_point():
         raise Refused("kernels have no such pool")
     windows = _Windows.of(rank, kernel, stride or kernel, padding, 1)

@@ -107,7 +107,7 @@ def checked_shape(sizes: Sequence[Any]) -> tuple[Size, ...]:
     shape = tuple(map(from_torch, sizes))
     for size in shape:
         builder.check(indices.at_most(0, size), "a size is negative")
-        builder.assume(indices.at_most(size, indices.MAX_SIZE), "an axis is shorter than 2**31")
+        builder.assume(indices.at_most(size, indices.MAX_SIZE), "no axis is longer than 2**29")
     if indices.bounds(indices.product(shape))[1] > 2**62:
         count = scalars.const(1, F64)
         for size in shape:

@@ -206,8 +206,8 @@ def _span(size: Size, start: Any, end: Any, step: Any) -> tuple[Size, Size]:
     limit = size if end is None else from_torch(end)
     first, last = _clamped(given, size), _clamped(limit, size)
     # Sizes that stay constant keep all that follows simple, and such slices seldom overhang.
-    width, is_optimistic = limit - given, tensors.TRACES[-1].is_optimistic
-    if isinstance(last - first, Expr) and isinstance(width, int) and width > 0 and is_optimistic:
+    width, moves = limit - given, isinstance(given, Expr) and isinstance(last - first, Expr)
+    if moves and isinstance(width, int) and width > 0 and tensors.TRACES[-1].is_optimistic:
         inside = apply("and", indices.at_most(0, given), indices.at_most(limit, size))
         if not inside.is_false:
             builder.assume(inside, SLICE_IS_INSIDE)
