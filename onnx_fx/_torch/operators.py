@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from onnx_fx._torch.lookup import has, if_missing, skipped
 
@@ -46,13 +46,6 @@ def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     if has("torch:_int_mm"):
         return torch._int_mm(a, b)
     return (a.double() @ b.double()).long().int()
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """oneDNN's linear layer for dense float32 tensors. It has no gradient."""
-    if has("torch:ops.mkldnn._linear_pointwise"):
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return nn.functional.linear(x, weight, bias)
 
 
 @if_missing(True)

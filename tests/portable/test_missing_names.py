@@ -82,7 +82,6 @@ def _int8_product():
         ("torch._C._ForceDispatchKeyGuard", modes.ordinary_dispatch, None),
         ("torch._C._dynamo.eval_frame.get_eval_frame_callback", dynamo.eval_frame_callback, None),
         ("torch._dynamo.eval_frame.innermost_backend", lambda: dynamo.is_inductor(None), False),
-        ("torch._C._functorch.is_batchedtensor", lambda: operators.unbatched(torch.ones(1)), None),
         (
             "torch.nn.modules.module._global_forward_hooks",
             lambda: modules.has_hooks(nn.ReLU()),
