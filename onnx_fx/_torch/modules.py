@@ -90,11 +90,3 @@ def qualified_name(function: Callable[..., Any]) -> str:
     if getattr(torch.Tensor, name, None) is function:
         return f"torch.Tensor.{name}"
     return f"{function.__module__}.{name}".replace("torch._ops.", "torch.ops.")
-
-
-def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
-    """The dictionaries that change when a hook is added to the module, or to all modules."""
-    if not _can_see_hooks():
-        return []
-    shared = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
-    return [*(getattr(module, name) for name in _HOOKS), *shared]
