@@ -52,10 +52,11 @@ class Members:
     def reach(self, block: Path, target: str) -> str:
         """The target, as the graph of the block at this path spells it."""
         path = tuple(target.split("."))
-        member = functools.reduce(getattr, path, self._root)
         if not block:
             self.used_by_root.add(target)
-        elif path[0] in _HOLDERS:
+            return target
+        member = functools.reduce(getattr, path, self._root)
+        if path[0] in _HOLDERS:
             held = self.constants[block, path[0]]
             stem = re.sub(r"_\d+$", "", path[1])
             same = (
@@ -64,7 +65,7 @@ class Members:
             name = next(same, None) or Identifiers([*held, *dir(nn.Module)]).new(stem)
             held.setdefault(name, member)
             return f"{path[0]}.{name}"
-        elif isinstance(member, If | Loop):
+        if isinstance(member, If | Loop):
             moved, kind = self.control[block], "branch" if isinstance(member, If) else "loop"
             siblings = dir(_descend(self._root, block))
             name = Identifiers([*moved, *siblings]).new(f"onnx_{kind}")

@@ -107,9 +107,13 @@ class _Writer:
 
 
 class Outliner:
-    def __init__(self, module: OnnxModule, scopes: Scopes, flow: Dataflow) -> None:
-        self._flow = flow
-        self._module, self._scopes, self._members = module, scopes, Members(module)
+    """Collects the forms of the blocks, from the root's graph and from its branches."""
+
+    _scopes: Scopes
+    _flow: Dataflow
+
+    def __init__(self, module: OnnxModule) -> None:
+        self._module, self._members = module, Members(module)
         self._forms: dict[Path, dict[str, fx.Graph]] = defaultdict(dict)
 
     def _write(self, writer: _Writer, nodes: list[fx.Node], depth: int) -> None:
@@ -140,8 +144,9 @@ class Outliner:
         forms.setdefault(key := fingerprint(writer.graph), writer.graph)
         return list(forms).index(key)
 
-    def run(self) -> None:
-        graph, writer = self._module.graph, _Writer(self._members, self._flow, ())
+    def cut(self, graph: fx.Graph, scopes: Scopes, flow: Dataflow) -> fx.Graph:
+        """The graph with calls in place of its blocks' nodes. Its targets are the root's."""
+        self._scopes, self._flow, writer = scopes, flow, _Writer(self._members, flow, ())
         for node in graph.find_nodes(op="placeholder"):
             writer.parameter(node, node.name)
         nodes = [
@@ -149,6 +154,10 @@ class Outliner:
         ]
         self._write(writer, nodes, 0)
         writer.graph.output(fx.map_arg(graph.output_node().args[0], writer.local))
+        return writer.graph
+
+    def install(self, graph: fx.Graph) -> None:
+        """Make the blocks, and give the root this graph."""
         graphs = {path: list(forms.values()) for path, forms in self._forms.items()}
         install(self._module, graphs, self._members)
-        self._module._set_first_graph(writer.graph)
+        self._module._set_first_graph(graph)

@@ -1,5 +1,8 @@
 """`blocks=True` gives the modules that the authors wrote."""
 
+import pickle
+
+import onnx
 import pytest
 import torch
 from torch import fx, nn
@@ -157,3 +160,32 @@ def test_a_flat_model_says_that_its_containers_are_not_called():
         module.blocks[0](torch.ones(1, 2, 8))
     with pytest.warns(UserWarning, match="will not run.*blocks=True"):
         module.blocks[0] = nn.Identity()
+
+
+def merged(folder):
+    """One If around two traces of a model, as optimum merges decoders."""
+    model, x, branches = nn.Sequential(authored.Reusing.Scaled()), torch.randn(2, 4), {}
+    for name, forward in {"then": lambda x: model[0](x), "else": lambda x: model[0](x, x)}.items():
+        model.forward = forward
+        proto = onnx.load(families.export(model, {"x": x}, folder / "part.onnx", dynamic=True))
+        nodes, outputs = proto.graph.node, proto.graph.output
+        branches[f"{name}_branch"] = onnx.helper.make_graph(nodes, name, [], outputs)
+    whole = with_weights("g (float[n, 4] x, bool c) => (float[n, 4] y) { y = Neg(x) }", {})
+    whole.graph.node[0].CopyFrom(onnx.helper.make_node("If", ["c"], ["y"], "merged", **branches))
+    whole.graph.initializer.extend(proto.graph.initializer)
+    return model[0], whole
+
+
+def test_the_branches_of_a_merged_model_call_one_block(tmp_path):
+    (block, proto), x = merged(tmp_path), torch.randn(3, 4)
+    module = onnx_fx.load(proto, blocks=True)
+    assert list(module.state_dict()) == list(onnx_fx.load(proto).state_dict())
+    torch.compiler.reset()
+    runs = [pickle.loads(pickle.dumps(module)), torch.jit.script(module)]
+    runs += [torch.compile(module, backend="eager")]
+    runs += [torch.export.export(module, (x, torch.tensor(True))).module()]
+    for run in runs:
+        torch.testing.assert_close(run(x, torch.tensor(True)), block(x))
+        torch.testing.assert_close(run(x, torch.tensor(False)), block(x, x))
+    module.get_submodule("0").register_forward_hook(lambda _, __, y: y * 0)
+    assert not module(x, torch.tensor(True)).any() and not module(x, torch.tensor(False)).any()

@@ -97,9 +97,8 @@ def compiled_graphs(model, x):
         return torch.compile(model, backend=backend, fullgraph=True)(x), found
 
 
-def test_the_compiler_sees_the_graph_of_the_flat_model():
-    flat, module = (onnx_fx.load(families.exported("resnet"), blocks=b) for b in (False, True))
-    (x,) = families.inputs("resnet").values()
+def test_the_compiler_sees_the_graph_of_the_flat_model(module, x):
+    flat = onnx_fx.load(authored.hybrid_file())
     (actual, ours), (expected, theirs) = compiled_graphs(module, x), compiled_graphs(flat, x)
     assert [sorted(graph) for graph in ours] == [sorted(graph) for graph in theirs]
     torch.testing.assert_close(actual, expected)

@@ -76,6 +76,7 @@ class Writer:
         self._function_names: dict[Any, str] = {}
         self._lines: list[str] = []
         self._depth = 1
+        self._blocks: dict[str, Block] = {}  # those that a branch is handed, by their code
         self._names = Identifiers()
         self._values: dict[fx.Node, Value] = {}
 
@@ -207,6 +208,8 @@ class Writer:
             return self._child(module.get_submodule(target), _member(path, target), node)
         if node.op == "call_method":
             owner = self._code(args[0])
+            if target == "__call__" and owner in self._blocks:
+                return self._inlined_block(self._blocks[owner], owner, node, args[1:])
             callee = owner if target == "__call__" else _member(owner, target)
             code = self._call(callee, args[1:], node.kwargs, {})
         elif target is operator.getitem and type(args[1]) is int and self._value(args[0]).items:
@@ -222,6 +225,7 @@ class Writer:
         if isinstance(held, np.ndarray):
             raise UnsupportedError(NO_STRINGS)
         if isinstance(held, nn.Module):
+            self._blocks |= {code: held} if isinstance(held, Block) else {}
             return Value(code, nn.Module)
         # A scripted module casts all of its buffers.
         if isinstance(holder, ExactConstants) and held.numel() == 1 and not held.is_meta:
@@ -246,7 +250,7 @@ class Writer:
             items = write(child, path, node.name, *node.args, **node.kwargs)
             return Value(_tuple([item.code for item in items]), tuple, items)
         if isinstance(child, Block):
-            return self._inlined_block(child, path, node)
+            return self._inlined_block(child, path, node, node.args)
         if isinstance(child, Operator):
             _refuse_hooks(child)
             code = self._call_function(child.function, node.args, node.kwargs)
@@ -254,7 +258,7 @@ class Writer:
             code = self._call(path, node.args, node.kwargs, {})
         return self._assign(node.name, code, _declared(node))
 
-    def _inlined_block(self, block: Block, path: str, node: fx.Node) -> Value:
+    def _inlined_block(self, block: Block, path: str, node: fx.Node, args: Any) -> Value:
         if forward_hooks(block):
             raise UnsupportedError(
                 f"{node.target!r} has a hook or a new forward, which would be lost"
@@ -262,9 +266,7 @@ class Writer:
         if vars(block).get(ROOT, self._root) is not self._root:
             raise UnsupportedError(f"{node.target!r} shares weights with another model")
         form: Any = node.kwargs.get("form", 0)
-        results = self._graph(
-            block, path, list(map(self._value, node.args)), block._forms()[form].graph
-        )
+        results = self._graph(block, path, list(map(self._value, args)), block._forms()[form].graph)
         if not isinstance(results, tuple):
             return self._value(results)
         items = list(map(self._value, results))
