@@ -7,14 +7,24 @@ from statistics import geometric_mean
 import onnxruntime
 import torch
 
-from benchmarks import language, measures, workloads
+from benchmarks import feed_forward, language, measures, networks, workloads
 
 _LINEAR = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "torchscript_crf_viterbi")
 _LINEAR += ("tf2onnx_scan_returns", "dynamo_scan_linear_attention")
 SUITES = {
     "loops": (workloads.loops, measures.against_onnxruntime),
     "other-loops": (workloads.other_loops, measures.against_onnxruntime),
-    "feed-forward": (workloads.feed_forward, measures.against_onnxruntime),
+    "feed-forward": (workloads.feed_forward, feed_forward.with_share_of_peak),
+    "networks": (networks.networks, feed_forward.with_share_of_peak),
+    "integers-and-trees": (networks.integers_and_trees, measures.against_onnxruntime),
+    "fine-tuning": (
+        lambda: [next(workloads.feed_forward())],
+        feed_forward.training_against_transformers,
+    ),
+    "equal-blocks": (
+        lambda: (step._replace(name=step.folder.name) for step in language.steps() if step.past),
+        feed_forward.compile_time_of_a_decoder,
+    ),
     "small-calls": (workloads.small_calls, measures.against_onnxruntime),
     "gradients-enabled": (workloads.loops, measures.with_gradients_enabled),
     "training": (

@@ -33,19 +33,19 @@ def _ours(work: Workload) -> dict[str, Callable[[], object]]:
     return {"eager": partial(module, *inputs), "compiled": partial(torch.compile(module), *inputs)}
 
 
-def _check(run: Callable[[], object], expected: list) -> float:
+def _check(run: Callable[[], object], expected: list, tolerance: float = 1e-3) -> float:
     """The seconds that the call took."""
     start = time.perf_counter()
     results = as_outputs(run())
     seconds = time.perf_counter() - start
-    assert_same(results, expected, rtol=1e-3, atol=1e-3)
+    assert_same(results, expected, rtol=1e-3, atol=tolerance)
     return seconds
 
 
 @torch.no_grad()
 def against_onnxruntime(work: Workload) -> Row:
     theirs, ours = _onnxruntime(work), _ours(work)
-    first_call = {name: _check(run, theirs()) for name, run in ours.items()}
+    first_call = {name: _check(run, theirs(), work.tolerance) for name, run in ours.items()}
     times = race({"onnxruntime": theirs, **ours})
     return {
         "onnxruntime ms": times["onnxruntime"] * 1e3,

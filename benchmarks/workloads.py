@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     name: str
     model: Path | onnx.ModelProto
     inputs: list[np.ndarray]
+    tolerance: float = 1e-3
 
 
 def bundled(name: str) -> Workload:
