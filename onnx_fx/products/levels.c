@@ -28,8 +28,9 @@ INLINE void pair_at(const Plan *p, const Call *call, int64_t row, int64_t j, Gri
     const Floats pairs = paired(centred(p, call->x, index, count, grid),
                                 centred(p, call->x, index + p->half, others, grid));
     float *to = call->y + row * p->columns + j;
-    if (count >= LANES) store(to, pairs);
-    else memcpy(to, &pairs, 4 * count);
+    float spare[LANES];
+    store(count >= LANES ? to : spare, pairs);
+    if (count < LANES) memcpy(to, spare, 4 * count);
 }
 
 INLINE Grid grid_at(const Plan *p, const Call *call, int64_t index, int64_t count) {
@@ -56,7 +57,8 @@ KERNEL(pair, pair_task(p, call, task))
 
 // As DynamicQuantizeLinear. The scale is written after the pairs.
 int pair_to_range(const Plan *plan, const Call *call, int threads) {
-    const Plan own = *plan, *p = &own;
+    Plan own = *plan;
+    const Plan *p = plan;
     const int64_t count = p->rows * p->row_stride;
     Floats lows = all(0), highs = all(0), wild = all(0);
     for (int64_t i = 0; i < count; i += LANES) {
@@ -66,7 +68,10 @@ int pair_to_range(const Plan *plan, const Call *call, int threads) {
     const float low = -max_of(-lows), high = max_of(highs), scale = high == low ? 1 : (high - low) / 255;
     const Floats zero = all(MIN(nearbyintf(-low / scale), 255));
     call->y[p->rows * p->columns] = scale + sum_of(wild);
-    _Pragma("omp parallel for num_threads(threads)") for (int64_t row = 0; row < p->rows; row++)
-        for (int64_t j = 0; j < p->columns; j += LANES) pair_at(p, call, row, j, (Grid){all(scale), zero, zero});
+    _Pragma("omp parallel for num_threads(threads) firstprivate(own)") for (int64_t row = 0; row < own.rows; row++) {
+        own.is_float = 1, own.is_signed = 0;  // as they are, but now the compiler knows
+        for (int64_t j = 0; j < own.columns; j += LANES)
+            pair_at(&own, call, row, j, (Grid){all(scale), zero, zero});
+    }
     return DONE;
 }

@@ -6,18 +6,29 @@ typedef uint8_t Weight;
 // Pair the rows of a weight of levels, less their zero points, as `levels.c` would.
 static void stage_weight(const Plan *plan, const Call *call, float *to, const Weight *from, int64_t k,
                          int64_t depth, int64_t column, int64_t columns) {
+    typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
     const Plan own = *plan, *p = &own;
-    const uint8_t *zeros = (const uint8_t *)call->operands[0] + column * p->zero_stride;
+    // Flipping the top bit of a signed level adds 128, so that all levels are read as unsigned.
+    const Ints flip = (Ints){0} + (p->is_signed ? 128 : 0);
+    const Shorts flips = (Shorts)paired(flip, flip);
+    const uint8_t *given = (const uint8_t *)call->operands[0] + column * p->zero_stride;
+    Shorts zeros[parts(columns, LANES)];
     for (int64_t j = 0; j < columns; j += LANES) {
-        Ints zero = load_bytes(zeros + j * p->zero_stride, p->zero_stride ? columns - j : 1, p->is_signed);
-        if (!p->zero_stride) zero = (Ints){0} + zero[0];
-        float *panel = to + panel_start(j / PANEL * PANEL, depth) + j % PANEL;
-        for (int64_t i = 0; i < depth; i++) {
-            // After an odd number of rows, the other operand has a zero for the one repeated here.
-            const Weight *low = from + i * p->depth_stride + j;
-            const Weight *high = k + i < p->paired_rows ? low + p->depth * p->depth_stride : low;
-            store(panel + i * PANEL, paired(load_bytes(low, columns - j, p->is_signed) - zero,
-                                            load_bytes(high, columns - j, p->is_signed) - zero));
+        const Ints zero = p->zero_stride ? load_bytes(given + j, columns - j, 0) : (Ints){0} + *given;
+        zeros[j / LANES] = (Shorts)paired(zero, zero) ^ flips;
+    }
+    for (int64_t i = 0; i < depth; i++) {
+        // After an odd number of rows, the other operand has a zero for the one repeated here.
+        const Weight *low = from + i * p->depth_stride;
+        const Weight *high = k + i < p->paired_rows ? low + p->depth * p->depth_stride : low;
+        const Shorts *zero = zeros;
+        float *panel = to + i * PANEL;
+        for (int64_t j = 0; j < columns; j += PANEL, panel += panel_start(PANEL, depth)) {
+#define STAGE(v, count) \
+    store(panel + v * LANES, (Floats)(((Shorts)(load_bytes(low + j + v * LANES, count, 0) | \
+        load_bytes(high + j + v * LANES, count, 0) << 16) ^ flips) - *zero++))
+            if (j + PANEL <= columns) UNROLLED(v, PANEL_VECTORS) STAGE(v, LANES);
+            else for (int v = 0; j + v * LANES < columns; v++) STAGE(v, columns - j - v * LANES);
         }
     }
 }

@@ -103,16 +103,15 @@ INLINE void copy(float *to, const float *from, int64_t count) {
 
 // These read only `count` elements, if that is less than a vector.
 INLINE Floats load_some(const float *from, int64_t count) {
-    if (count >= LANES) return load(from);
-    Floats x = all(0);
-    memcpy(&x, from, 4 * count);
-    return x;
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+    float spare[LANES] = {0};
+    return load(memcpy(spare, from, 4 * count));
 }
 
 INLINE Ints load_bytes(const uint8_t *from, int64_t count, int is_signed) {
-    __m128i bytes = _mm_setzero_si128();
-    if (count >= LANES) bytes = LANES == 16 ? _mm_loadu_si128((const __m128i *)from) : _mm_loadu_si64(from);
-    else memcpy(&bytes, from, count);
+    uint8_t spare[LANES];
+    if (__builtin_expect(count < LANES, 0)) from = memcpy(memset(spare, 0, LANES), from, count);
+    const __m128i bytes = LANES == 16 ? _mm_loadu_si128((const __m128i *)from) : _mm_loadu_si64(from);
     return (Ints)(is_signed ? INTRINSIC(cvtepi8_epi32)(bytes) : INTRINSIC(cvtepu8_epi32)(bytes));
 }
 

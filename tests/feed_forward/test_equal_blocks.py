@@ -1,6 +1,7 @@
 """Equal blocks are traced and compiled once, and each still computes with its own layers."""
 
 import logging
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 import onnx_fx
 from onnx_fx.compiler.feed_forward import regions, repeats
+from onnx_fx.ops import caching
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats
 from tests.support.models import run_module, run_onnxruntime, with_weights
@@ -124,3 +126,34 @@ def test_under_inductor():
     compiled = torch.compile(onnx_fx.load(model), fullgraph=True)
     for feeds in _feeds(3, 0), _feeds(1, 3), _feeds(1, 4):
         assert_same(run_module(compiled, feeds), run_onnxruntime(model, feeds))
+
+
+@torch.no_grad()
+@pytest.mark.every_torch
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_blocks_may_write_into_their_inputs(backend, caplog, monkeypatch):
+    monkeypatch.setattr(regions, "_replace", replace := Mock(wraps=regions._replace))
+    caplog.set_level(logging.INFO, "onnx_fx")
+    module = onnx_fx.load(_decoder())
+    module.register_buffer("marker", torch.empty(2, 0))
+    for node in list(module.graph.nodes):
+        if node.name.startswith("all"):
+            past, new = node.args[0]
+            with module.graph.inserting_before(node):
+                rows = [
+                    module.graph.call_function(torch.reshape, (x, [1, 1, -1, 8]))
+                    for x in (past, new)
+                ]
+                given = rows[0], module.graph.get_attr("marker"), rows[1]
+                extended = module.graph.call_function(caching.append_rows, given)
+            node.target, node.args, node.kwargs = torch.reshape, (extended, [-1, 8]), {}
+            for added in *rows, extended:
+                added.meta["python_type"] = torch.Tensor
+    module.recompile()
+    feeds = _feeds(1, 5)
+    ours, theirs = ([torch.from_numpy(x).clone() for x in feeds] for _ in range(2))
+    before = ours[-2].clone()
+    assert_same(torch.compile(module, backend=backend, fullgraph=True)(*ours), module(*theirs))
+    assert_same(ours, theirs)
+    assert replace.call_count >= BLOCKS - 1
+    assert not torch.equal(ours[-2], before) and "on its own" not in caplog.text
