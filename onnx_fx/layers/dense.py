@@ -42,7 +42,8 @@ def gemm(context: Context, node: ir.Node) -> Iterator[Match]:
         weight = weight.t()
     if weight is None or len(weight.shape) != 2 or attributes.get_float("alpha", 1.0) != 1:
         return
-    before = raised_to(2, node.inputs[0])  # a vector is one row
+    # Until opset 29 allowed any rank, a vector was one row.
+    before = raised_to(2, node.inputs[0]) if (node.version or 1) < 29 else []
     before += [step("Transpose", perm=[1, 0])] if attributes.get_int("transA", 0) else []
     match, width = replace(_linear(node, weight), before=before), weight.shape[0]
     beta = attributes.get_float("beta", 1.0)

@@ -24,9 +24,22 @@ def gemm(
     trans_a: bool = False,
     trans_b: bool = False,
 ) -> Tensor:
-    if a.dim() == 1:  # one row, as in onnxruntime; a Squeeze without axes leaves it of a batch of 1
-        a = a.unsqueeze(0)
-    if trans_a:
+    """As in onnxruntime, a vector is one row. Squeeze without axes makes one of a batch of 1."""
+    rows = a.unsqueeze(0) if a.dim() == 1 else a
+    return gemm_of_any_rank(rows, b, c, alpha, beta, trans_a, trans_b)
+
+
+@op("Gemm", since=29)
+def gemm_of_any_rank(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    trans_a: bool = False,
+    trans_b: bool = False,
+) -> Tensor:
+    if trans_a and a.dim() > 1:
         a = a.transpose(-1, -2)
     if trans_b:
         b = b.t()

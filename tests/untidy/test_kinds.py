@@ -128,6 +128,12 @@ def test_gemm_of_a_vector(weight, transposed, constant):
     check_in_modes(*undeclared("Gemm", inputs, 13, transA=transposed, constant=constant))
 
 
+@pytest.mark.parametrize("constant", [(), (1,)])
+def test_gemm_keeps_a_vector_from_opset_29(constant):
+    a, b = floats(3), floats(3, 2)
+    check_model(*node_model("Gemm", [a, b], 29, constant=constant), oracle=lambda *_: [a @ b])
+
+
 @pytest.mark.parametrize("allowzero", [0, 1])
 def test_an_empty_batch_is_flattened(allowzero):
     """onnxruntime takes this only under `allowzero`."""

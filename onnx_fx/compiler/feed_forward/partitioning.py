@@ -20,7 +20,8 @@ MAX_PARTITION_NODES = 200
 
 _HEAVY = {
     *("__call__", calls.attend, calls.conv_transpose, calls.linear_of_one_hot, torch.matmul),
-    *(linear_algebra.gemm, linear_algebra.einsum, convolution.conv, convolution.conv_transpose),
+    *(linear_algebra.gemm, linear_algebra.gemm_of_any_rank),
+    *(linear_algebra.einsum, convolution.conv, convolution.conv_transpose),
 }
 
 
