@@ -1,6 +1,7 @@
 """SmolLM2-135M through `from_pretrained`. docs/generating.md says how to make its two folders."""
 
 import ctypes
+import gc
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -104,21 +105,33 @@ def _resident(field: str) -> float:
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
 
 
+def _settled() -> float:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return _resident("VmRSS")
+
+
 def memory_of_a_step(step: Step) -> dict[str, float]:
     """How far forward and backward on one sentence raise the resident memory. It needs glibc."""
     import peft
 
+    import onnx_fx.pretrained.assembling  # so that its libraries do not count as the model
+
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", r=8)
-    base, ids = onnx_fx.from_pretrained(step.folder), _tokens(step.folder, SENTENCE)
+    ids, start = _tokens(step.folder, SENTENCE), _settled()
+    base = onnx_fx.from_pretrained(step.folder)
+    loaded = _settled() - start
     weights = sum(tensor.nbytes for tensor in base.state_dict().values()) / 2**20
-    model, row = peft.get_peft_model(base, config).train(), {"weights MiB": weights}
+    model, row = (
+        peft.get_peft_model(base, config).train(),
+        {"weights MiB": weights, "loaded MiB": loaded},
+    )
     for title in "step MiB", "checkpointed MiB":
         model(ids[:, :8], labels=ids[:, :8]).loss.backward()  # builds kernels, and loads libraries
         model.zero_grad()
-        ctypes.CDLL(None).malloc_trim(0)
+        before = _settled()
         Path(f"/proc/{os.getpid()}/clear_refs").write_text("5")  # resets the peak
-        before = _resident("VmRSS")
         model(ids, labels=ids).loss.backward()
         row[title] = _resident("VmHWM") - before
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     return row

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 from transformers.utils import WEIGHTS_NAME
 
+from onnx_fx._torch.modes import is_exporting
 from onnx_fx.deploy.adapters import written_beside
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import InputError, UnsupportedError
@@ -135,6 +136,8 @@ class OnnxPreTrainedModel(Host, PreTrainedModel):
         kept: int = 0,
         **encoded: Tensor,
     ) -> Step:
+        if is_exporting():
+            raise UnsupportedError("a model from from_pretrained is written by its save_pretrained")
         if ids.dim() != 2 or not ids.size(1):
             raise InputError(f"token ids must have the shape [batch, tokens], not {[*ids.shape]}")
         (batch, length), past = ids.shape, 0 if cache is None else cache.get_seq_length()

@@ -4,6 +4,7 @@ The weight stays packed, as MatMulNBits has it. No more than a slab of it is eve
 the backward pass keeps nothing but the packed tensors.
 """
 
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from onnx_fx.ops.c_kernels import OPERATORS, address, threads_for
 from onnx_fx.ops.quantisation.linear import dequantise
 from onnx_fx.ops.quantisation.packed import unpack_bits
 
+_THREAD = threading.local()
 _SOURCE = "quantisation/blockwise.c"
 _KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 # Up to here, reading the packed weight for each row beats dequantising it once for a BLAS.
@@ -104,7 +106,7 @@ class PackedWeight:
         width = self.blocks * self.block_size
         step = min(self.columns, max(256, (_CPU_SLAB if x.is_cpu else _DEVICE_SLAB) // width))
         if kernel := self.kernel("dequantise", 9, x):
-            slab = x.new_empty([step, width], dtype=torch.float32)
+            slab = _scratch(step * width).view(step, width)
         for first in range(0, self.columns, step):
             count = min(step, self.columns - first)
             rows = slice(first, first + count)
@@ -119,6 +121,14 @@ class PackedWeight:
                 sizes = self.depth, self.block_size, self.bits
                 weight = dequantise_blocks(*parts, self.g_idx, *sizes)  # type: ignore[arg-type, call-arg]
             yield rows, weight.to(x.dtype)
+
+
+def _scratch(count: int) -> Tensor:
+    """This thread's slab. With a new one for each product, the heap fragments by about its size."""
+    if len(getattr(_THREAD, "slab", ())) < count:
+        with torch.inference_mode(False):
+            _THREAD.slab = torch.empty(count, dtype=torch.float32, device="cpu")
+    return _THREAD.slab[:count]  # type: ignore[no-any-return]
 
 
 def _dense(x: Tensor) -> Tensor:
