@@ -56,7 +56,9 @@ def test_onnxruntimes_logits(built, family, precision):
     check_against_genai(onnx_fx.from_pretrained(folder), folder)
 
 
-@pytest.mark.parametrize("family", builder.FAMILIES)
+@pytest.mark.parametrize(
+    "family", ["gemma2", "lfm2", *slow("llama", "qwen3", "gpt_oss", "qwen3_5")]
+)
 def test_the_originals_beams_on_a_left_padded_batch(built, family):
     model = onnx_fx.from_pretrained(built(family, "fp32"))
     check_generation(model, builder.original(family), prompts(model), num_beams=2)

@@ -22,7 +22,7 @@ SEARCHES = {
 }
 
 
-@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize("search", ["greedy", "beams", *pretrained.slow("sampling", "no cache")])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_originals_tokens(layout, search):
     check_generation(load(layout), original(layout), prompts(load(layout)), **SEARCHES[search])
@@ -71,6 +71,7 @@ def test_the_cache_grows_past_its_room():
     check_generation(load("llama"), original("llama"), inputs, tokens=70)
 
 
+@pytest.mark.slow
 def test_any_lengths_take_two_graphs():
     torch.compiler.reset()
     model, counter = pretrained.load("llama"), CompileCounterWithBackend("eager")

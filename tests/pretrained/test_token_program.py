@@ -55,7 +55,7 @@ def feeds(module, past, mask=None):
     return [torch.tensor([[7]]), mask, *caches]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen3", *slow("llama")])
 @torch.no_grad()
 def test_onnxruntimes_results_with_its_rounding(built, family, backend, runs):
     path = built(family) / "model.onnx"

@@ -24,8 +24,8 @@ from tests.support.small_networks import Encoder
 NAMES = ["query", "key", "value", "out", "up", "down"]
 KINDS = {
     "four_bits": BlockQuantisedLinear,
-    "four_bits optimise": BlockQuantisedLinear,
     "dynamic": DynamicInt8Linear,
+    "four_bits optimise": BlockQuantisedLinear,
     "dynamic_unsigned": DynamicInt8Linear,
     "dynamic_by_channel optimise": DynamicInt8Linear,
 }
@@ -33,7 +33,7 @@ FEEDS = Encoder.feeds(1)
 pytestmark = pytest.mark.filterwarnings("ignore:a changed weight")
 
 
-@pytest.fixture(scope="module", params=[*list(KINDS)[:3], *slow(*list(KINDS)[3:])])
+@pytest.fixture(scope="module", params=[*list(KINDS)[:2], *slow(*list(KINDS)[2:])])
 def file(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
     source = small_networks.export(Encoder, folder / "float.onnx")
