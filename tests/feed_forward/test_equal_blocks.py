@@ -15,6 +15,8 @@ from tests.support.cases import assert_same
 from tests.support.loop_models import floats
 from tests.support.models import run_module, run_onnxruntime, with_weights
 
+pytestmark = pytest.mark.skipif(not regions.are_reused(), reason="this torch reuses no region")
+
 BLOCKS = 5
 
 

@@ -122,8 +122,7 @@ def _as_region(function: Function) -> Function:
     # Dynamo knows a region by its code, and by default raises at a ninth set of shapes.
     with_new_results.__code__ = with_new_results.__code__.replace(co_name=f"block_{next(_NUMBERS)}")
     mark: Any = torch.compiler.nested_compile_region
-    has_limit = "max_reuse_entries" in inspect.signature(mark).parameters
-    return mark(with_new_results, **({"max_reuse_entries": 10**6} if has_limit else {}))
+    return mark(with_new_results, max_reuse_entries=10**6)
 
 
 def _stand_in(function: Function, values: list[Any], mutates: bool) -> Function:
@@ -167,7 +166,15 @@ def _replace(block: Block, stand_in: Function, returned: list[int]) -> None:
         graph.erase_node(node)
 
 
+def are_reused() -> bool:
+    """Whether dynamo traces a region once. torch 2.11 makes a graph for each call."""
+    return "max_reuse_entries" in inspect.signature(torch.compiler.nested_compile_region).parameters
+
+
 def share_equal_blocks(root: nn.Module, graph: fx.Graph) -> None:
+    if not are_reused():
+        LOG.info("equal blocks compile one by one: torch %s cannot reuse them", torch.__version__)
+        return
     nodes = [node for node in graph.nodes if node.op.startswith("call_")]
     for blocks in list(equal_blocks(nodes, [_kind(root, node) for node in nodes])):
         first, returned = blocks[0], returned_by(blocks)
