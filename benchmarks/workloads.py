@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from tests.support import cases, loop_models, real_models
+from tests.support import sized_loops as sized
 from tests.support.loop_models import floats, integers
 
 OTHER_LOOP_STEPS = 300
@@ -51,3 +52,9 @@ def small_calls() -> Iterator[Workload]:
     yield Workload("silero_vad", real_models.path("silero_vad"), inputs)
     yield bundled("exported/dynamo_lstm_fused")
     yield bundled("exported/dynamo_lstm_decomposed")
+
+
+def sized_loops() -> Iterator[Workload]:
+    yield bundled("timed/transducer")
+    for name, (model, inputs, steps) in sized.sized_loops().items():
+        yield Workload(name, model, inputs(steps))

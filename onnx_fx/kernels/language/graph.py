@@ -42,6 +42,15 @@ class Formula:
             return None
         return source if source.at(index_of(self.shape)) is self.expr else None
 
+    @property
+    def reshaped(self) -> "Value | None":
+        """The value that has just these elements, in the same order in memory."""
+        source = self.expr.data if self.expr.op == "load" else None
+        if source is None or indices.product(source.shape) != indices.product(self.shape):
+            return None
+        own = indices.linear(index_of(self.shape), indices.contiguous_strides(self.shape))
+        return source if address_of(self.expr) == own else None
+
 
 def index_of(shape: Sequence[Size]) -> list[Size]:
     return [0 if size == 1 else indices.axis(i, size) for i, size in enumerate(shape)]

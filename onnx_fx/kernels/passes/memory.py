@@ -12,7 +12,7 @@ from onnx_fx.kernels.language import graph, indices, scalars
 from onnx_fx.kernels.language import statements as s
 from onnx_fx.kernels.language.graph import Block, Formula, Node, Program, Slot, Value
 from onnx_fx.kernels.language.scalars import Expr, Size
-from onnx_fx.kernels.passes.ownership import last_uses
+from onnx_fx.kernels.passes.ownership import computed_in_place, last_uses
 
 Statements = Iterator[s.Statement]
 
@@ -31,6 +31,11 @@ class _Writer:
         self._arguments = 0
         for value, storage in program.inputs:
             self._buffers[value] = self._argument(storage)
+        outputs = [node for node in program.block.nodes if isinstance(node, graph.Output)]
+        known = [x for x in outputs if scalars.symbols_of(*x.formula.shape) <= {*program.numbers}]
+        self._results = {node: self._argument(node.storage) for node in known}
+        self._in_place = computed_in_place(program.block, known)
+        self._buffers |= {value: self._results[node] for node, value in self._in_place.items()}
 
     def _new(self, storage: torch.dtype, count: int | None) -> s.Buffer:
         self.kernel.buffers.append(s.Buffer(storage, count))
@@ -58,7 +63,7 @@ class _Writer:
         return indices.transform(scalars.lift(expr), change)
 
     def _room(self, value: Value, shape: graph.Shape, kept: Size = 0) -> Statements:
-        if not value.is_static:
+        if not value.is_static and self._buffer(value).argument is None:
             yield s.Reserve(self._buffer(value), shape, kept)
 
     def _store(
@@ -69,7 +74,8 @@ class _Writer:
 
     def _can_swap(self, a: Value, b: Value) -> bool:
         is_alike = a.outermost == b.outermost and a.is_static == b.is_static
-        return is_alike and not self._buffer(a).is_small and not self._buffer(b).is_small
+        buffers = self._buffer(a), self._buffer(b)
+        return is_alike and all(x.argument is None and not x.is_small for x in buffers)
 
     def _swap(self, a: Value, b: Value) -> s.Swap:
         first, second = self._buffer(a), self._buffer(b)
@@ -163,6 +169,14 @@ class _Writer:
         address, buffer = output.address(list(map(scalars.as_size, index))), self._buffer(output)
         yield s.Store(node.formula.axes, buffer, address, new, None, node.combine, is_scatter=True)
 
+    def _map(self, node: graph.Map) -> Statements:
+        output, source = node.outputs[0], node.formula.reshaped
+        if source is not None and (node, 0) in self._last and self._can_swap(output, source):
+            yield self._swap(output, source)
+            return
+        yield from self._room(output, output.shape)
+        yield self._store(output, node.formula)
+
     def _reduce(self, node: graph.Reduce) -> Statements:
         output = node.outputs[0]
         yield from self._room(output, output.shape)
@@ -173,21 +187,19 @@ class _Writer:
     def _output(self, node: graph.Output) -> Statements:
         shape, kernel = node.formula.shape, self.kernel
         value = Value(shape, node.formula.expr.dtype)
-        if scalars.symbols_of(*shape) <= {*kernel.numbers}:
-            self._buffers[value] = self._argument(node.storage)
+        if node in self._results:
+            self._buffers[value] = self._results[node]
             kernel.results.append(s.Result(shape, None))
         else:
             self._buffers[value] = buffer = self._new(node.storage, None)
             kernel.results.append(s.Result(shape, kernel.report_words))
             yield from (s.Reserve(buffer, shape), s.Report(kernel.report_words, buffer, shape))
             kernel.report_words += 1 + len(shape)
-        yield self._store(value, node.formula)
+        if node not in self._in_place:
+            yield self._store(value, node.formula)
 
     def _node(self, node: Node) -> Statements:
-        if isinstance(node, graph.Map):
-            yield from self._room(node.outputs[0], node.formula.shape)
-            yield self._store(node.outputs[0], node.formula)
-        elif isinstance(node, graph.Check):
+        if isinstance(node, graph.Check):
             self.kernel.reasons.append(node.reason)
             holds = self._on_memory(node.formula.expr)
             yield s.Guard(node.formula.axes, holds, len(self.kernel.reasons) - 1)

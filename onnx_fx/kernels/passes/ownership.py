@@ -27,6 +27,8 @@ def last_uses(block: Block, live_after: set[Any]) -> set[Handover]:
     for node in reversed(block.nodes):
         if isinstance(node, graph.Concat):
             found |= _last_uses(node, [node.formula.copied], live | _loaded(node.formulas[1:]))
+        elif isinstance(node, graph.Map):
+            found |= _last_uses(node, [node.formula.reshaped], live)
         elif isinstance(node, graph.Loop):
             # What the body reads from outside, it reads again at the next step.
             operands, node.operands = node.operands, []
@@ -38,6 +40,21 @@ def last_uses(block: Block, live_after: set[Any]) -> set[Handover]:
             for inner in node.blocks:
                 found |= last_uses(inner, live)
         live |= graph.used_by(node)
+    return found
+
+
+def computed_in_place(block: Block, outputs: list[graph.Output]) -> dict[graph.Output, Value]:
+    """The values that can be computed in a result's memory, since it has them element by element."""
+    free = {x for node in block.nodes for x in node.outputs if not isinstance(x, Slot)}
+    for node in graph.nodes_in(block):
+        free -= {*node.operands, *(x for inner in node.blocks for x in inner.results)}
+        free -= _loaded(node.formulas) if isinstance(node, graph.Concat) else set()
+        free -= {*node.outputs} if isinstance(node, graph.Concat | graph.Scatter) else set()
+    found = {}
+    for output in outputs:
+        if (value := output.formula.reshaped) is not None and value in free and value.dtype == output.storage:
+            free.remove(value)
+            found[output] = value
     return found
 
 

@@ -12,7 +12,7 @@ from onnx_fx.kernels.passes import vectorising
 from onnx_fx.kernels.passes.vectorising import Machine, Nest
 
 # Cycles to copy one element.
-PACKING_COST = 1.0
+PACKING_COST = 0.6
 # The rows of a larger matrix lie so far apart that they evict each other from the cache.
 MIN_PANELLED, MIN_PANEL_USES = 2**11, 8
 

@@ -102,6 +102,20 @@ def choices(nest: Nest, machine: Machine) -> Iterator[Choice]:
             yield Choice(cost(nest, axis, lanes), axis, lanes)
 
 
+def transposed_axes(nest: Nest, machine: Machine) -> tuple[Expr, Expr, int] | None:
+    """For a copy that reads along one axis and writes along another, those and the lanes."""
+    if nest.over is not None or nest.expr.loads != (nest.expr,):
+        return None
+    lanes = min(8, machine.vector_bytes // nest.expr.dtype.itemsize)
+    long = [x for x in nest.axes if isinstance(n := indices.extent(x), int) and n >= lanes]
+    read, written = (
+        [x for x in long if indices.stride_of(address, x) == 1]
+        for address in (nest.address(nest.expr), nest.stored_at)
+    )
+    is_turned = read and written and read[0] is not written[0] and lanes >= MIN_LANES
+    return (read[0], written[0], lanes) if is_turned else None
+
+
 def row_axis(nest: Nest, columns: Expr | None) -> Expr | None:
     """The axis along which a tile's rows share the most of what its columns load."""
     loads = [x for x in nest.expr.loads if columns in x.symbols]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from onnx_fx.kernels.language import builder, indices, scalars
@@ -79,6 +79,8 @@ class NestPrinter:
         self._cycles, axis, code.lanes = min(options, key=lambda choice: choice.cost)
         if self._store.is_scatter:
             self._scatter(axis)
+        elif square := vectorising.transposed_axes(nest, self._machine):
+            self._transpose(*square)
         elif (
             axis is None
             or axis is nest.over
@@ -173,8 +175,10 @@ class NestPrinter:
             return [start + min(i * lanes, span - lanes) for i in range(count)]
         return [moved_back(f"{first} + {i * lanes}", lanes) for i in range(count)]
 
-    def _tiles(self, vector_axis: Expr | None, is_rare: bool = False) -> None:
-        code, store, tiling = self._code, self._store, self._tiling(vector_axis, is_rare)
+    @contextmanager
+    def _looping(self, tiling: list[_Tiled]) -> Iterator[list[Point]]:
+        """The loops over all tiles. It gives the points of one."""
+        code = self._code
         ends = [code.size(indices.extent(x.axis)) for x in tiling]
         if self._machine.threads > 1 and self._cycles >= MIN_THREADED_CYCLES and tiling:
             code.line(f"#pragma omp parallel for collapse({len(tiling)}) num_threads(threads)")
@@ -185,14 +189,38 @@ class NestPrinter:
                 head = f"for (i64 {i} = 0; {i} < {end}; {i} += {tiled.size * tiled.lanes})"
                 loops.enter_context(code.braces(head))
             places = itertools.product(*map(self._positions, tiling, firsts))
-            points = [dict(zip((x.axis for x in tiling), place)) for place in places]
-            is_vector = any(x.lanes > 1 for x in tiling)
+            yield [dict(zip((x.axis for x in tiling), place)) for place in places]
+
+    def _tiles(self, vector_axis: Expr | None, is_rare: bool = False) -> None:
+        store, tiling = self._store, self._tiling(vector_axis, is_rare)
+        is_vector = any(x.lanes > 1 for x in tiling)
+        with self._looping(tiling) as points:
             if store.over is None:
                 values = [self._value(indices.substitute(store.expr, p), is_vector) for p in points]
             else:
                 values = self._reduced(points, is_vector, vector_axis is store.over)
             for point, value in zip(points, values):
                 self._write(point, value, is_vector)
+
+    def _transpose(self, read: Expr, written: Expr, lanes: int) -> None:
+        """Squares are loaded along one axis, turned in registers, and stored along the other."""
+        code, store = self._code, self._store
+        code.lanes, dtype = lanes, store.expr.dtype
+        others = [_Tiled(x, 1, 1) for x in store.axes if x is not read and x is not written]
+        with self._looping([*others, _Tiled(read, 1, lanes), _Tiled(written, lanes, 1)]) as points:
+            rows = [code.vector(indices.substitute(store.expr, point)) for point in points]
+            mask = code.kind(scalars.I64 if dtype.itemsize == 8 else BOOL)
+            for d in [d for d in (1, 2, 4, 8) if d < lanes]:
+                for i in [i for i in range(lanes) if not i & d]:
+                    low = [j - d + lanes if j & d else j for j in range(lanes)]
+                    high = [j + lanes if j & d else j + d for j in range(lanes)]
+                    shuffle = f"SHUFFLE({mask}, {rows[i]}, {rows[i + d]}, %s)"
+                    rows[i], rows[i + d] = (
+                        code.variable(code.kind(dtype), shuffle % str(order)[1:-1]) for order in (low, high)
+                    )
+            first, code.starts = points[0], set(scalars.symbols_of(points[0][written]))
+            for i, row in enumerate(rows):
+                self._write(first | {read: first[read] + i}, row, True)
 
     def _totals(self, count: int, is_vector: bool) -> list[str]:
         code, dtype = self._code, self._store.expr.dtype
@@ -297,6 +325,6 @@ class NestPrinter:
         for distance in (8, 4, 2, 1):
             if distance < code.lanes:
                 order = ", ".join(str(i ^ distance) for i in range(code.lanes))
-                other = code.variable(code.kind(dtype), f"SHUFFLE({mask}, {total}, {order})")
+                other = code.variable(code.kind(dtype), f"SHUFFLE({mask}, {total}, {total}, {order})")
                 code.line(f"{total} = {self._joined(total, [other], True)};")
         return code.variable(TYPES[dtype], f"{total}[0]")

@@ -2,9 +2,9 @@
 #define VECTOR(type, n) typedef type type##x##n __attribute__((vector_size(n * sizeof(type)), aligned(1)));
 
 #ifdef __clang__
-#define SHUFFLE(mask, x, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
+#define SHUFFLE(mask, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(mask, x, ...) __builtin_shuffle(x, (mask){__VA_ARGS__})
+#define SHUFFLE(mask, a, b, ...) __builtin_shuffle(a, b, (mask){__VA_ARGS__})
 #endif
 
 #define ORDERED(v, mask) \
@@ -24,12 +24,12 @@
 #if defined __FMA__ && defined __AVX2__
 /* Without these the compiler could neither fuse only products, nor use x86's own extremes. */
 #define BINARY(name, instruction, v) \
-  INLINE v name##_##v(v a, v b) { __asm__(instruction " %2, %1, %0" : "=v"(a) : "v"(a), "vm"(b)); return a; }
+  INLINE v name##_##v(v a, v b) { __asm__(instruction " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
 #define NATIVE(v, mask, suffix, root) \
   BINARY(larger, "vmax" suffix, v) BINARY(smaller, "vmin" suffix, v) \
   INLINE v sqrt_##v(v a) { __asm__("vsqrt" suffix " %1, %0" : "=v"(a) : "v"(a)); return a; } \
   INLINE v fma_##v(v a, v b, v c) { \
-    __asm__("vfmadd231" suffix " %2, %1, %0" : "+v"(c) : "%v"(a), "vm"(b)); \
+    __asm__("vfmadd231" suffix " %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); \
     return c; \
   }
 #else
