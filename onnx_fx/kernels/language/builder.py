@@ -179,7 +179,9 @@ def read_integer(element: Expr, known: indices.Range | None = None) -> Size:
         return int(element.data) if element.op == "const" else element
     element, memory = scalars.cast(element, scalars.I64), _SCOPES[-1].known
     if element not in memory:
-        memory[element] = symbol = indices.symbol(known or indices.Range(*indices.bounds(element)))
+        low, high = indices.bounds(element)
+        known = known or indices.Range(low, high, min(high, indices.TYPICAL_SIZE))
+        memory[element] = symbol = indices.symbol(known)
         add(graph.Let(formulas=[Formula((), element)], symbol=symbol))
     return memory[element]
 

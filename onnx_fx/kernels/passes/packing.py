@@ -85,9 +85,7 @@ class _Packer:
         """Each tile's columns become one block. The last is filled up, and so is the result."""
         nest, output = self._nest, self._node.outputs[0]
         length, lanes = nest.count([axis]), vectorising.full_lanes(nest, axis, self._machine)
-        rows = vectorising.row_axis(nest, axis)
-        height = 1 if rows is None else nest.count([rows])
-        width = lanes * vectorising.tile(nest, height, -(-length // lanes), self._machine)[1]
+        width = lanes * vectorising.tile(nest, axis, lanes, self._machine).width
         others, panels = [x for x in nest.axes if x is not axis], -(-length // width)
         own = self._axes(load, axis)[:-1]
 

@@ -46,6 +46,12 @@ class Choice(NamedTuple):
     lanes: int
 
 
+class Tile(NamedTuple):
+    rows: Expr | None  # their axis
+    height: int
+    width: int
+
+
 def is_counter(x: Expr) -> bool:
     """Whether it is an index as int32, which needs no 64-bit lanes."""
     return x.op == "cast" and x.dtype == I32 and x.args[0].op in ("symbol", "polynomial")
@@ -116,7 +122,7 @@ def transposed_axes(nest: Nest, machine: Machine) -> tuple[Expr, Expr, int] | No
     return (read[0], written[0], lanes) if is_turned else None
 
 
-def row_axis(nest: Nest, columns: Expr | None) -> Expr | None:
+def _row_axis(nest: Nest, columns: Expr | None) -> Expr | None:
     """The axis along which a tile's rows share the most of what its columns load."""
     loads = [x for x in nest.expr.loads if columns in x.symbols]
 
@@ -126,18 +132,23 @@ def row_axis(nest: Nest, columns: Expr | None) -> Expr | None:
     return max((axis for axis in nest.axes[::-1] if axis is not columns), key=merit, default=None)
 
 
-def tile(nest: Nest, rows: int, columns: int, machine: Machine) -> tuple[int, int]:
-    """How many of the rows and of the vectors of a reduction to work on together."""
+def tile(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> Tile:
+    """How many rows, and how many vectors of columns, of a reduction to work on together."""
+    axis = _row_axis(nest, columns)
+    rows, vectors = nest.count([] if axis is None else [axis]), -(-nest.count([columns]) // lanes)
+    is_shared = all(axis not in x.symbols for x in nest.expr.loads if columns in x.symbols)
     most = machine.registers - 2 if nest.expr.op == "product" else 4
 
-    def fits(shape: tuple[int, int]) -> bool:
-        held = shape[0] * shape[1]
-        return held <= most and held + (shape[1] if shape[0] > 1 else 0) < machine.registers
+    def fits(shape: Tile) -> bool:
+        held = shape.height * shape.width
+        return held <= most and held + shape.width * (shape.height > 1) < machine.registers
 
-    def cycles(shape: tuple[int, int]) -> tuple[float, int]:
-        tiles = -(-rows // shape[0]) * -(-columns // shape[1])
+    def cycles(shape: Tile) -> tuple[float, int]:
+        _, height, width = shape
+        tiles, loads = -(-rows // height) * -(-vectors // width), height + width * (is_shared or height)
         # Two multiply-adds and two loads start in a cycle, and a sum waits four for the last.
-        return tiles * (max(shape[0] * shape[1] / 2, sum(shape) * 0.55, 4) + 0.5), math.prod(shape)
+        each = max(height * width / 2, loads * 0.55, 4) + 0.5
+        return tiles * each * (1.05 if vectors % width else 1), height * width
 
-    shapes = itertools.product(range(1, min(rows, 12) + 1), range(1, min(columns, 12) + 1))
-    return min(filter(fits, shapes), key=cycles)
+    shapes = itertools.product(range(1, min(rows, 12) + 1), range(1, min(vectors, 12) + 1))
+    return min(filter(fits, (Tile(axis, *shape) for shape in shapes)), key=cycles)

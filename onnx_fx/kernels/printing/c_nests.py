@@ -145,9 +145,7 @@ class NestPrinter:
         columns = nest.axes[-1] if vector_axis is None and nest.axes else vector_axis
         rows, height, width = None, 1, 1
         if nest.over is not None and columns is not None and not is_rare:
-            rows = vectorising.row_axis(nest, columns)
-            counts = 1 if rows is None else nest.count([rows]), -(-nest.count([columns]) // lanes)
-            height, width = vectorising.tile(nest, *counts, self._machine)
+            rows, height, width = vectorising.tile(nest, columns, lanes, self._machine)
         tiled = [_Tiled(x, 1, 1) for x in nest.axes if x is not columns and x is not rows]
         tiled += [] if columns is None else [_Tiled(columns, width, lanes)]
         return tiled + ([] if rows is None else [_Tiled(rows, height, 1)])
