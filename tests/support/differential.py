@@ -171,6 +171,12 @@ def kernel(trial):
     return _route_of(lambda: trial.check(in_one_kernel(trial.module)))
 
 
+def first_kernel(trial):
+    """With one of the two inputs, which spares the second kernel that sizes which vary get."""
+    del trial.feeds[trial.seed % 2], trial.expected[trial.seed % 2]
+    return kernel(trial)
+
+
 def kernel_gradients(trial):
     return _route_of(lambda: _check_gradients(trial, in_one_kernel(trial.module)))
 
@@ -209,7 +215,7 @@ def inductor_gradients(trial):
 
 
 _ROADS = (eager, saved, scripted, compiled, inductor)
-_ROADS += (kernel, kernel_gradients, hostile)
+_ROADS += (kernel, first_kernel, kernel_gradients, hostile)
 _ROADS += (hoisted_gradients, compiled_gradients, inductor_gradients)
 ROADS = {road.__name__: road for road in _ROADS}
 
