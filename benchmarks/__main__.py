@@ -2,12 +2,12 @@
 
 import argparse
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import onnxruntime
 import torch
 
-from benchmarks import feed_forward, language, measures, networks, workloads
+from benchmarks import feed_forward, language, loops, measures, networks, workloads
 
 _LINEAR = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "torchscript_crf_viterbi")
 _LINEAR += ("tf2onnx_scan_returns", "dynamo_scan_linear_attention")
@@ -27,17 +27,15 @@ SUITES = {
     ),
     "small-calls": (workloads.small_calls, measures.against_onnxruntime),
     "gradients-enabled": (workloads.loops, measures.with_gradients_enabled),
-    "training": (
-        lambda: map(workloads.bundled, ("lstm_cell_loop", "selective_scan")),
-        measures.training_step,
-    ),
+    "training": (loops.trainings, loops.training_step),
+    "call": (loops.short_loops, loops.cost_of_a_call),
     "scaling": (
-        lambda: (work for work in workloads.other_loops() if work.name in _LINEAR),
+        lambda: (workloads.of_any_length(name, 1000) for name in _LINEAR),
         measures.ten_times_the_steps,
     ),
     "language": (language.steps, language.against_onnxruntime),
     "qlora": (language.tuning, language.memory_of_a_step),
-    "compile-time": (workloads.loops, measures.compile_time),
+    "compile-time": (workloads.loops, loops.first_call),
     "cuda": (workloads.loops, measures.on_cuda),
 }
 
@@ -56,10 +54,10 @@ def _run_suite(suite: str, only: str) -> dict[str, measures.Row]:
             _print_row(["---", *("---:" for _ in row)])
         _print_row([work.name, *(f"{figure:.2f}" for figure in row.values())])
     columns = next(iter(rows.values()), {})
-    means = {name: geometric_mean(row[name] for row in rows.values()) for name in columns}
-    _print_row(
-        ["geometric mean", *(f"{x:.2f}" if "×" in name else "" for name, x in means.items())]
-    )
+    for label, summary in (("geometric mean", geometric_mean), ("median", median), ("least", min)):
+        if any("×" in name for name in columns):
+            figures = {name: summary([row[name] for row in rows.values()]) for name in columns}
+            _print_row([label, *(f"{x:.2f}" if "×" in n else "" for n, x in figures.items())])
     print()
     return rows
 

@@ -1,9 +1,5 @@
 """The measurements. Each checks its results, then returns one row of figures."""
 
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -55,7 +51,7 @@ def against_onnxruntime(work: Workload) -> Row:
     }
 
 
-def _against_eager(runs: dict[str, Callable[[], object]]) -> Row:
+def against_eager(runs: dict[str, Callable[[], object]]) -> Row:
     times = race(runs)
     return {"eager ms": times["eager"] * 1e3, "compiled ×": times["eager"] / times["compiled"]}
 
@@ -64,23 +60,7 @@ def with_gradients_enabled(work: Workload) -> Row:
     ours, expected = _ours(work), _onnxruntime(work)()
     for run in ours.values():
         _check(run, expected)
-    return _against_eager(ours)
-
-
-def training_step(work: Workload) -> Row:
-    torch.compiler.reset()
-    module, inputs = onnx_fx.load(work.model).train(), to_torch(work.inputs)
-    optimiser = torch.optim.SGD(module.parameters(), lr=0.0)
-
-    def step(model: Callable) -> list[torch.Tensor]:
-        optimiser.zero_grad()
-        as_outputs(model(*inputs))[0].square().mean().backward()
-        optimiser.step()
-        return [weight.grad for weight in module.parameters() if weight.grad is not None]
-
-    steps = {"eager": partial(step, module), "compiled": partial(step, torch.compile(module))}
-    assert_same(steps["compiled"](), steps["eager"](), rtol=1e-3, atol=1e-5)
-    return _against_eager(steps)
+    return against_eager(ours)
 
 
 @torch.no_grad()
@@ -96,7 +76,7 @@ def on_cuda(work: Workload) -> Row:
     runs = {"eager": partial(call, module), "compiled": partial(call, torch.compile(module))}
     for run in runs.values():
         _check(run, _onnxruntime(work)())
-    return _against_eager(runs)
+    return against_eager(runs)
 
 
 def _peak_bytes(run: Callable[[], object]) -> int:
@@ -124,28 +104,3 @@ def ten_times_the_steps(work: Workload) -> Row:
         row[f"{mode} time"] = times["long"] / times["short"]
         row[f"{mode} memory"] = _peak_bytes(runs[1]) / _peak_bytes(runs[0])
     return row
-
-
-_FIRST_CALL = """
-import sys, time, torch, onnx_fx
-from benchmarks.workloads import bundled, cases
-torch.set_num_threads(int(sys.argv[2]))
-work = bundled(sys.argv[1])
-module, inputs = onnx_fx.load(work.model), cases.to_torch(work.inputs)
-start = time.perf_counter()
-with torch.no_grad():
-    torch.compile(module)(*inputs)
-print(time.perf_counter() - start)
-"""
-
-
-def compile_time(work: Workload) -> Row:
-    """Two new processes, of which the first finds every cache empty."""
-    command = [sys.executable, "-c", _FIRST_CALL, work.name, str(torch.get_num_threads())]
-    with tempfile.TemporaryDirectory() as folder:
-        # Inductor keeps its precompiled headers in the temporary folder.
-        empty = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
-        return {
-            name: float(subprocess.check_output(command, env=empty))
-            for name in ("cold s", "warm s")
-        }

@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from benchmarks.sized_loops import sized_loops
 from tests.support import cases, loop_models, real_models
-from tests.support import sized_loops as sized
 from tests.support.loop_models import floats, integers
-
-OTHER_LOOP_STEPS = 300
 
 
 class Workload(NamedTuple):
@@ -31,8 +29,14 @@ def loops() -> Iterator[Workload]:
 
 
 def other_loops() -> Iterator[Workload]:
-    for name, (model, inputs) in loop_models.LOOPS.items():
-        yield Workload(name, model, inputs(OTHER_LOOP_STEPS))
+    yield bundled("timed/transducer")
+    for name, (model, inputs, steps) in sized_loops().items():
+        yield Workload(name, model, inputs(steps))
+
+
+def of_any_length(name: str, steps: int) -> Workload:
+    model, inputs = loop_models.LOOPS[name]
+    return Workload(name, model, inputs(steps))
 
 
 def feed_forward() -> Iterator[Workload]:
@@ -52,9 +56,3 @@ def small_calls() -> Iterator[Workload]:
     yield Workload("silero_vad", real_models.path("silero_vad"), inputs)
     yield bundled("exported/dynamo_lstm_fused")
     yield bundled("exported/dynamo_lstm_decomposed")
-
-
-def sized_loops() -> Iterator[Workload]:
-    yield bundled("timed/transducer")
-    for name, (model, inputs, steps) in sized.sized_loops().items():
-        yield Workload(name, model, inputs(steps))

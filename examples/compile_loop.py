@@ -16,7 +16,7 @@ emissions = torch.randn(256, 1, 32)
 
 module = onnx_fx.load(MODEL)
 print(f"{MODEL.name}: {module.input_names} -> {module.output_names}")
-print("Compiling. The first time, this takes up to a minute.", flush=True)
+print("Compiling, which takes a few seconds.", flush=True)
 compiled = torch.compile(module)
 results = compiled(emissions)
 

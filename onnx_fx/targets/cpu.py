@@ -22,7 +22,7 @@ from onnx_fx.kernels.printing.control_code import ALIGNMENT, FINISHED, FULL
 from onnx_fx.targets import interface
 from onnx_fx.targets.interface import Launch, Stopped
 
-# From about this many multiplications in a step on, the libraries' convolutions are as fast as ours.
+# From about this many multiplications in a step on, oneDNN's convolutions are as fast as ours.
 MAX_STEP_WORK = 2**28
 # Fresh memory costs a fault for each page, so an arena up to this size is kept for the next call.
 MAX_KEPT_BYTES = 2**26

@@ -78,6 +78,11 @@ class Staged(Tensor):
             return self.item()
         return [self[i].tolist() for i in range(self.size(0))]
 
+    def data_ptr(self, *_: Any, **__: Any) -> Any:
+        raise Refused("an operator works on a tensor's memory, in NumPy or in C")
+
+    numpy = __array__ = data_ptr
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Staged({self.dtype}, rank {self.dim()})"
 

@@ -44,7 +44,7 @@ def last_uses(block: Block, live_after: set[Any]) -> set[Handover]:
 
 
 def computed_in_place(block: Block, outputs: list[graph.Output]) -> dict[graph.Output, Value]:
-    """The values that can be computed in a result's memory, since it has them element by element."""
+    """The values that can be computed in a result's memory, as it has just their elements."""
     free = {x for node in block.nodes for x in node.outputs if not isinstance(x, Slot)}
     for node in graph.nodes_in(block):
         free -= {*node.operands, *(x for inner in node.blocks for x in inner.results)}
@@ -52,7 +52,11 @@ def computed_in_place(block: Block, outputs: list[graph.Output]) -> dict[graph.O
         free -= {*node.outputs} if isinstance(node, graph.Concat | graph.Scatter) else set()
     found = {}
     for output in outputs:
-        if (value := output.formula.reshaped) is not None and value in free and value.dtype == output.storage:
+        if (
+            (value := output.formula.reshaped) is not None
+            and value in free
+            and value.dtype == output.storage
+        ):
             free.remove(value)
             found[output] = value
     return found

@@ -145,7 +145,10 @@ def tile(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> Tile:
 
     def cycles(shape: Tile) -> tuple[float, int]:
         _, height, width = shape
-        tiles, loads = -(-rows // height) * -(-vectors // width), height + width * (is_shared or height)
+        tiles, loads = (
+            -(-rows // height) * -(-vectors // width),
+            height + width * (is_shared or height),
+        )
         # Two multiply-adds and two loads start in a cycle, and a sum waits four for the last.
         each = max(height * width / 2, loads * 0.55, 4) + 0.5
         return tiles * each * (1.05 if vectors % width else 1), height * width

@@ -214,7 +214,8 @@ class NestPrinter:
                     high = [j + lanes if j & d else j + d for j in range(lanes)]
                     shuffle = f"SHUFFLE({mask}, {rows[i]}, {rows[i + d]}, %s)"
                     rows[i], rows[i + d] = (
-                        code.variable(code.kind(dtype), shuffle % str(order)[1:-1]) for order in (low, high)
+                        code.variable(code.kind(dtype), shuffle % str(order)[1:-1])
+                        for order in (low, high)
                     )
             first, code.starts = points[0], set(scalars.symbols_of(points[0][written]))
             for i, row in enumerate(rows):
@@ -323,6 +324,8 @@ class NestPrinter:
         for distance in (8, 4, 2, 1):
             if distance < code.lanes:
                 order = ", ".join(str(i ^ distance) for i in range(code.lanes))
-                other = code.variable(code.kind(dtype), f"SHUFFLE({mask}, {total}, {total}, {order})")
+                other = code.variable(
+                    code.kind(dtype), f"SHUFFLE({mask}, {total}, {total}, {order})"
+                )
                 code.line(f"{total} = {self._joined(total, [other], True)};")
         return code.variable(TYPES[dtype], f"{total}[0]")
