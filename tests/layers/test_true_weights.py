@@ -38,7 +38,10 @@ def misjudged(model, given, path, dynamo, folder):
 def test_a_family(family, dynamo, tmp_path):
     path = families.exported(family, dynamo)
     given = families.inputs(family)
-    assert misjudged(families.authored(family), given, path, dynamo, tmp_path) == []
+    wrong = misjudged(families.authored(family), given, path, dynamo, tmp_path)
+    # DETR's authors freeze the 10 convolutions of this backbone, which no file records.
+    assert len(wrong) == (10 if family == "detr" else 0), wrong
+    assert all(".backbone." in key and key.endswith(".convolution.weight") for key in wrong)
 
 
 @pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
