@@ -119,3 +119,16 @@ def test_any_lengths_take_two_graphs(built, family, backend):
     for length, tokens in (5, 4), (40, 70), (2, 3):
         check_generation(model, eager, prompts(model, [length]), tokens=tokens)
     assert counter.frame_count == 2
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_equal_layers_compile_with_a_cache_that_is_written_in_place(monkeypatch, tmp_path):
+    monkeypatch.setitem(builder.FAMILIES, "deep", ("LlamaForCausalLM", {"num_hidden_layers": 6}))
+    model = onnx_fx.from_pretrained(builder.build("deep", "int4", tmp_path, EXACT[1]))
+    expected = model(ids := torch.tensor([PROMPT]))
+    torch.compiler.reset()
+    model.compile()
+    actual = model(ids)
+    assert_same(actual.logits, expected.logits.numpy(), 1e-3, 1e-3)
+    assert_same(actual.cache.layers[4].keys, expected.cache.layers[4].keys.numpy(), 1e-3, 1e-3)

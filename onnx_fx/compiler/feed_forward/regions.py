@@ -71,7 +71,8 @@ def _kind(root: nn.Module, node: fx.Node) -> Hashable:
         is_known = getattr(node.target, "__module__", None) in _MODULES or "chain" in node.meta
         may_break = not is_known or node.target in BREAKS
     read = [_description(attribute(root, x)) for x in node.all_input_nodes if x.op == "get_attr"]
-    if may_break or None in read:
+    # torch 2.13 cannot functionalise a custom operator that mutates its input inside a region.
+    if may_break or None in read or node.kwargs.get("in_place"):
         return None
     return node.target, repr(fx.map_arg((node.args, node.kwargs), lambda _: 0)), *read
 
