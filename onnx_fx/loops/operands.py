@@ -102,7 +102,7 @@ class Packed:
         parts = parts_of(layer)
         if parts is None:
             self.obstacle = (
-                "a layer has hooks, updates statistics, or runs code that may have effects"
+                "a layer has hooks, works on strings, or may have effects"
             )
             return ("constant", None)
         self.may_be_random = self.may_be_random or not is_pure_layer(layer)

@@ -45,6 +45,12 @@ def test_ties_go_to_the_first_and_nan_is_the_largest(dtype):
     check_kernel(_ordering, *[(_extremes(dtype, 9, n),) for n in (21, 35, 2)], **EXACT)
 
 
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_shifts_by_any_amount(dtype):
+    amounts = torch.tensor([0, 1, 7, 8, 15, 31, 32, 63, 64, 100, 3]).to(dtype)
+    check_kernel(lambda a, b: (a << b, a >> b), (_extremes(dtype, 9, 11), amounts), **EXACT)
+
+
 def test_casts_between_all_types():
     x = torch.tensor([0.0, -0.9, 1.5, -2.5, 100.7, 127.0, 3.0, 0.1, 64.2])
     kinds = [*FLOATS, *INTEGERS[:4], torch.bool]
@@ -70,6 +76,7 @@ _FUNCTIONS = {
         functional.layer_norm(x.transpose(1, 2), [4], x[0, :, 0], x[1, :, 0]),
         functional.rms_norm(x.transpose(1, 2), [4]),
         torch.linalg.vector_norm(x, 2, 2),
+        functional.group_norm(x, 2),
     ),
     "activations": lambda x: [
         function(x)
@@ -132,7 +139,8 @@ def _windows(x, weight, bias):
 def test_convolutions_and_pools():
     def windows(x, *rest):
         padded = functional.pad(x, (2, 1, 0, 1), "reflect")
-        return *_windows(x, *rest), functional.avg_pool2d(padded, 3, 2, 1, False, False)
+        spread = functional.conv_transpose2d(x, rest[0][:4], None, (2, 3), (1, 0), (1, 2), 2, (1, 2))
+        return *_windows(x, *rest), functional.avg_pool2d(padded, 3, 2, 1, False, False), spread
 
     weights = torch.randn(10, 4, 3, 3), torch.randn(10)
     inputs = [(torch.randn(n, 4, 7, 12), *weights) for n in (1, 2, 3)]

@@ -16,6 +16,8 @@ Element = Callable[..., Size]
 # A reduction of up to this many elements is spelled out, so that it fuses with its neighbours.
 MAX_UNROLLED = 3
 
+GUESS = "an operator's test of a size has its usual answer"
+
 
 class Invalid(RuntimeError):
     """A check fails whatever the data. By default that is because torch would raise."""
@@ -146,6 +148,9 @@ def assume(holds: Expr, text: str) -> None:
 
 
 def reason_for(error: Exception) -> Reason:
+    """Why the block that is being written cannot go on. After a guess, the guess may be at fault."""
+    if Reason(GUESS, False) in [x.reason for x in _SCOPES[-1].block.nodes if isinstance(x, graph.Check)]:
+        return Reason(GUESS, is_error=False)
     return error.reason if isinstance(error, Invalid) else Reason(repr(error), is_error=True)
 
 

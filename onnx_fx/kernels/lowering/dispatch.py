@@ -40,7 +40,7 @@ def _lower(mode: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     is_torch = operator.namespace in ("aten", "prims") and "out" not in kwargs
     if name in ("size", "stride", "numel"):
         raise Refused("an operator needs a fixed size, and has one that varies")
-    if is_torch and name.endswith("_") and name[:-1] in RULES:
+    if is_torch and name not in RULES and name.removesuffix("_") in RULES:
         return _in_place(operator, args[0], RULES[name[:-1]](*args, **kwargs))
     if is_torch and name in RULES:
         result = RULES[name](*args, **kwargs)

@@ -59,6 +59,14 @@ def _sign(x: Expr) -> Expr:
     return apply("sub", *(scalars.cast(apply("lt", *pair), x.dtype) for pair in ((0, x), (x, 0))))
 
 
+def _shift(op: str, x: Expr, amount: Expr) -> Expr:
+    """As in torch, all bits leave if the amount is negative or too large."""
+    last = 8 * x.dtype.itemsize - 1
+    fits = apply("and", apply("le", 0, amount), apply("le", amount, last))
+    shifted = apply(op, x, select(fits, amount, last))
+    return shifted if op == "shr" else select(fits, shifted, 0)
+
+
 def _sigmoid(x: Expr) -> Expr:
     return apply("div", 1, apply("add", apply("exp", apply("neg", x)), 1))
 
@@ -85,6 +93,8 @@ _SPELLED_OUT: dict[str, Callable[..., Expr]] = {
     "sigmoid": _sigmoid,
     "reciprocal": lambda x: apply("div", 1, x),
     "rsqrt": lambda x: apply("div", 1, apply("sqrt", x)),
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), partial(_shift, "shl")),
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), partial(_shift, "shr")),
     "bitwise_and": partial(apply, "and"),
     "bitwise_or": partial(apply, "or"),
     "bitwise_xor": partial(apply, "xor"),

@@ -132,12 +132,23 @@ class _Convolution:
         channel, *offset = indices.unravel(tap, self.taps)
         return [row, group * self.taps[0] + channel, *self.windows.place(window, offset)]
 
+    def spread(self, outputs: Value) -> Staged:
+        """The transposed convolution: each output goes back to the inputs of its window."""
+        rows, groups, _, *counts = self.shape
 
-@lowers("convolution")
-def convolution(x: Staged, weight: Staged, bias: Staged | None, *options: Any) -> Staged:
-    *sliding, is_transposed, _, groups = options
-    if is_transposed:
-        raise Refused("kernels have no transposed convolution")
+        def factors(row: Size, group: Size, tap: Size, *rest: Size) -> tuple[Expr, Expr]:
+            *window, channel = rest
+            return self.filters.at([group, channel, tap]), outputs.at([row, group, channel, *window])
+
+        def put(row: Size, group: Size, tap: Size, *window: Size) -> tuple[Expr, list[Size]]:
+            return taps.at([row, group, tap, *window]), self.place(row, group, window, tap)
+
+        taps = _sum_of_products([rows, groups, self.filters.shape[2], *counts], self.width, factors)
+        total = builder.scatter(builder.full(self.padded.shape, 0, taps.dtype), taps.shape, put, "add")
+        return views.constant_pad(stage(total), [-n for n in self.windows.padding[::-1] for _ in "ab"])
+
+
+def _direct(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> Staged:
     conv = _Convolution(x, weight, sliding, groups)
 
     def factors(row: Size, group: Size, channel: Size, *rest: Size) -> tuple[Expr, Expr]:
@@ -145,7 +156,27 @@ def convolution(x: Staged, weight: Staged, bias: Staged | None, *options: Any) -
         return conv.filters.at([group, channel, rest[-1]]), conv.padded.at(place)
 
     grouped = _sum_of_products(conv.shape, conv.filters.shape[2], factors)
-    total = stage(views.reshaped(grouped, [x.dims[0], weight.dims[0], *conv.shape[3:]]))
+    return stage(views.reshaped(grouped, [x.dims[0], weight.dims[0], *conv.shape[3:]]))
+
+
+def _transposed(x: Staged, weight: Staged, sliding: Any, extra: Any, groups: int) -> Staged:
+    windows = _Windows.of(x.dim() - 2, weight.dims[2:], *sliding)
+    axes = zip(x.dims[2:], itertools.cycle(extra), *windows)
+    sizes = [(n - 1) * s - 2 * p + d * (k - 1) + more + 1 for n, more, k, s, p, d in axes]
+    if any(more >= stride for more, stride in zip(extra, windows.stride)):
+        raise Refused("a transposed convolution adds more than a stride to its result")
+    like = views.full([x.size(0), weight.size(1) * groups, *sizes], 0, x.dtype)
+    conv = _Convolution(like, weight, sliding, groups)
+    return conv.spread(views.view(x, conv.shape).value)
+
+
+@lowers("convolution")
+def convolution(x: Staged, weight: Staged, bias: Staged | None, *options: Any) -> Staged:
+    *sliding, is_transposed, extra, groups = options
+    if is_transposed:
+        total = _transposed(x, weight, sliding, extra, groups)
+    else:
+        total = _direct(x, weight, sliding, groups)
     if bias is not None:
         total = RULES["add"](total, views.view(stage(bias.value), [-1, *[1] * (x.dim() - 2)]))
     return views.to_dtype(total, x.dtype)
@@ -153,31 +184,20 @@ def convolution(x: Staged, weight: Staged, bias: Staged | None, *options: Any) -
 
 @lowers("convolution_backward")
 def convolution_backward(grad: Staged, x: Staged, weight: Staged, _: Any, *options: Any) -> Any:
-    *sliding, _, _, groups, wanted = options
+    *sliding, is_transposed, _, groups, wanted = options
+    if is_transposed:
+        raise Refused("kernels have no gradient for a transposed convolution")
     conv = _Convolution(x, weight, sliding, groups)
     seeds, (rows, _, _, *counts) = views.view(grad, conv.shape).value, conv.shape
-    depth = conv.filters.shape[2]
-
-    def for_taps(row: Size, group: Size, tap: Size, *rest: Size) -> tuple[Expr, Expr]:
-        *window, channel = rest
-        return conv.filters.at([group, channel, tap]), seeds.at([row, group, channel, *window])
-
-    def put(row: Size, group: Size, tap: Size, *window: Size) -> tuple[Expr, list[Size]]:
-        return taps.at([row, group, tap, *window]), conv.place(row, group, window, tap)
 
     def for_filters(group: Size, channel: Size, tap: Size, k: Size) -> tuple[Expr, Expr]:
         row, *window = indices.unravel(k, [rows, *counts])
         place = conv.place(row, group, window, tap)
         return seeds.at([row, group, channel, *window]), conv.padded.at(place)
 
-    taps = _sum_of_products([rows, groups, depth, *counts], conv.width, for_taps)
-    spread = builder.scatter(builder.full(conv.padded.shape, 0, taps.dtype), taps.shape, put, "add")
-    inside = views.constant_pad(
-        stage(spread), [-n for n in conv.windows.padding[::-1] for _ in "ab"]
-    )
     filters = _sum_of_products(conv.filters.shape, indices.product([rows, *counts]), for_filters)
     bias = RULES["sum"](grad, [0, *range(2, grad.dim())])
-    found = inside, stage(views.reshaped(filters, weight.dims)), bias
+    found = conv.spread(seeds), stage(views.reshaped(filters, weight.dims)), bias
     return tuple(views.to_dtype(g, x.dtype) if keep else None for g, keep in zip(found, wanted))
 
 

@@ -76,7 +76,7 @@ class _Node(SymbolicNode):
         holds = bool(indices.typical(self.value))
         if not self.is_stride:
             condition = self.value if holds else apply("not", self.value)
-            builder.assume(condition, "an operator's test of a size has its usual answer")
+            builder.assume(condition, builder.GUESS)
         return holds
 
     def require(self) -> None:

@@ -137,6 +137,25 @@ def view(x: Staged, size: Any) -> Staged:
     return stage(reshaped(x.value, checked_shape(shape)), x.dtype)
 
 
+@lowers("split_dim")
+def split_dim(x: Staged, dim: int, outer: Any) -> Staged:
+    return view(x, [*x.shape[:dim], outer, x.size(dim) // outer, *x.shape[dim + 1 :]])
+
+
+@lowers("collapse_view")
+def collapse(x: Staged, first: int, last: int) -> Staged:
+    merged = indices.product(x.dims[first : last + 1])
+    return stage(reshaped(x.value, [*x.dims[:first], merged, *x.dims[last + 1 :]]), x.dtype)
+
+
+@lowers("unfold")
+def unfold(x: Staged, dim: int, size: int, step: int) -> Staged:
+    axis = from_first(dim, x.dim())
+    builder.check(indices.at_most(size, x.dims[axis]), "a window is larger than its axis")
+    shape = [*replaced(x.dims, axis, indices.floor_divide(x.dims[axis] - size, step) + 1), size]
+    return _view(x, shape, lambda at: replaced(at[:-1], axis, at[axis] * step + at[-1]))
+
+
 @lowers("expand")
 def expand(x: Staged, size: Sequence[Any], **_: Any) -> Staged:
     added = len(size) - x.dim()

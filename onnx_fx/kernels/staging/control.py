@@ -46,9 +46,9 @@ def _attempt(block: Block, run: Callable[[], Values]) -> Values | Exception:
         except Refused:
             raise
         except Exception as error:
-            block.nodes.clear()
-            builder.fail(builder.reason_for(error))
-            return error
+            reason, block.nodes = builder.reason_for(error), []
+            builder.fail(reason)
+            return error if reason.is_error else builder.Invalid(*reason)
 
 
 def branch(condition: Expr, runs: Sequence[Callable[[], Values]]) -> Traced:

@@ -1,6 +1,7 @@
 """Trace a call, or its backward pass, into a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +88,20 @@ def _check_for_nan(grads: Sequence[Any]) -> None:
         builder.assume(is_number, NO_NAN)
 
 
+def refusal(assumption: str) -> Refused:
+    return Refused(f"the kernel assumes that {assumption}")
+
+
+@contextmanager
+def _refusing_wrong_assumptions() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Refused) or (reason := builder.reason_for(error)).is_error:
+            raise
+        raise refusal(reason.text) from None
+
+
 def trace(
     function: Function,
     signature: Signature,
@@ -118,6 +133,7 @@ def trace(
         torch.autograd.set_detect_anomaly(False),
         sdpa_kernel(SDPBackend.MATH),
         tracing(settings),
+        _refusing_wrong_assumptions(),
     ):
         tensors = [_input(kind, list(map(size, kind.shape)), inputs) for kind in signature.tensors]
         count = len(tensors) - (sum(backward[1]) if backward else 0)
