@@ -101,9 +101,7 @@ class Packed:
     def _pack_layer(self, layer: nn.Module) -> Layout:
         parts = parts_of(layer)
         if parts is None:
-            self.obstacle = (
-                "a layer has hooks, works on strings, or may have effects"
-            )
+            self.obstacle = "a layer has hooks, works on strings, or may have effects"
             return ("constant", None)
         self.may_be_random = self.may_be_random or not is_pure_layer(layer)
         first = len(self.tensors)

@@ -35,7 +35,12 @@ def _with_stored_sizes(case):
     model, inputs = copy.deepcopy(case.model), []
     for position, value in enumerate(as_numpy(case.data_sets[0][0])):
         value = np.asarray(value) if np.isscalar(value) else value
-        if position and isinstance(value, np.ndarray) and value.ndim < 2 and value.dtype.kind == "i":
+        if (
+            position
+            and isinstance(value, np.ndarray)
+            and value.ndim < 2
+            and value.dtype.kind == "i"
+        ):
             name = model.graph.input[position].name
             model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
         else:

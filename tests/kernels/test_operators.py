@@ -139,7 +139,9 @@ def _windows(x, weight, bias):
 def test_convolutions_and_pools():
     def windows(x, *rest):
         padded = functional.pad(x, (2, 1, 0, 1), "reflect")
-        spread = functional.conv_transpose2d(x, rest[0][:4], None, (2, 3), (1, 0), (1, 2), 2, (1, 2))
+        spread = functional.conv_transpose2d(
+            x, rest[0][:4], None, (2, 3), (1, 0), (1, 2), 2, (1, 2)
+        )
         return *_windows(x, *rest), functional.avg_pool2d(padded, 3, 2, 1, False, False), spread
 
     weights = torch.randn(10, 4, 3, 3), torch.randn(10)
@@ -153,6 +155,15 @@ def test_sizes_that_the_data_decides():
         return x.gt(0).nonzero(), x.flatten()[: x.gt(0).sum().item()].sum()
 
     check_kernel(positives, *[(torch.randn(3, 11) + shift,) for shift in (0, -9, 9)])
+
+
+def test_what_is_proved_of_an_index_holds_in_every_lane():
+    def clamped(x):
+        steps = torch.arange(-1, x.size(0) + 1)
+        return steps.clamp(0, x.size(0) - 1), x[steps % x.size(0)], (steps // 4).float().sum()
+
+    check_kernel(clamped, *[(torch.randn(n),) for n in (5, 14, 30)], **EXACT)
+    check_kernel(clamped, (torch.randn(14),), **EXACT)
 
 
 def test_inputs_that_are_not_dense():

@@ -149,7 +149,9 @@ def assume(holds: Expr, text: str) -> None:
 
 def reason_for(error: Exception) -> Reason:
     """Why the block that is being written cannot go on. After a guess, the guess may be at fault."""
-    if Reason(GUESS, False) in [x.reason for x in _SCOPES[-1].block.nodes if isinstance(x, graph.Check)]:
+    if Reason(GUESS, False) in [
+        x.reason for x in _SCOPES[-1].block.nodes if isinstance(x, graph.Check)
+    ]:
         return Reason(GUESS, is_error=False)
     return error.reason if isinstance(error, Invalid) else Reason(repr(error), is_error=True)
 

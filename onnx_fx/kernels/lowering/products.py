@@ -138,14 +138,20 @@ class _Convolution:
 
         def factors(row: Size, group: Size, tap: Size, *rest: Size) -> tuple[Expr, Expr]:
             *window, channel = rest
-            return self.filters.at([group, channel, tap]), outputs.at([row, group, channel, *window])
+            return self.filters.at([group, channel, tap]), outputs.at(
+                [row, group, channel, *window]
+            )
 
         def put(row: Size, group: Size, tap: Size, *window: Size) -> tuple[Expr, list[Size]]:
             return taps.at([row, group, tap, *window]), self.place(row, group, window, tap)
 
         taps = _sum_of_products([rows, groups, self.filters.shape[2], *counts], self.width, factors)
-        total = builder.scatter(builder.full(self.padded.shape, 0, taps.dtype), taps.shape, put, "add")
-        return views.constant_pad(stage(total), [-n for n in self.windows.padding[::-1] for _ in "ab"])
+        total = builder.scatter(
+            builder.full(self.padded.shape, 0, taps.dtype), taps.shape, put, "add"
+        )
+        return views.constant_pad(
+            stage(total), [-n for n in self.windows.padding[::-1] for _ in "ab"]
+        )
 
 
 def _direct(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> Staged:

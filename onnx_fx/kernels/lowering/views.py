@@ -137,6 +137,15 @@ def view(x: Staged, size: Any) -> Staged:
     return stage(reshaped(x.value, checked_shape(shape)), x.dtype)
 
 
+@lowers("as_strided")
+def as_strided(x: Staged, size: Sequence[Any], stride: Sequence[Any], offset: Any = None) -> Staged:
+    """Decompositions use it to reshape. To them, every staged tensor is contiguous."""
+    shape, strides = checked_shape(size), list(map(from_torch, stride))
+    if offset is not None or strides != indices.contiguous_strides(shape):
+        raise Refused("kernels have no aten::as_strided")
+    return view(x, size)
+
+
 @lowers("split_dim")
 def split_dim(x: Staged, dim: int, outer: Any) -> Staged:
     return view(x, [*x.shape[:dim], outer, x.size(dim) // outer, *x.shape[dim + 1 :]])

@@ -95,8 +95,8 @@ class NestPrinter:
                 self._tiles(None, is_rare=True)
 
     def _start(self, text: str, extent: Size) -> Expr:
-        """A symbol for the first index of a vector."""
-        symbol = self._code.bind(text, extent - self._code.lanes + 1)
+        """A symbol for the indices of a vector. What is proved of it must hold in every lane."""
+        symbol = self._code.bind(text, extent)
         self._code.starts.add(symbol)
         return symbol
 
@@ -156,9 +156,7 @@ class NestPrinter:
         extent = indices.extent(axis)
 
         def symbol(text: str, span: int) -> Expr:
-            bound = code.bind(text, extent - span + 1)
-            code.starts.update([bound] * (lanes > 1))
-            return bound
+            return (self._start if lanes > 1 else code.bind)(text, extent - span + lanes)
 
         def moved_back(text: str, span: int) -> Expr:
             return symbol(
