@@ -148,7 +148,7 @@ def assume(holds: Expr, text: str) -> None:
 
 
 def reason_for(error: Exception) -> Reason:
-    """Why the block that is being written cannot go on. After a guess, the guess may be at fault."""
+    """Why the block that is being written cannot go on. An earlier guess may be at fault."""
     if Reason(GUESS, False) in [
         x.reason for x in _SCOPES[-1].block.nodes if isinstance(x, graph.Check)
     ]:
