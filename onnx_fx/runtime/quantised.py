@@ -37,6 +37,7 @@ class QuantisedLinear(nn.Linear):
     """Holds `levels`, `scales` and `zero_points` as the file does. `weight` is a view of them."""
 
     __jit_unused_properties__ = ["weight", "scale_dtype", "zero_point_dtype"]
+    is_pure = True
     levels: Tensor
     scales: Tensor
 
