@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx
@@ -10,10 +11,11 @@ from torch import Tensor, fx
 from onnx_fx._torch.inductor import compiled_step, is_limit_of_dynamo
 from onnx_fx.compiler.eager import plan_that_applies
 from onnx_fx.compiler.routes import suspecting
+from onnx_fx.compiler.step_graphs import StepGraphs
 from onnx_fx.fallbacks import Refused, first_line
 from onnx_fx.loops.hoisting.schedule import Hoist
 from onnx_fx.loops.operands import FlatLayer
-from onnx_fx.loops.reference import Outcome, Step, results_of, run_steps, steps_of
+from onnx_fx.loops.reference import Outcome, Runner, Step, results_of, run_steps, steps_of
 from onnx_fx.loops.spec import LoopCall, Values
 
 _BACKEND: ContextVar[str | None] = ContextVar("backend", default=None)
@@ -35,6 +37,7 @@ class CompiledSteps:
     def __init__(self, body: fx.GraphModule) -> None:
         self._body = body
         self._steps: dict[Any, Step] = {}
+        self._graphs: dict[Step, StepGraphs] = {}
         self._refusal = ""
 
     def _step_of(self, module: fx.GraphModule) -> Step:
@@ -45,15 +48,23 @@ class CompiledSteps:
             self._steps[key] = step
         return self._steps[key]
 
-    def _outcome(self, call: LoopCall, steps: range) -> Outcome:
+    def _runner_of(self, in_graphs: bool, module: fx.GraphModule) -> Runner:
+        step = self._step_of(module)
+        if in_graphs and step not in self._graphs:
+            self._graphs[step] = StepGraphs(module, step)
+        return self._graphs[step] if in_graphs else partial(run_steps, step)
+
+    def _outcome(self, call: LoopCall, steps: range, in_graphs: bool) -> Outcome:
+        runner_of = partial(self._runner_of, in_graphs)
         try:
             plan = plan_that_applies(self._body, call)
-            return plan.run_at(Hoist.INVARIANTS, call, steps.stop, self._step_of)
+            return plan.run_at(Hoist.INVARIANTS, call, steps.stop, runner_of)
         except Refused:
-            step = self._step_of(self._body)
-            return run_steps(step, steps, call.state, call.scanned, call.captured)
+            if in_graphs and any(graphs.refusal for graphs in self._graphs.values()):
+                raise
+            return runner_of(self._body)(steps, call.state, call.scanned, call.captured)
 
-    def run(self, call: LoopCall, stacks_sequences: bool) -> Values:
+    def run(self, call: LoopCall, stacks_sequences: bool, in_graphs: bool = False) -> Values:
         if self._refusal:
             raise Refused(self._refusal)
         if not all(isinstance(value, Tensor) for value in call.state):
@@ -65,7 +76,7 @@ class CompiledSteps:
         layers = tuple(x.module if isinstance(x, FlatLayer) else x for x in call.captured)
         with suspecting():
             try:
-                outcome = self._outcome(call._replace(captured=layers), steps)
+                outcome = self._outcome(call._replace(captured=layers), steps, in_graphs)
             except Exception as error:
                 if not is_limit_of_dynamo(error):
                     raise

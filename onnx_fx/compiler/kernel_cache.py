@@ -3,8 +3,9 @@
 As in dynamo, a size is a constant until it has been seen to vary.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from onnx_fx._torch.modes import may_be_transformed, may_use_forward_ad
 from onnx_fx._torch.tracing import can_intercept, is_intercepted
+from onnx_fx.compiler import first_steps
 from onnx_fx.compiler.routes import Suspect, suspecting
 from onnx_fx.fallbacks import Refused
 from onnx_fx.kernels.language import builder, indices, scalars
@@ -19,13 +21,13 @@ from onnx_fx.kernels.lowering.views import SLICE_IS_INSIDE
 from onnx_fx.kernels.staging import program
 from onnx_fx.kernels.staging.program import Backward, Signature, TensorType, Traced, Unknown
 from onnx_fx.loops.operands import Layout
-from onnx_fx.targets import cpu, interface
+from onnx_fx.targets import cpu, cuda, interface
 from onnx_fx.targets.interface import Executable, Launch, Stopped, Target
 
 MAX_KERNELS = 16
 _MAX_REMEMBERED_CALLS = 256
 
-TARGETS: dict[str, Target] = {"cpu": cpu}
+TARGETS: dict[str, Target] = {"cpu": cpu, "cuda": cuda}
 
 Pattern = tuple[int | Unknown, ...]
 
@@ -36,6 +38,7 @@ class _Variant(NamedTuple):
     pattern: Pattern
     is_optimistic: bool
     built: tuple[Executable, Traced] | Refused | Suspect
+    probation: first_steps.Probation
 
     def numbers_for(self, sizes: Sequence[int]) -> list[int] | None:
         found: dict[int, int] = {}
@@ -81,10 +84,17 @@ def _dense(tensors: Sequence[Tensor], copied: list[int]) -> list[Tensor]:
 def _device_of(tensors: Sequence[Tensor]) -> torch.device:
     if any(type(x) not in (Tensor, nn.Parameter) or x.is_neg() for x in tensors):
         raise Refused("a tensor is of a subclass")
-    devices = {x.device for x in tensors} or {torch.device("cpu")}
+    # Counts, conditions and seeds stay on the host, whatever the device.
+    others = [x for x in tensors if not x.is_cpu or x.numel() != 1 or x.is_floating_point()]
+    devices = {x.device for x in others} or {torch.device("cpu")}
     if len(devices) > 1 or (device := devices.pop()).type not in TARGETS:
         raise Refused("there are no kernels for the device of its tensors")
     return device
+
+
+def _as_traced(signature: Signature) -> Signature:
+    """On a GPU, torch would choose fused operators that kernels lack. Only autocast needs it."""
+    return signature if signature.autocast else signature._replace(device=torch.device("cpu"))
 
 
 def _key(tensors: Sequence[Tensor], numbers: Sequence[int], autocast: Any, backward: Any) -> Any:
@@ -99,7 +109,15 @@ def _key(tensors: Sequence[Tensor], numbers: Sequence[int], autocast: Any, backw
 
 
 class KernelCache:
-    def __init__(self, function: program.Function, layout: Layout, has_seed: bool) -> None:
+    def __init__(
+        self,
+        function: program.Function,
+        layout: Layout,
+        has_seed: bool,
+        reference: Callable[..., Any],
+    ) -> None:
+        """`reference` is `Region._reference`."""
+        self._reference = reference
         self._function, self._layout, self._has_seed = function, layout, has_seed
         self._families: dict[Any, _Family] = {}
         self._calls: dict[Any, Bound | Refused | Suspect] = {}
@@ -114,7 +132,11 @@ class KernelCache:
             with suspecting(), scalars.session():
                 try:
                     traced = program.trace(
-                        self._function, signature, typical, self._is_optimistic, backward
+                        self._function,
+                        _as_traced(signature),
+                        typical,
+                        self._is_optimistic,
+                        backward,
                     )
                 except builder.Invalid as error:
                     raise error if error.reason.is_error else _refusal(error.reason.text) from None
@@ -157,7 +179,10 @@ class KernelCache:
                 self._layout, types, tuple(rest), device, autocast, self._has_seed
             )
             variant = _Variant(
-                pattern, self._is_optimistic, self._build(signature, given, backward)
+                pattern,
+                self._is_optimistic,
+                self._build(signature, given, backward),
+                first_steps.Probation(),
             )
             family.variants.append(variant)
         if isinstance(variant.built, Exception):
@@ -168,7 +193,28 @@ class KernelCache:
             )
             return variant.built if is_final else self._bind(tensors, numbers, settings, True)
         copied = [i for i, order in enumerate(orders) if order is None]
-        return Bound(variant.built[0].bind(given), variant.built[1], copied, bool(given))
+        launch, traced = variant.built[0].bind(given), variant.built[1]
+        if TARGETS[device.type] is not cpu:
+            autocast, backward, _ = settings
+            reference = self._reference_for(tensors, numbers, autocast, backward, traced)
+            launch = variant.probation.around(launch, reference, autocast is not None)
+        return Bound(launch, traced, copied, bool(given))
+
+    def _reference_for(
+        self,
+        tensors: Sequence[Tensor],
+        numbers: Sequence[int],
+        autocast: Any,
+        backward: Any,
+        traced: Traced,
+    ) -> first_steps.Reference:
+        if traced.is_random:
+            raise Refused("its random masks cannot be compared with those of the loop as written")
+        if backward is None:
+            return partial(self._reference, numbers, autocast, None, traced.layout)
+        layout = self.bound(tensors[: len(backward[0])], numbers, autocast).traced.layout
+        run = partial(self._reference, numbers, autocast, backward, layout)
+        return partial(first_steps.gradients_in, traced.layout, run)
 
     @staticmethod
     def _refusals(family: _Family) -> list[tuple[Any, ...]]:
@@ -233,7 +279,12 @@ class KernelCache:
                 raise _refusal(reason.text)
 
 
-_NOT_ABOUT_SIZES = (interface.TOO_LARGE, interface.NO_MEMORY, (program.NO_NAN, False))
+_NOT_ABOUT_SIZES = (
+    interface.TOO_LARGE,
+    interface.NO_MEMORY,
+    interface.CAPTURED,
+    (program.NO_NAN, False),
+)
 
 
 def _refusal(assumption: str) -> Refused:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx._torch.modes import is_autocast_enabled
-from onnx_fx.compiler.routes import Recorder, Route
+from onnx_fx.compiler.routes import Recorder, Route, only_as_written
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import Layout, unpack
@@ -49,6 +49,13 @@ def _flattened(value: Any, layout: Layout) -> Iterator[Any]:
         yield from [join(rows) if rows else None, None][: 1 + (tag == "ragged")]
 
 
+def _moved(layout: Any, device: torch.device) -> Any:
+    """The layout with this device in place of any that it names."""
+    if isinstance(layout, torch.device):
+        return device
+    return tuple(_moved(part, device) for part in layout) if type(layout) is tuple else layout
+
+
 class Region:
     """A subclass runs it on staged tensors and in Python. With a seed, that is the last tensor."""
 
@@ -66,7 +73,21 @@ class Region:
     def kernels(self) -> "KernelCache":
         from onnx_fx.compiler.kernel_cache import KernelCache  # which eager mode does not need
 
-        return KernelCache(self.staged, self.layout, self.has_seed)
+        return KernelCache(self.staged, self.layout, self.has_seed, self._reference)
+
+    def _reference(
+        self, numbers: Sequence[int], autocast: Any, backward: Any, layout: Layout, tensors: Any
+    ) -> Gradients:
+        """What a kernel must give, for a forward pass whose results have the layout."""
+        wanted, is_seeded = backward or ([False] * len(tensors), ())
+        leaves = [x.detach().requires_grad_(want) for x, want in zip(tensors, wanted)]
+        own = _moved(self.layout, tensors[0].device) if tensors else self.layout
+        with only_as_written(), torch.enable_grad(), self.replaying(leaves, autocast):
+            ends = list(_flattened(self.in_python(unpack(own, leaves, numbers)), layout))
+        if backward is None:
+            return ends
+        given = iter(tensors[len(wanted) :])
+        return pulled_back(ends, [next(given) if x else None for x in is_seeded], leaves, False)
 
     def in_kernel(
         self,
@@ -135,7 +156,7 @@ class Region:
                 with self.replaying(tensors, autocast):
                     results = self.in_python(unpack(self.layout, leaves, numbers))
                 ends = results if layout is None else list(_flattened(results, layout))
-            return _pulled_back(ends, seeds, leaves, keeps_graph)
+            return pulled_back(ends, seeds, leaves, keeps_graph)
 
         faster = [(Route.KERNEL, in_kernel)] if may_use_kernel else []
         return self.recorder.first_of(faster, as_written, is_backward=True)
@@ -152,7 +173,7 @@ class Region:
         return tuple(results) if traced.is_flat else unpack(traced.layout, results, traced.numbers)
 
 
-def _pulled_back(ends: Any, seeds: Gradients, leaves: list[Tensor], keeps_graph: bool) -> Gradients:
+def pulled_back(ends: Any, seeds: Gradients, leaves: list[Tensor], keeps_graph: bool) -> Gradients:
     pairs = [
         (y, g) for y, g in zip(ends, seeds) if g is not None and y is not None and y.requires_grad
     ]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ MODEL = "the model"
 
 class Route(Enum):
     KERNEL = "one kernel"
+    CUDA_GRAPH = "steps replayed as a CUDA graph"
     COMPILED_STEP = "a compiled step, repeated"
     COMPILED_GRAPH = "dynamo's graph"
     REARRANGED = "rearranged in Python"
@@ -55,6 +57,19 @@ def recording() -> Iterator[list[Record]]:
         yield records
     finally:
         _RECORDINGS[:] = [other for other in _RECORDINGS if other is not records]
+
+
+_AS_WRITTEN = ContextVar("as_written", default=False)
+
+
+@contextmanager
+def only_as_written() -> Iterator[None]:
+    """A context in which no loop takes a faster route, and none is recorded."""
+    token = _AS_WRITTEN.set(True)
+    try:
+        yield
+    finally:
+        _AS_WRITTEN.reset(token)
 
 
 def place_of(body: fx.GraphModule) -> str:
@@ -96,6 +111,8 @@ class Recorder:
         is_backward: bool = False,
     ) -> R:
         """Take the first route that is not refused. None has effects, so each starts afresh."""
+        if _AS_WRITTEN.get():
+            return as_written()
         refusals = list(refusals)
         for route, run in faster:
             try:

@@ -15,6 +15,7 @@ from onnx_fx.compiler.compiled_step import CompiledSteps
 from onnx_fx.compiler.eager import HOOKS, rearranged, recorder_of
 from onnx_fx.compiler.regions import Region
 from onnx_fx.compiler.routes import Recorder, Route, place_of
+from onnx_fx.compiler.step_graphs import has_graphs
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops import identity
 from onnx_fx.loops.interpreting import is_loop
@@ -85,6 +86,8 @@ class Site(Region):
             return [(Route.AS_WRITTEN, partial(self._as_written, args, may_compile))]
         call = LoopCall(*args)
         steps = [(Route.COMPILED_STEP, partial(self._steps.run, call, True))] * may_compile
+        if may_compile and not self.has_seed and has_graphs(call):
+            steps.insert(0, (Route.CUDA_GRAPH, partial(self._steps.run, call, True, True)))
         moved = partial(building, may_compile, rearranged(self.bodies[0], call, True))
         written = partial(self._as_written, args, may_compile)
         return [*steps, (Route.REARRANGED, moved), (Route.AS_WRITTEN, written)]

@@ -21,6 +21,7 @@ Launch = Callable[[Sequence[Tensor]], list[Tensor]]
 
 TOO_LARGE = Reason("its tensors fit in memory", is_error=False)
 NO_MEMORY = Reason("its inputs have their elements in memory", is_error=False)
+CAPTURED = Reason("the host can wait for it, which no captured graph allows", is_error=False)
 
 
 class Stopped(Exception):
@@ -43,13 +44,14 @@ class Target(Protocol):
         """`dtypes` are those of the results. Raises `Refused` if another route is better."""
 
 
-def optimise(program: Program) -> None:
-    """The passes that serve every target."""
+def optimise(program: Program, batches: bool = True) -> None:
+    """The passes that serve every target. Batches repay only one that tiles its products."""
     prune(program.block)
     hoist_invariants(program.block)
     fuse(program.block)
-    batch_products(program.block)
-    fuse(program.block)
+    if batches:
+        batch_products(program.block)
+        fuse(program.block)
     lay_out_growing(program.block)
 
 

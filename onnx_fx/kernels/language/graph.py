@@ -89,11 +89,11 @@ class Value:
 
 
 def address_of(load: Expr) -> Size:
-    return _address_of(load, load.data.outermost)
+    return _address_of(load, load.data.outermost, load.data.shape)
 
 
 @scalars.remembered
-def _address_of(load: Expr, _outermost: int) -> Size:
+def _address_of(load: Expr, _outermost: int, _shape: Shape) -> Size:
     return load.data.address(list(map(scalars.as_size, load.args)))
 
 
@@ -211,6 +211,8 @@ class Output(Node):
     """The formula is a result of the kernel."""
 
     storage: torch.dtype
+    # If it is one share of the result: the whole shape, and the index there of each of its points.
+    part_of: tuple[Shape, list[Size]] | None = None
 
 
 class Program(NamedTuple):

@@ -43,6 +43,9 @@ class Store:
     over: Expr | None = None
     combine: str | None = None
     is_scatter: bool = False
+    apart: list[Expr] = field(
+        default_factory=list
+    )  # the axes along which a scatter's addresses differ
 
 
 @dataclass(eq=False)
@@ -101,7 +104,11 @@ class Report:
     shape: Shape
 
 
-Statement: TypeAlias = Store | Guard | Assign | Reserve | Swap | Branch | Repeat | Report
+class Barrier:
+    """Where threads share the statements, each waits here for all the others."""
+
+
+Statement: TypeAlias = Store | Guard | Assign | Reserve | Swap | Branch | Repeat | Report | Barrier
 
 
 class Result(NamedTuple):

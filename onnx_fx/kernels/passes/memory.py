@@ -22,6 +22,12 @@ def _keeps_order(value: Value, axis: int) -> bool:
     return value.outermost == axis or (value.outermost == 0 and {*value.shape[:axis]} <= {1})
 
 
+def _tells_apart(position: Expr, axis: Expr, axes: list[Expr]) -> bool:
+    """Whether two points that differ on an axis always have different positions."""
+    stride = indices.stride_of(position, axis)
+    return isinstance(stride, int) and stride != 0 and position.symbols & {*axes} == {axis}
+
+
 class _Writer:
     def __init__(self, program: Program) -> None:
         self.kernel = s.Kernel(program.numbers)
@@ -31,10 +37,11 @@ class _Writer:
         self._arguments = 0
         for value, storage in program.inputs:
             self._buffers[value] = self._argument(storage)
-        outputs = [node for node in program.block.nodes if isinstance(node, graph.Output)]
+        outputs = [x for x in graph.nodes_in(program.block) if isinstance(x, graph.Output)]
         known = [x for x in outputs if scalars.symbols_of(*x.formula.shape) <= {*program.numbers}]
         self._results = {node: self._argument(node.storage) for node in known}
-        self._in_place = computed_in_place(program.block, known)
+        own = [x for x in known if x.part_of is None and x in program.block.nodes]
+        self._in_place = computed_in_place(program.block, own)
         self._buffers |= {value: self._results[node] for node, value in self._in_place.items()}
 
     def _new(self, storage: torch.dtype, count: int | None) -> s.Buffer:
@@ -167,7 +174,9 @@ class _Writer:
         yield from self._move(output, node.operands[0], (node, 0) in self._last)
         new, *index = self._on_memory(node.formula.expr).args
         address, buffer = output.address(list(map(scalars.as_size, index))), self._buffer(output)
-        yield s.Store(node.formula.axes, buffer, address, new, None, node.combine, is_scatter=True)
+        axes = node.formula.axes
+        apart = [axis for axis in axes if any(_tells_apart(i, axis, axes) for i in index)]
+        yield s.Store(axes, buffer, address, new, None, node.combine, is_scatter=True, apart=apart)
 
     def _map(self, node: graph.Map) -> Statements:
         output, source = node.outputs[0], node.formula.reshaped
@@ -185,7 +194,7 @@ class _Writer:
         yield store
 
     def _output(self, node: graph.Output) -> Statements:
-        shape, kernel = node.formula.shape, self.kernel
+        (shape, index), kernel = node.part_of or (node.formula.shape, None), self.kernel
         value = Value(shape, node.formula.expr.dtype)
         if node in self._results:
             self._buffers[value] = self._results[node]
@@ -196,7 +205,7 @@ class _Writer:
             yield from (s.Reserve(buffer, shape), s.Report(kernel.report_words, buffer, shape))
             kernel.report_words += 1 + len(shape)
         if node not in self._in_place:
-            yield self._store(value, node.formula)
+            yield self._store(value, node.formula, index)
 
     def _node(self, node: Node) -> Statements:
         if isinstance(node, graph.Check):

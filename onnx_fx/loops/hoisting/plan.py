@@ -16,7 +16,7 @@ from onnx_fx.loops.hoisting.parts import ancestors
 from onnx_fx.loops.hoisting.schedule import Hoist, Schedule
 from onnx_fx.loops.identity import digests
 from onnx_fx.loops.operands import Packed
-from onnx_fx.loops.reference import Outcome, Step, run_steps
+from onnx_fx.loops.reference import Outcome, Runner, run_steps
 from onnx_fx.loops.spec import LoopCall, LoopSpec
 from onnx_fx.ops import reductions
 
@@ -51,12 +51,16 @@ class Plan:
         return Hoist.ROWS if self._sums_round else Hoist.CLOSED_FORMS
 
     def run_at(
-        self, level: Hoist, call: LoopCall, count: int, step_of: Callable[[Any], Step] | None = None
+        self,
+        level: Hoist,
+        call: LoopCall,
+        count: int,
+        runner_of: Callable[[Any], Runner] | None = None,
     ) -> Outcome:
-        """`step_of` makes the function that is repeated of the core's module."""
+        """`runner_of` takes the core's module, and gives what repeats it."""
         schedule = self.schedule(level)
         core = schedule.core and schedule.core.module
-        runner = core and partial(run_steps, step_of(core) if step_of else core.forward)
+        runner = core and (runner_of(core) if runner_of else partial(run_steps, core.forward))
         return run_schedule(schedule, runner, count, call.state, call.scanned, call.captured)
 
     def run(self, call: LoopCall, count: int) -> Outcome:
