@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PINS_2.11 := torch==2.11.0 onnx==1.19.0 onnx-ir==1.2.0 onnxruntime==1.23.0
 PINS_2.14 := torch==2.14.1 torchvision==0.29.1 onnx2torch
 
-.PHONY: demo test test-slow test-ends ends bench
+.PHONY: demo test test-slow test-cuda test-ends ends bench
 
 demo: $(VENV)/.verify
 	$(BIN)/python examples/compile_loop.py
@@ -21,6 +21,12 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -n auto -m slow
+
+# It installs nothing, so that it runs without a network. PYTHON needs torch's CUDA build, onnx,
+# onnx-ir, pytest and pytest-xdist.
+test-cuda:
+	$(PYTHON) -c "import torch, sys; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
+	$(PYTHON) -m pytest -n 8 -m "not slow" tests/cuda
 
 ends: .venv-2.11/.ends .venv-2.14/.ends
 

@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 import onnxruntime
 import torch
 
-from benchmarks import feed_forward, language, loops, measures, networks, workloads
+from benchmarks import cuda, feed_forward, language, loops, measures, networks, workloads
 
 _LINEAR = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "torchscript_crf_viterbi")
 _LINEAR += ("tf2onnx_scan_returns", "dynamo_scan_linear_attention")
@@ -36,7 +36,8 @@ SUITES = {
     "language": (language.steps, language.against_onnxruntime),
     "qlora": (language.tuning, language.memory_of_a_step),
     "compile-time": (workloads.loops, loops.first_call),
-    "cuda": (workloads.loops, measures.on_cuda),
+    "cuda": (cuda.loops, cuda.against_yardsticks),
+    "cuda-training": (cuda.training_loops, cuda.training_step),
 }
 
 

@@ -17,7 +17,7 @@ from tests.support.cases import as_outputs, assert_same, to_torch
 Row = dict[str, float]
 
 
-def _onnxruntime(work: Workload) -> Callable[[], list]:
+def in_onnxruntime(work: Workload) -> Callable[[], list]:
     session = Reference(work.model).session
     feeds = {port.name: value for port, value in zip(session.get_inputs(), work.inputs)}
     return partial(session.run, None, feeds)
@@ -40,7 +40,7 @@ def _check(run: Callable[[], object], expected: list, tolerance: float = 1e-3) -
 
 @torch.no_grad()
 def against_onnxruntime(work: Workload) -> Row:
-    theirs, ours = _onnxruntime(work), _ours(work)
+    theirs, ours = in_onnxruntime(work), _ours(work)
     first_call = {name: _check(run, theirs(), work.tolerance) for name, run in ours.items()}
     times = race({"onnxruntime": theirs, **ours})
     return {
@@ -57,26 +57,10 @@ def against_eager(runs: dict[str, Callable[[], object]]) -> Row:
 
 
 def with_gradients_enabled(work: Workload) -> Row:
-    ours, expected = _ours(work), _onnxruntime(work)()
+    ours, expected = _ours(work), in_onnxruntime(work)()
     for run in ours.values():
         _check(run, expected)
     return against_eager(ours)
-
-
-@torch.no_grad()
-def on_cuda(work: Workload) -> Row:
-    torch.compiler.reset()
-    module, inputs = onnx_fx.load(work.model).cuda(), [x.cuda() for x in to_torch(work.inputs)]
-
-    def call(model: Callable) -> object:
-        results = model(*inputs)
-        torch.cuda.synchronize()
-        return results
-
-    runs = {"eager": partial(call, module), "compiled": partial(call, torch.compile(module))}
-    for run in runs.values():
-        _check(run, _onnxruntime(work)())
-    return against_eager(runs)
 
 
 def _peak_bytes(run: Callable[[], object]) -> int:
@@ -99,7 +83,7 @@ def ten_times_the_steps(work: Workload) -> Row:
     for mode, model in (("eager", module), ("compiled", torch.compile(module))):
         runs = [partial(model, *to_torch(sized.inputs)) for sized in works]
         for run, sized in zip(runs, works):
-            _check(run, _onnxruntime(sized)())
+            _check(run, in_onnxruntime(sized)())
         times = race({"short": runs[0], "long": runs[1]}, rounds=3)
         row[f"{mode} time"] = times["long"] / times["short"]
         row[f"{mode} memory"] = _peak_bytes(runs[1]) / _peak_bytes(runs[0])

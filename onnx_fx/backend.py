@@ -1,6 +1,7 @@
 """ONNX's backend API: `prepare(model, "CPU").run([...])`, with NumPy in and out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,25 @@ def to_numpy(value: Any, dtype: str | None) -> Any:
     return value
 
 
+@contextmanager
+def without_tf32(device: str) -> Iterator[None]:
+    """A context in which a GPU's float32 products and convolutions keep all their bits."""
+    if not device.startswith("cuda"):
+        yield
+        return
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    before = {part: part.fp32_precision for part in (matmul, cudnn.conv, cudnn.rnn)}
+    # The older switches set the newer ones too. torch refuses to read them if the two disagree.
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = (before[x] == "tf32" for x in (matmul, cudnn.conv))
+        for part, precision in before.items():
+            part.fp32_precision = precision
+
+
 class _Prepared(base.BackendRep):
     def __init__(self, module: OnnxModule, device: str) -> None:
         self._module = module.to(device)
@@ -44,7 +64,7 @@ class _Prepared(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         module, device = self._module, self._device
-        with torch.no_grad():
+        with torch.no_grad(), without_tf32(device):
             if isinstance(inputs, Mapping):
                 results = module(
                     **{name: to_torch(value, device) for name, value in inputs.items()}
@@ -59,15 +79,20 @@ class _Prepared(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    kind = device.partition(":")[0].upper()
-    return kind == "CPU" or (kind == "CUDA" and torch.cuda.is_available())
+    kind, _, index = device.upper().partition(":")
+    has_gpu = kind == "CUDA" and (index or "0") in map(str, range(torch.cuda.device_count()))
+    return kind == "CPU" or (has_gpu and torch.cuda.is_available())
 
 
-def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+def require_device(device: str) -> None:
     if not supports_device(device):
         raise UnsupportedError(
             f"the device {device!r} is not available; use CPU, or CUDA with a GPU"
         )
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+    require_device(device)
     return _Prepared(load(model), device.lower())
 
 

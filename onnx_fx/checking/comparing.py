@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from onnx_fx.backend import to_numpy, to_torch
+from onnx_fx.backend import to_numpy, to_torch, without_tf32
 from onnx_fx.checking.reference import Feeds
 from onnx_fx.errors import InputError
 from onnx_fx.runtime.module import OnnxModule
@@ -41,11 +41,13 @@ class Difference(NamedTuple):
     largest: float = 0.0  # among the finite numbers
 
 
-def outputs_of(module: OnnxModule, feeds: Feeds, call: Callable[..., Any] | None = None) -> list:
+def outputs_of(
+    module: OnnxModule, feeds: Feeds, call: Callable[..., Any] | None = None, device: str = "cpu"
+) -> list:
     """Run the module, or its compiled form `call`, with NumPy in and out."""
     call = module if call is None else call
-    with torch.no_grad():
-        results = call(*to_torch([feeds[name] for name in module.input_names]))
+    with torch.no_grad(), without_tf32(device):
+        results = call(*to_torch([feeds[name] for name in module.input_names], device))
     results = [results] if len(module._outputs) == 1 else results
     return [to_numpy(result, port.dtype) for result, port in zip(results, module._outputs)]
 

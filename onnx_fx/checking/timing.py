@@ -4,9 +4,22 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+import torch
+
 # A turn is long enough for the caches to warm up again after the others' turns.
 _TURN_SECONDS = 0.03
 _MIN_CALLS_PER_TURN = 2
+
+
+def finishing(function: Callable[[], object], device: str) -> Callable[[], object]:
+    """The function, followed by a wait for the work that it has left to a GPU."""
+
+    def run() -> object:
+        results = function()
+        torch.cuda.synchronize(device)
+        return results
+
+    return run if device.startswith("cuda") else function
 
 
 def _turn(function: Callable[[], object]) -> float:

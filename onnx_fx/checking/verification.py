@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from onnx_fx.backend import require_device
 from onnx_fx.checking.comparing import Tolerance, arrays_in, compare, explained, outputs_of, summary
 from onnx_fx.checking.compiling import compile_module
 from onnx_fx.checking.exact_reference import ROUNDS, exact_form
@@ -95,10 +96,16 @@ class Trial:
     """A module, and what onnxruntime gives for some sets of inputs. Raises `NoReference`."""
 
     def __init__(
-        self, source: Source, inputs: Inputs | None, wishes: Wishes, optimise: bool = False
+        self,
+        source: Source,
+        inputs: Inputs | None,
+        wishes: Wishes,
+        optimise: bool = False,
+        device: str = "cpu",
     ) -> None:
         if inputs is not None and (wishes.shapes or wishes.values):
             raise InputError("shapes and values are for generated inputs, not for given ones")
+        require_device(device)
         onnxruntime()  # to say that it is missing before any long work
         progress("Loading %s", describe(source))
         self.source: Source = source.read() if hasattr(source, "read") else source
@@ -108,27 +115,34 @@ class Trial:
         self.reference = reference = Reference(self.source, optimise)
         self.sets = [(feeds, reference.run(feeds)) for feeds in given]
         self.sets = self.sets or [_generated(module, reference, wishes)]
+        self._device, self._gpus = device, [torch.device(device)] * device.startswith("cuda")
+        module.to(device)
+
+    def _outputs(self, feeds: Feeds, call: Any = None) -> list:
+        return outputs_of(self.module, feeds, call, self._device)
+
+    def _random_state(self) -> torch.Tensor:
+        return torch.cat([torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)])
 
     def _is_random(self, feeds: Feeds) -> bool:
         """Whether the outputs depend on the numbers drawn. Inputs may turn a model's noise off."""
-        ours, exactly = outputs_of(self.module, feeds), Tolerance(0, 0)
+        ours, exactly = self._outputs(feeds), Tolerance(0, 0)
         return any(
-            compare(outputs_of(self.module, feeds), ours, exactly).problem
-            for _ in range(_OTHER_SEEDS)
+            compare(self._outputs(feeds), ours, exactly).problem for _ in range(_OTHER_SEEDS)
         )
 
     def _judge(
         self, feeds: Feeds, expected: list, tolerances: list[Tolerance], call: Any
     ) -> Verification:
         """Compare each output within its own tolerance."""
-        before = torch.get_rng_state()
+        before = self._random_state()
         try:
-            ours = outputs_of(self.module, feeds, call)
+            ours = self._outputs(feeds, call)
         except Exception as error:
             return Verification(
                 "mismatch", f"onnxruntime runs, but the module fails: {explained(error)}"
             )
-        drew = not torch.equal(before, torch.get_rng_state())
+        drew = not torch.equal(before, self._random_state())
         if drew and self._is_random(feeds):
             reason = "the outputs depend on random numbers, and onnxruntime draws other ones"
             return Verification("inconclusive", reason)
@@ -186,7 +200,7 @@ class Trial:
         """Check the module, or its compiled form, up to the first set that does not match."""
         largest: dict[str, float] = {}
         for feeds, expected in self.sets:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=self._gpus):
                 result = self._judge_fairly(feeds, expected, tolerance, call)
             largest = {k: max(gap, largest.get(k, 0)) for k, gap in result.differences.items()}
             if not result:
@@ -205,10 +219,15 @@ class Trial:
 
 
 def run_check(
-    source: Source, inputs: Inputs | None, wishes: Wishes, compiled: bool, tolerance: Tolerance
+    source: Source,
+    inputs: Inputs | None,
+    wishes: Wishes,
+    compiled: bool,
+    tolerance: Tolerance,
+    device: str = "cpu",
 ) -> Verification:
     try:
-        trial = Trial(source, inputs, wishes)
+        trial = Trial(source, inputs, wishes, device=device)
     except NoReference as error:
         return Verification("inconclusive", str(error))
     progress("Running the module")

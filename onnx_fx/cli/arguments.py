@@ -34,6 +34,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch("cpu|cuda(:[0-9]+)?", text):
+        raise ArgumentTypeError(f"{text!r} is not cpu, cuda or like cuda:1")
+    return text
+
+
 def _command(commands: Any, name: str, purpose: str) -> ArgumentParser:
     command = commands.add_parser(name, help=purpose, description=purpose, epilog=_EXIT_CODES)
     command.set_defaults(command=name)
@@ -67,7 +73,10 @@ def _add_report_options(command: ArgumentParser) -> None:
         )
 
 
-def _add_tolerances(command: ArgumentParser) -> None:
+def _add_comparison_options(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--device", type=_device, default="cpu", help="for the module: cpu, cuda or cuda:N"
+    )
     command.add_argument("--rtol", type=float, help="the relative tolerance (default: 1e-3)")
     command.add_argument("--atol", type=float, help="the absolute tolerance (default: up to 1e-3)")
 
@@ -105,14 +114,14 @@ def parser() -> ArgumentParser:
 
     command = _command(commands, "verify", "Compare the module's outputs with onnxruntime's.")
     _add_report_options(command)
-    _add_tolerances(command)
+    _add_comparison_options(command)
     command.add_argument("--compile", action="store_true", help="check under torch.compile as well")
 
     command = _command(
         commands, "bench", "Time onnxruntime, the eager module and the compiled one, side by side."
     )
     _add_report_options(command)
-    _add_tolerances(command)
+    _add_comparison_options(command)
     command.add_argument("--threads", type=_positive, help="for both sides (default: torch's)")
     command.add_argument("--rounds", type=_positive, default=9, help="turns for each (default: 9)")
     command.add_argument("--no-compile", action="store_true", help="leave torch.compile out")

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from onnx_fx.backend import to_torch
+from onnx_fx.backend import to_torch, without_tf32
 from onnx_fx.checking.comparing import Tolerance
 from onnx_fx.checking.compiling import compile_module, require_compiler
 from onnx_fx.checking.reference import NoReference
-from onnx_fx.checking.timing import race
+from onnx_fx.checking.timing import finishing, race
 from onnx_fx.checking.verification import Trial, Verification
 from onnx_fx.cli import verify
 from onnx_fx.cli.terminal import Report, progress, table
@@ -44,15 +44,21 @@ def run(options: Namespace) -> Report:
     if not options.no_compile:
         require_compiler()
     try:
-        trial = Trial(options.model, options.inputs, verify.wishes(options), optimise=True)
+        trial = Trial(
+            options.model,
+            options.inputs,
+            verify.wishes(options),
+            optimise=True,
+            device=options.device,
+        )
     except NoReference as error:
         return _report(Verification("inconclusive", str(error)), {}, None)
     del trial.sets[1:]
     feeds = trial.sets[0][0]
-    inputs = to_torch(list(feeds.values()))
+    inputs = to_torch(list(feeds.values()), options.device)
     runs: dict[str, Callable[[], Any]] = {
         "onnxruntime": partial(trial.reference.session.run, None, feeds),
-        "eager": partial(trial.module, *inputs),
+        "eager": finishing(partial(trial.module, *inputs), options.device),
     }
     result, compiling = trial.check(tolerance), None
     if result.status != "mismatch" and not options.no_compile:
@@ -61,8 +67,9 @@ def run(options: Namespace) -> Report:
         compiled = compile_module(trial.module)
         result = trial.check(tolerance, compiled)
         compiling = time.perf_counter() - start
-        runs["compiled"] = partial(compiled, *inputs)
+        runs["compiled"] = finishing(partial(compiled, *inputs), options.device)
     if result.status == "mismatch":
         return _report(result, {}, compiling)
     progress("Timing")
-    return _report(result, race(runs, options.rounds), compiling)
+    with without_tf32(options.device):  # so that it times what it has checked
+        return _report(result, race(runs, options.rounds), compiling)

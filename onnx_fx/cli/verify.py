@@ -26,5 +26,12 @@ def run(options: Namespace) -> Report:
     """Compare the module's outputs with onnxruntime's."""
     tolerance = Tolerance(options.rtol, options.atol)
     return report(
-        run_check(options.model, options.inputs, wishes(options), options.compile, tolerance)
+        run_check(
+            options.model,
+            options.inputs,
+            wishes(options),
+            options.compile,
+            tolerance,
+            options.device,
+        )
     )

@@ -6,12 +6,15 @@ from torch import Tensor
 from onnx_fx.ops.registry import choices, op
 from onnx_fx.ops.widening import is_wide_unsigned, ordered, restored, unordered, widened
 
-op("Mul", since=7)(torch.mul)
-
 
 @op("Add", since=7)
 def add(a: Tensor, b: Tensor) -> Tensor:
     return (a.long() + b.long()).to(a.dtype) if is_wide_unsigned(a) else a + b
+
+
+@op("Mul", since=7)
+def mul(a: Tensor, b: Tensor) -> Tensor:
+    return (a.long() * b.long()).to(a.dtype) if is_wide_unsigned(a) else a * b
 
 
 @op("Sub", since=7)
@@ -43,7 +46,7 @@ def div(a: Tensor, b: Tensor) -> Tensor:
 @choices(fmod=(0, 1))
 def mod(a: Tensor, b: Tensor, fmod: bool = False) -> Tensor:
     if is_wide_unsigned(a):
-        return sub(a, div(a, b) * b)
+        return sub(a, mul(div(a, b), b))
     if fmod:
         return torch.fmod(a, b)
     result = torch.remainder(a, b)

@@ -108,8 +108,8 @@ def _attend_in_steps(
 def _attend_fused(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, triangular: bool, scale: float | None
 ) -> Tensor:
-    # The CPU kernel rounds its intermediate results to float16, which costs the last two bits.
-    dtype = torch.float32 if q.is_cpu and q.dtype == torch.float16 else q.dtype
+    # The fused kernels round their intermediate results to float16, which costs the last two bits.
+    dtype = torch.float32 if q.dtype == torch.float16 else q.dtype
     k, v = share_heads(k.to(dtype), q.size(1)), share_heads(v.to(dtype), q.size(1))
     bias = None if bias is None else bias.to(dtype)
     return functional.scaled_dot_product_attention(

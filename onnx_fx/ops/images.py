@@ -12,6 +12,7 @@ from torch.onnx.ops import symbolic
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.ops import opaque
 from onnx_fx.ops.registry import choices, op, prepared_by
+from onnx_fx.ops.traits import MAY_WAIT
 
 # Pillow knows more formats, and starts other programs for some of them.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
@@ -23,7 +24,7 @@ def _needs_pillow(**attributes: Any) -> dict[str, Any]:
     return attributes
 
 
-@torch.library.custom_op("onnx_fx::decode_image", mutates_args=())
+@torch.library.custom_op("onnx_fx::decode_image", mutates_args=(), tags=MAY_WAIT)
 def _decode(stream: Tensor, channels: int) -> Tensor:
     from PIL import Image
 

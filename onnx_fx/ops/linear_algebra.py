@@ -8,8 +8,28 @@ from onnx_fx.ops.registry import ignores, op
 from onnx_fx.ops.widening import is_wide_unsigned, precise, restored, widened
 
 
+def _digits(x: Tensor) -> list[Tensor]:
+    """Groups of 11 bits, the lowest first. float64 holds any sum of 2**31 products of two."""
+    wide = x.long()
+    return [((wide >> shift) & 2047).double() for shift in range(0, 8 * x.element_size(), 11)]
+
+
+def _product_in_floats(a: Tensor, b: Tensor, equation: str | None = None) -> Tensor:
+    """An exact product of integers, which wraps, for devices that multiply only floats."""
+    left, right = _digits(a), _digits(b)
+    terms: list[Tensor] = []
+    for i in range(len(left)):
+        for j in range(len(left) - i):
+            x, y = left[i], right[j]
+            term = x @ y if equation is None else torch.einsum(equation, [x, y])
+            terms.append(term.long() << (11 * (i + j)))
+    return torch.stack(terms).sum(0).to(a.dtype)
+
+
 @op("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_cpu and not a.is_floating_point():
+        return _product_in_floats(a, b)
     return (a.long() @ b.long()).to(a.dtype) if is_wide_unsigned(a) else a @ b
 
 
@@ -63,8 +83,14 @@ def _integer_gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: fl
 def einsum(inputs: list[Tensor], equation: str) -> Tensor:
     if inputs[0].is_floating_point():
         return torch.einsum(equation, inputs)
+    first = inputs[0]
+    if not first.is_cpu and len(inputs) == 2:
+        return _product_in_floats(first, inputs[1], equation)
     # torch widens the operands that it sums, and then refuses the mixed types.
-    return restored(torch.einsum(equation, [operand.long() for operand in inputs]), inputs[0])
+    operands = [operand.long() for operand in inputs]
+    if not first.is_cpu and len(inputs) > 2:
+        return torch.einsum(equation, [x.cpu() for x in operands]).to(first.device, first.dtype)
+    return restored(torch.einsum(equation, operands), first)
 
 
 @op("Det", since=11)

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from onnx_fx._torch.exporting import scan_closure
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import is_exporting
+from onnx_fx.ops.traits import MAY_WAIT
 
 # Both take options as text, the tensors that have gradients, and one that has none.
 Run = Callable[[str, list[Tensor], Any], list[Tensor]]
@@ -102,12 +103,12 @@ def define(name: str, run: Run, shapes: Shapes) -> Run:
         with torch.autocast(tensors[0].device.type, enabled=False):
             return run(options, tensors, indices)
 
-    @torch.library.custom_op(f"onnx_fx::{name}", mutates_args=())
+    @torch.library.custom_op(f"onnx_fx::{name}", mutates_args=(), tags=MAY_WAIT)
     def forward(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
         results = SHORTCUTS[name](run, options, tensors, indices) if name in SHORTCUTS else None
         return results or _fresh(plain(options, tensors, indices))
 
-    @torch.library.custom_op(f"onnx_fx::{name}_backward", mutates_args=())
+    @torch.library.custom_op(f"onnx_fx::{name}_backward", mutates_args=(), tags=MAY_WAIT)
     def gradients(
         options: str, tensors: list[Tensor], indices: Tensor | None, grads: list[Tensor]
     ) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch.onnx.ops import symbolic
 from onnx_fx.ops import opaque
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, op
+from onnx_fx.ops.traits import MAY_WAIT
 
 
 def _choose_boxes(
@@ -29,7 +30,7 @@ def _choose_boxes(
 
 
 # Each choice depends on the one before, so this runs on the host, where tracers do not follow.
-@torch.library.custom_op("onnx_fx::suppress_boxes", mutates_args=())
+@torch.library.custom_op("onnx_fx::suppress_boxes", mutates_args=(), tags=MAY_WAIT)
 def _suppress(
     corners: Tensor, scores: Tensor, eligible: Tensor, limit: Tensor, iou_threshold: Tensor
 ) -> Tensor:

@@ -3,7 +3,13 @@
 from functools import cache
 from typing import Any
 
+import torch
+
 from onnx_fx.ops import registry, sequence, sizes
+
+# The tags of an operator that may wait for the device, so that `mode="reduce-overhead"` keeps it
+# out of its CUDA graphs.
+MAY_WAIT = (torch.Tag.cudagraph_unsafe,)
 
 # `torch.vmap` turns each of these operators into one call for all rows.
 _FOR_MANY_STEPS = """
@@ -11,7 +17,7 @@ _FOR_MANY_STEPS = """
     Cast CastLike Celu Clip Concat CumSum DepthToSpace Div Einsum Elu Equal Erf Expand Flatten
     Gather GeGLU Gelu Gemm Greater GreaterOrEqual GroupNormalization HardSigmoid HardSwish
     InstanceNormalization IsInf IsNaN LayerNormalization LeakyRelu Less LessOrEqual LogSoftmax
-    LpNormalization MatMul Max Mean Min Mish Mod Or PRelu Pow RMSNormalization ReduceL1 ReduceL2
+    LpNormalization MatMul Max Mean Min Mish Mod Mul Or PRelu Pow RMSNormalization ReduceL1 ReduceL2
     ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
     Reshape Selu SequenceAt Shape Shrink Sign Size Slice Softmax Softplus Softsign SpaceToDepth
     Split Squeeze Sub Sum SwiGLU Swish ThresholdedRelu Tile Transpose Trilu Unsqueeze Where Xor

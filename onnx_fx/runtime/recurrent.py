@@ -1,8 +1,8 @@
 # mypy: disable-error-code="arg-type, list-item"
 """LSTM, GRU and RNN with the parameters of torch's layers, which dynamo refuses to compile."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -64,6 +64,24 @@ class Recurrent(nn.Module):
             add(f"bias_ih_{suffix}", runs and bias, rows)
             add(f"bias_hh_{suffix}", runs and bias, rows)
         add("peepholes", peepholes, directions, 3 * hidden_size)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if all(weight.is_cuda for weight in self.parameters()):
+            self._flatten_weights()
+        return self
+
+    def _flatten_weights(self) -> None:
+        """Have torch's own layer put them in one chunk, or cuDNN copies them at every call."""
+        sizes = self.input_size, self.hidden_size
+        twin = getattr(nn, self.kind)(
+            *sizes, bias=self.bias, bidirectional=self.bidirectional, device="meta"
+        )
+        own = {name: self._parameters.get(name) for name, _ in twin.named_parameters()}
+        if all(type(weight) is nn.Parameter for weight in own.values()):
+            for name, weight in own.items():
+                setattr(twin, name, weight)
+            twin.flatten_parameters()
 
     def extra_repr(self) -> str:
         direction = "" if self.direction == "forward" else f", direction={self.direction!r}"

@@ -189,3 +189,10 @@ def test_noise_that_is_turned_off_can_be_compared():
 def test_what_counts_as_different(ours, theirs):
     assert compare(ours, theirs, Tolerance()).problem
     assert not compare(theirs, theirs, Tolerance()).problem
+
+
+@pytest.mark.parametrize("command", ["verify", "bench"])
+def test_a_device_that_is_not_there(cli, command):
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    run = cli(command, model, "--device", "cuda:99")
+    assert run.code == 3 and "'cuda:99' is not available" in run.err

@@ -8,12 +8,15 @@ from tests.support.models import parse
 BENCHMARKS = [case.removeprefix("bench/") for case in CASES if case.startswith("bench/")]
 
 
-def benchmark(name, steps=None):
-    """A benchmark's model and its inputs, cut to so many steps."""
+def benchmark(name, steps=None, batch=None):
+    """A benchmark's model and its inputs, cut to so many steps, with the first row repeated."""
     inputs = data_sets(f"bench/{name}")[0][0]
     if steps is not None:
         first = np.s_[:2, :steps] if name == "keras_rnn_loop" else np.s_[:steps]
         inputs = [x[first] if x.ndim == 3 else x if x.ndim else np.array(steps) for x in inputs]
+    if batch is not None:
+        axis = lambda x: int(x.ndim == 3 and name != "keras_rnn_loop")  # noqa: E731
+        inputs = [x.take([0] * batch, axis(x)) if x.ndim else x for x in inputs]
     return model_path(f"bench/{name}"), inputs
 
 

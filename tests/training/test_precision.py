@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import onnx_fx
-from tests.support.cases import CASES, as_outputs, assert_same, data_sets, model_path, to_torch
+from tests.support.cases import CASES, assert_same, data_sets, model_path, to_torch
 from tests.support.models import parse, run_module, run_onnxruntime
 from tests.support.modes import compile_whole
 from tests.support.weights import normal, with_weights
@@ -103,17 +103,6 @@ def test_case_on_the_meta_device(case):
     actual = module(*_on("meta", to_torch(inputs)))
     assert all(y.is_meta for y in _arrays(actual))
     _check_like(actual, expected, torch.float16)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cases_on_cuda():
-    for case in CASES:
-        module = copy.deepcopy(_loaded(case)).cuda()
-        for inputs, expected in data_sets(case):
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                actual = as_outputs(module(*_on("cuda", to_torch(inputs))))
-            assert all(y.is_cuda for y in _arrays(actual) if isinstance(y, torch.Tensor)), case
-            assert_same(actual, expected)
 
 
 ROWS = "(int64 i, bool c) => (bool d, float[] r) { d = Identity(c) r = Mul(x, w) }"

@@ -16,6 +16,7 @@ from onnx_fx.compiler.traced.shapes import ShapeFinder
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import unpack
 from onnx_fx.loops.spec import Values
+from onnx_fx.ops.traits import MAY_WAIT
 
 
 def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
@@ -96,7 +97,7 @@ def _shapes(name: str, tensors: list[Tensor], numbers: list[int], *_: Any) -> li
     return [result.new_empty([promised(size) for size in result.shape]) for result in results]
 
 
-control = torch.library.custom_op("onnx_fx::control", _run, mutates_args=())
+control = torch.library.custom_op("onnx_fx::control", _run, mutates_args=(), tags=MAY_WAIT)
 control.register_fake(_shapes)
 
 
@@ -106,7 +107,9 @@ def _run_without_gradients(name: str, tensors: list[Tensor], numbers: list[int])
 
 # The same without the layers of Python that `custom_op` adds.
 _BARE = "onnx_fx::control_without_gradients"
-torch.library.define(_BARE, torch.library.infer_schema(_run_without_gradients, mutates_args=()))
+torch.library.define(
+    _BARE, torch.library.infer_schema(_run_without_gradients, mutates_args=()), tags=MAY_WAIT
+)
 torch.library.impl(_BARE, "default", _run_without_gradients)
 torch.library.register_fake(_BARE, _shapes)
 control_without_gradients = torch.ops.onnx_fx.control_without_gradients.default
@@ -122,7 +125,7 @@ def _was_drawn_by_kernel(
         return None
 
 
-@torch.library.custom_op("onnx_fx::control_backward", mutates_args=())
+@torch.library.custom_op("onnx_fx::control_backward", mutates_args=(), tags=MAY_WAIT)
 def _gradients(
     name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool], grads: list[Tensor]
 ) -> list[Tensor]:

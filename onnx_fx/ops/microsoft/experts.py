@@ -14,6 +14,7 @@ from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.quantisation.blockwise import block_linear
 from onnx_fx.ops.quantisation.packed import unpack_bits
 from onnx_fx.ops.registry import choices, fixed, ignores, op
+from onnx_fx.ops.traits import MAY_WAIT
 
 _SHARED_CHOICES = {
     "activation_type": ("relu", "relu2", "gelu", "silu", "swiglu", "geglu", "identity"),
@@ -93,7 +94,7 @@ def _routed(
     return y
 
 
-@torch.library.custom_op("onnx_fx::routed_experts", mutates_args=())
+@torch.library.custom_op("onnx_fx::routed_experts", mutates_args=(), tags=MAY_WAIT)
 def _routed_opaquely(
     x: Tensor, chosen: Tensor, shares: Tensor, tensors: list[Tensor | None], options: str
 ) -> Tensor:
