@@ -55,6 +55,14 @@ def test_compiled_in_several_graphs(case):
     check_case(torch.compile(onnx_fx.load(model_path(case)), backend="aot_eager"), case)
 
 
+@pytest.mark.every_torch
+@torch.no_grad()
+def test_a_branch_between_two_graphs_returns_a_view_of_a_size_that_varies():
+    torch.compiler.reset()
+    case = "exported/torchscript_optional_cache"
+    check_case(torch.compile(onnx_fx.load(model_path(case)), backend="aot_eager"), case)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("gradients", [False, True])
 @pytest.mark.parametrize("case", CASES)

@@ -93,9 +93,7 @@ class Loop(nn.Module):
 
 @eager_frame
 def _without_views(results: Values) -> Values:
-    """With gradients, dynamo can fail on a graph that takes both a tensor and a view of it."""
-    if not torch.is_grad_enabled():
-        return results
+    """Dynamo can fail on a graph that takes both a tensor and a view of it."""
     return tuple(x.clone() if isinstance(x, Tensor) and may_be_view(x) else x for x in results)
 
 
