@@ -81,7 +81,11 @@ class Region:
         """What a kernel must give, for a forward pass whose results have the layout."""
         wanted, is_seeded = backward or ([False] * len(tensors), ())
         leaves = [x.detach().requires_grad_(want) for x, want in zip(tensors, wanted)]
-        own = _moved(self.layout, tensors[0].device) if tensors else self.layout
+        own = (
+            _moved(self.layout, torch.device("cpu"))
+            if all(x.is_cpu for x in tensors)
+            else self.layout
+        )
         with only_as_written(), torch.enable_grad(), self.replaying(leaves, autocast):
             ends = list(_flattened(self.in_python(unpack(own, leaves, numbers)), layout))
         if backward is None:

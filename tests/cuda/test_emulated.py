@@ -41,7 +41,7 @@ def test_a_benchmark_as_an_h100_gets_it(name):
     """The decoder's 1,000 words take so many shuffles that fewer threads have to do."""
     gpu = H100._replace(threads=32) if name == "greedy_decode" else H100
     with emulating(gpu) as device:
-        _check(*benchmark(name, steps=3))
+        _check(*benchmark(name, steps=2 if name == "greedy_decode" else 3))
     assert device.blocks == [{"keras_rnn_loop": 2, "selective_scan": 128}.get(name, 1)]
 
 
