@@ -1,7 +1,7 @@
 """Record what a release promises of pickles.
 
-`python -m tests.portable.freeze` adds new stable names. With `--release` it also writes this
-version's pickle. The pickle of a release is written once, and never changes.
+`python -m tests.portable.freeze` records the stable names that this version adds. With `--release` it
+also writes this version's pickle. The files of a release never change afterwards.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from tests.portable import samples
 from tests.support.models import run_module
 
 RELEASED = Path(__file__).parent / "released"
-NAMES = RELEASED / "names.json"
+VERSION = tomllib.loads((RELEASED.parents[2] / "pyproject.toml").read_text())["project"]["version"]
 
 
 def parameters(thing):
@@ -37,16 +37,23 @@ def _with_results(module, feeds):
     return module, [(given, run_module(module, given)) for given in feeds]
 
 
+def recorded_names():
+    files = sorted(RELEASED.glob("*names.json"))
+    return {name: given for file in files for name, given in json.loads(file.read_text()).items()}
+
+
 def record_names():
-    names = {name: parameters(thing) for name, thing in pickles.BY_NAME.items()}
-    names |= json.loads(NAMES.read_text()) if NAMES.exists() else {}
+    path, new = RELEASED / f"{VERSION}.names.json", pickles.BY_NAME.keys() - recorded_names().keys()
+    if new and (RELEASED / f"{VERSION}.pt").exists():
+        raise SystemExit(f"{VERSION} is frozen already; raise the version in pyproject.toml")
+    names = json.loads(path.read_text()) if path.exists() else {}
+    names |= {name: parameters(pickles.BY_NAME[name]) for name in new}
     lines = [f"{json.dumps(name)}: {json.dumps(names[name])}" for name in sorted(names)]
-    NAMES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def record_pickle():
-    project = tomllib.loads((RELEASED.parents[2] / "pyproject.toml").read_text())["project"]
-    path = RELEASED / f"{project['version']}.pt"
+    path = RELEASED / f"{VERSION}.pt"
     if path.exists():
         raise SystemExit(f"{path.name} is frozen already; raise the version in pyproject.toml")
     converted = onnx_fx.convert(samples.quantiser(), attach_onnx_mapping=True)

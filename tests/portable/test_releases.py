@@ -3,7 +3,6 @@
 import ast
 import importlib
 import inspect
-import json
 import pickle
 import pickletools
 import pkgutil
@@ -14,13 +13,14 @@ from torch import nn
 
 import onnx_fx
 from onnx_fx import conversion, pickles
+from onnx_fx.compiler import routes
 from onnx_fx.ops import shape
 from tests.portable import samples
-from tests.portable.freeze import NAMES, RELEASED, parameters
+from tests.portable.freeze import RELEASED, parameters, recorded_names
 from tests.support.cases import CASES, assert_same, model_path
 from tests.support.models import run_module, run_onnxruntime
 
-FROZEN = json.loads(NAMES.read_text())
+FROZEN = recorded_names()
 # Conversion calls these itself. They never become part of a graph.
 CALLED_AT_LOAD = {"code_table", "is_mask"}
 
@@ -36,6 +36,15 @@ def test_a_released_pickle_runs_compiles_and_saves(file, name, tmp_path):
         assert_same(run_module(module, dict(zip(module.input_names, given))), expected)
         assert_same(run_onnxruntime(tmp_path / "model.onnx", given), expected)
     assert_same(run_module(torch.compile(module, backend="eager"), calls[0][0]), calls[0][1])
+
+
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*.pt")), ids=lambda file: file.stem)
+def test_the_loops_of_a_released_pickle_get_kernels(file):
+    module, calls = torch.load(file, weights_only=False)["tagger"]
+    torch.compiler.reset()
+    with routes.recording() as records:
+        assert_same(run_module(torch.compile(module), calls[0][0]), calls[0][1])
+    assert routes.Route.KERNEL in [record.route for record in records]
 
 
 def test_released_names_take_the_same_arguments():

@@ -9,10 +9,18 @@ from torch import Tensor, fx
 
 from onnx_fx._torch.tracing import decomposition_of, intercepting, reshape_in_place
 from onnx_fx.fallbacks import Refused
-from onnx_fx.kernels.lowering import dropout, indexing, pointwise, products, reductions, views
+from onnx_fx.kernels.lowering import (
+    creation,
+    dropout,
+    indexing,
+    joining,
+    pointwise,
+    products,
+    reductions,
+)
 from onnx_fx.kernels.lowering.tensors import RULES, TRACES, Staged, Trace
 
-__all__ = ["dropout", "indexing", "products", "reductions", "tracing"]  # they fill RULES
+__all__ = ["dropout", "indexing", "joining", "products", "reductions", "tracing"]  # they fill RULES
 
 
 def _check_is_staged(x: Any) -> None:
@@ -27,7 +35,7 @@ def _in_place(operator: Any, x: Staged, result: Staged) -> Staged:
         return x
     if not x.memory.is_writable:
         raise Refused("an operator changes its input in place")
-    x.defined_as = views.copy(x, result).value
+    x.defined_as = creation.copy(x, result).value
     x.version = x.memory.version = x.memory.version + 1
     return x
 

@@ -10,7 +10,7 @@ from onnx_fx.fallbacks import Refused
 from onnx_fx.kernels.language import builder, indices, scalars
 from onnx_fx.kernels.language.graph import Shape, Value
 from onnx_fx.kernels.language.scalars import BOOL, I64, Expr, Size, apply, cast
-from onnx_fx.kernels.lowering import dtypes, sizes, tensors, views
+from onnx_fx.kernels.lowering import creation, dtypes, sizes, tensors, views
 from onnx_fx.kernels.lowering.tensors import (
     RULES,
     Staged,
@@ -108,7 +108,7 @@ def embedding_backward(
 ) -> Staged:
     if padding >= 0 or scaled:
         raise Refused("kernels have no gradient for an embedding with these options")
-    return index_put(views.full([count, grad.shape[-1]], 0, grad.dtype), [index], grad, True)
+    return index_put(creation.full([count, grad.shape[-1]], 0, grad.dtype), [index], grad, True)
 
 
 def _along_axis(x: Staged, dim: int, index: Staged) -> list[Staged | None]:
@@ -164,7 +164,7 @@ RULES["scatter_add"] = partial(scatter, reduce="add")
 
 @lowers("nonzero")
 def nonzero(x: Staged) -> Staged:
-    flat = views.to_dtype(views.view(x, [-1]), BOOL)
+    flat = creation.to_dtype(views.view(x, [-1]), BOOL)
     (length,) = flat.dims
     known = indices.Range(0, indices.MAX_SIZE, indices.typical(length) // 2, length + 1)
     count = builder.read_integer(RULES["sum"](flat).value.at([]), known)
@@ -182,5 +182,7 @@ def nonzero(x: Staged) -> Staged:
         for axis in range(x.dim())
     ]
     return (
-        stage(builder.concat(columns, 1)) if columns else views.full([sizes.to_torch(count), 0], 0)
+        stage(builder.concat(columns, 1))
+        if columns
+        else creation.full([sizes.to_torch(count), 0], 0)
     )

@@ -11,7 +11,7 @@ from onnx_fx.fallbacks import Refused
 from onnx_fx.kernels.language import builder, graph, indices, scalars
 from onnx_fx.kernels.language.graph import Value
 from onnx_fx.kernels.language.scalars import I64, Expr, Size, apply, cast
-from onnx_fx.kernels.lowering import tensors, views
+from onnx_fx.kernels.lowering import creation, joining, tensors, views
 from onnx_fx.kernels.lowering.sizes import assume_equal
 from onnx_fx.kernels.lowering.tensors import RULES, Staged, lowers, stage
 
@@ -61,7 +61,7 @@ def _product(a: Staged, b: Staged) -> Staged:
 
 @lowers("mm", "bmm")
 def mm(a: Staged, b: Staged) -> Staged:
-    return views.to_dtype(_product(a, b), a.dtype)
+    return creation.to_dtype(_product(a, b), a.dtype)
 
 
 @lowers("addmm", "baddbmm")
@@ -72,7 +72,7 @@ def addmm(bias: Staged, a: Staged, b: Staged, beta: Any = 1, alpha: Any = 1) -> 
     tensors.check_stretches(bias, total.dims)
     total = total if alpha == 1 else RULES["mul"](total, alpha)
     total = total if beta == 0 else RULES["add"](total, stage(bias.value), beta)
-    return views.to_dtype(total, a.dtype)
+    return creation.to_dtype(total, a.dtype)
 
 
 @lowers("mv")
@@ -100,7 +100,7 @@ class _Windows(NamedTuple):
 
     def padded(self, x: Staged, number: float) -> Value:
         pad = [n for n in self.padding[::-1] for _ in range(2)]
-        return views.constant_pad(x, pad, number).value
+        return joining.constant_pad(x, pad, number).value
 
     def counts(self, padded: Value) -> list[Size]:
         found = []
@@ -149,7 +149,7 @@ class _Convolution:
         total = builder.scatter(
             builder.full(self.padded.shape, 0, taps.dtype), taps.shape, put, "add"
         )
-        return views.constant_pad(
+        return joining.constant_pad(
             stage(total), [-n for n in self.windows.padding[::-1] for _ in "ab"]
         )
 
@@ -171,7 +171,7 @@ def _transposed(x: Staged, weight: Staged, sliding: Any, extra: Any, groups: int
     sizes = [(n - 1) * s - 2 * p + d * (k - 1) + more + 1 for n, more, k, s, p, d in axes]
     if any(more >= stride for more, stride in zip(extra, windows.stride)):
         raise Refused("a transposed convolution adds more than a stride to its result")
-    like = views.full([x.size(0), weight.size(1) * groups, *sizes], 0, x.dtype)
+    like = creation.full([x.size(0), weight.size(1) * groups, *sizes], 0, x.dtype)
     conv = _Convolution(like, weight, sliding, groups)
     return conv.spread(views.view(x, conv.shape).value)
 
@@ -185,7 +185,7 @@ def convolution(x: Staged, weight: Staged, bias: Staged | None, *options: Any) -
         total = _direct(x, weight, sliding, groups)
     if bias is not None:
         total = RULES["add"](total, views.view(stage(bias.value), [-1, *[1] * (x.dim() - 2)]))
-    return views.to_dtype(total, x.dtype)
+    return creation.to_dtype(total, x.dtype)
 
 
 @lowers("convolution_backward")
@@ -204,7 +204,7 @@ def convolution_backward(grad: Staged, x: Staged, weight: Staged, _: Any, *optio
     filters = _sum_of_products(conv.filters.shape, indices.product([rows, *counts]), for_filters)
     bias = RULES["sum"](grad, [0, *range(2, grad.dim())])
     found = conv.spread(seeds), stage(views.reshaped(filters, weight.dims)), bias
-    return tuple(views.to_dtype(g, x.dtype) if keep else None for g, keep in zip(found, wanted))
+    return tuple(creation.to_dtype(g, x.dtype) if keep else None for g, keep in zip(found, wanted))
 
 
 def _pooled(combine: str, x: Value, windows: _Windows, element: Any = None) -> Value:
@@ -249,7 +249,7 @@ def _max_pool(
 
 def _max_pool_backward(rank: int, grad: Staged, x: Staged, *options: Any) -> Staged:
     flat = lambda tensor: views.view(tensor, [*x.shape[:-rank], -1])  # noqa: E731
-    zeros = flat(views.full_like(x, 0))
+    zeros = flat(creation.full_like(x, 0))
     return views.view(RULES["scatter_add"](zeros, -1, flat(options[-1]), flat(grad)), x.shape)
 
 
@@ -267,11 +267,11 @@ def _average_pool(
         raise Refused("kernels have no such pool")
     windows = _Windows.of(rank, kernel, stride or kernel, padding, 1)
     if not (counts_padding or divisor):
-        ones = views.full(x.shape[-rank:], 1, x.value.dtype)
+        ones = creation.full(x.shape[-rank:], 1, x.value.dtype)
         divisor = stage(_pooled("add", windows.padded(ones, 0), windows))
     total = stage(_pooled("add", windows.padded(x, 0), windows))
     divisor = indices.product(windows.kernel) if divisor is None else divisor
-    return views.to_dtype(RULES["div"](total, divisor), x.dtype)
+    return creation.to_dtype(RULES["div"](total, divisor), x.dtype)
 
 
 for _rank in (2, 3):

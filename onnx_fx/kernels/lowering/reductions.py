@@ -10,7 +10,7 @@ from onnx_fx.fallbacks import Refused
 from onnx_fx.kernels.language import builder, indices, scalars
 from onnx_fx.kernels.language.graph import Value
 from onnx_fx.kernels.language.scalars import BOOL, I32, I64, Expr, Size, apply, cast, select
-from onnx_fx.kernels.lowering import dtypes, pointwise, sizes, views
+from onnx_fx.kernels.lowering import creation, dtypes, pointwise, sizes, views
 from onnx_fx.kernels.lowering.tensors import (
     RULES,
     Staged,
@@ -169,7 +169,7 @@ def _softmax(is_log: bool, x: Staged, dim: int, half_to_float: bool) -> Staged:
     powers = RULES["exp"](shifted)
     total = stage(_reduced("add", powers.value, axes))
     result = RULES["sub"](shifted, RULES["log"](total)) if is_log else pointwise.div(powers, total)
-    return views.to_dtype(result, dtype)
+    return creation.to_dtype(result, dtype)
 
 
 RULES["_softmax"], RULES["_log_softmax"] = partial(_softmax, False), partial(_softmax, True)
@@ -198,7 +198,7 @@ def _rows_to_axis(rows: Value, axis: int, dtype: torch.dtype) -> Staged:
 def _running(combine: str, x: Staged, dim: int, dtype: Any = None) -> Staged:
     dtype = dtype or (x.dtype if x.is_floating_point() else I64)
     if x.dim() == 0 or 0 in x.dims:
-        return views.to_dtype(x, dtype)
+        return creation.to_dtype(x, dtype)
     axis, terms = from_first(dim, x.dim()), _in_registers(x, dtype)
     builder.assume(indices.at_most(1, x.dims[axis]), "a running total has terms")
     # torch keeps the running total of float32 in float64.
@@ -234,7 +234,7 @@ def best_positions(x: Staged, count: Size, dim: int, largest: bool) -> Staged:
         raise Refused("torch's sort is faster on so many elements")
     builder.assume(indices.at_most(work, MAX_SEARCH_WORK), "there are few elements to sort")
     if 0 in (count, *x.dims):
-        return views.full(replaced(x.dims, axis, count), 0, I64)
+        return creation.full(replaced(x.dims, axis, count), 0, I64)
     elements = _in_registers(x, x.dtype)
     keys = builder.map_(x.dims, lambda *index: _sort_key(elements.at(index), largest))
     limits = torch.iinfo(keys.dtype)

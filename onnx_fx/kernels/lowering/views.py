@@ -1,20 +1,19 @@
-"""Operators that make, rearrange and join tensors."""
+"""Operators that rearrange a tensor or take a part of it, and their gradients."""
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
 from onnx_fx.fallbacks import Refused
-from onnx_fx.kernels.language import builder, indices, scalars
+from onnx_fx.kernels.language import builder, indices
 from onnx_fx.kernels.language.graph import Value
-from onnx_fx.kernels.language.scalars import I64, Expr, Size, apply
-from onnx_fx.kernels.lowering import dtypes, sizes, tensors
+from onnx_fx.kernels.language.scalars import Expr, Size, apply
+from onnx_fx.kernels.lowering import sizes, tensors
+from onnx_fx.kernels.lowering.creation import full
 from onnx_fx.kernels.lowering.sizes import assume_equal, checked_shape, from_torch
 from onnx_fx.kernels.lowering.tensors import (
-    RULES,
     Staged,
     element_of,
     from_first,
@@ -27,72 +26,13 @@ from onnx_fx.kernels.lowering.tensors import (
 SLICE_IS_INSIDE = "a slice lies inside its axis"
 
 
-def _view(x: Staged, shape: Sequence[Size], source: Any) -> Staged:
+def viewed(x: Staged, shape: Sequence[Size], source: Any) -> Staged:
     return mapped(shape, x.dtype, lambda *index: x.value.at(source(index)))
 
 
 @lowers("alias", "detach", "clone", "lift_fresh", "lift_fresh_copy", "view_of")
 def alias(x: Staged, **_: Any) -> Staged:
     return stage(x.value, x.dtype)
-
-
-@lowers("full")
-def full(shape: Sequence[Any], number: Any, dtype: torch.dtype | None = None, **_: Any) -> Staged:
-    kind = bool if isinstance(number, torch.SymBool) else type(number)
-    dtype = dtype or {float: torch.get_default_dtype(), bool: torch.bool}.get(kind, I64)
-    element = dtypes.rounded(element_of(number, [], dtype), dtype)
-    return mapped(checked_shape(shape), dtype, lambda *_: element)
-
-
-@lowers("scalar_tensor")
-def scalar_tensor(number: Any, dtype: torch.dtype | None = None, **_: Any) -> Staged:
-    return full([], number, dtype or torch.get_default_dtype())
-
-
-@lowers("new_full")
-def new_full(x: Staged, shape: Any, number: Any, dtype: Any = None, **_: Any) -> Staged:
-    return full(shape, number, dtype or x.dtype)
-
-
-@lowers("full_like", "fill")
-def full_like(x: Staged, number: Any, dtype: torch.dtype | None = None, **_: Any) -> Staged:
-    if isinstance(number, Staged):
-        return copy(x, number)
-    return full(x.shape, number, dtype or x.dtype)
-
-
-for _name, _number in (("zeros", 0.0), ("ones", 1.0), ("empty", 0.0)):
-    RULES[_name] = partial(full, number=_number)
-    RULES[f"new_{_name}"] = partial(new_full, number=_number)
-    RULES[f"{_name}_like"] = partial(full_like, number=_number)
-RULES["zero"] = RULES["zeros_like"]
-
-
-@lowers("copy")
-def copy(x: Staged, source: Staged, *_: Any) -> Staged:
-    tensors.check_stretches(source, x.dims)
-    return mapped(x.dims, x.dtype, lambda *index: element_of(source, index, x.dtype))
-
-
-@lowers("_to_copy", "convert_element_type")
-def to_dtype(x: Staged, dtype: torch.dtype | None = None, **_: Any) -> Staged:
-    target = dtype or x.dtype
-    return mapped(x.dims, target, lambda *index: element_of(x, index, target))
-
-
-@lowers("arange")
-def arange(*limits: Any, dtype: torch.dtype | None = None, **_: Any) -> Staged:
-    start, end, step = (*[0] * (len(limits) == 1), *limits, 1)[:3]
-    if not isinstance(step, int) or any(isinstance(limit, float) for limit in limits):
-        raise Refused("a range has bounds that are floats, or a step that varies")
-    (count,) = checked_shape([-((start - end) // step)])
-    first, kind = from_torch(start), dtype or I64
-    return mapped([count], kind, lambda i: dtypes.converted(scalars.lift(first + i * step), kind))
-
-
-@lowers("iota")
-def iota(length: Any, start: Any, step: int, dtype: torch.dtype, **_: Any) -> Staged:
-    return arange(start, start + length * step, step, dtype=dtype)
 
 
 def reshaped(x: Value, shape: Sequence[Size]) -> Value:
@@ -162,7 +102,7 @@ def unfold(x: Staged, dim: int, size: int, step: int) -> Staged:
     axis = from_first(dim, x.dim())
     builder.check(indices.at_most(size, x.dims[axis]), "a window is larger than its axis")
     shape = [*replaced(x.dims, axis, indices.floor_divide(x.dims[axis] - size, step) + 1), size]
-    return _view(x, shape, lambda at: replaced(at[:-1], axis, at[axis] * step + at[-1]))
+    return viewed(x, shape, lambda at: replaced(at[:-1], axis, at[axis] * step + at[-1]))
 
 
 @lowers("expand")
@@ -170,7 +110,7 @@ def expand(x: Staged, size: Sequence[Any], **_: Any) -> Staged:
     added = len(size) - x.dim()
     given = [x.dims[i - added] if from_torch(n) == -1 else n for i, n in enumerate(size)]
     tensors.check_stretches(x, shape := checked_shape(given))
-    return _view(x, shape, lambda index: index[added:])
+    return viewed(x, shape, lambda index: index[added:])
 
 
 @lowers("broadcast_in_dim")
@@ -185,7 +125,7 @@ def permute(x: Staged, dims: Sequence[int]) -> Staged:
     if sorted(order) != list(range(x.dim())):
         raise builder.Invalid("the axes are no permutation")
     shape = [x.dims[axis] for axis in order]
-    return _view(x, shape, lambda index: [index[order.index(i)] for i in range(x.dim())])
+    return viewed(x, shape, lambda index: [index[order.index(i)] for i in range(x.dim())])
 
 
 @lowers("transpose", "t")
@@ -199,7 +139,7 @@ def transpose(x: Staged, first: Any = 0, second: int = -1) -> Staged:
 @lowers("unsqueeze")
 def unsqueeze(x: Staged, dim: int) -> Staged:
     axis = from_first(dim, x.dim() + 1)
-    return _view(x, [*x.dims[:axis], 1, *x.dims[axis:]], lambda index: replaced(index, axis))
+    return viewed(x, [*x.dims[:axis], 1, *x.dims[axis:]], lambda index: replaced(index, axis))
 
 
 @lowers("squeeze")
@@ -216,7 +156,7 @@ def select(x: Staged, dim: int, index: Any) -> Staged:
         raise builder.Invalid("a scalar has no rows")
     axis = from_first(dim, x.dim())
     position = tensors.checked_position(index, x.dims[axis])
-    return _view(x, replaced(x.dims, axis), lambda i: [*i[:axis], position, *i[axis:]])
+    return viewed(x, replaced(x.dims, axis), lambda i: [*i[:axis], position, *i[axis:]])
 
 
 def _clamped(bound: Size, size: Size) -> Size:
@@ -249,7 +189,7 @@ def slice_(x: Staged, dim: int = 0, start: Any = None, end: Any = None, step: An
     axis = from_first(dim, x.dim())
     first, length = _span(x.dims[axis], start, end, step)
     shape = replaced(x.dims, axis, length)
-    return _view(x, shape, lambda index: replaced(index, axis, first + index[axis] * step))
+    return viewed(x, shape, lambda index: replaced(index, axis, first + index[axis] * step))
 
 
 def placed(base: Staged, part: Staged, place: Any, combine: str | None = None) -> Staged:
@@ -281,7 +221,7 @@ def split_with_sizes(x: Staged, lengths: Sequence[Any], dim: int = 0) -> list[St
 
     def part(first: Size, length: Size) -> Staged:
         shape = replaced(x.dims, axis, length)
-        return _view(x, shape, lambda index: replaced(index, axis, first + index[axis]))
+        return viewed(x, shape, lambda index: replaced(index, axis, first + index[axis]))
 
     return list(map(part, itertools.accumulate(parts, initial=0), parts))
 
@@ -295,82 +235,14 @@ def unbind(x: Staged, dim: int = 0) -> list[Staged]:
 def flip(x: Staged, dims: Sequence[int]) -> Staged:
     axes = [from_first(axis, x.dim()) for axis in dims]
     pairs = list(enumerate(x.dims))
-    return _view(x, x.dims, lambda at: [n - 1 - at[i] if i in axes else at[i] for i, n in pairs])
+    return viewed(x, x.dims, lambda at: [n - 1 - at[i] if i in axes else at[i] for i, n in pairs])
 
 
 @lowers("repeat")
 def repeat(x: Staged, repeats: Sequence[Any]) -> Staged:
     added = len(repeats) - x.dim()
     shape = checked_shape([n * m for n, m in zip([*[1] * added, *x.shape], repeats, strict=True)])
-    return _view(x, shape, lambda index: list(map(indices.modulo, index[added:], x.dims)))
-
-
-@lowers("cat")
-def cat(given: Sequence[Staged], dim: int = 0) -> Staged:
-    dtype = given[0].dtype
-    for x in given:
-        dtype = torch.promote_types(dtype, x.dtype)
-    # torch skips an empty vector, whatever the rank of the others.
-    parts = [x for x in given if x.dims != (0,)] or given[:1]
-    if len({x.dim() for x in parts}) > 1 or parts[0].dim() == 0:
-        raise builder.Invalid("the parts differ in rank")
-    axis, common = from_first(dim, parts[0].dim()), list(parts[0].dims)
-    for x in parts:
-        common = [n if i == axis else assume_equal(n, x.dims[i]) for i, n in enumerate(common)]
-    values = [
-        builder.map_(replaced(common, axis, x.dims[axis]), lambda *i, x=x: element_of(x, i, dtype))
-        for x in [x for x in parts if x.dims[axis] != 0] or parts[:1]
-    ]
-    return stage(builder.concat(values, axis), dtype)
-
-
-@lowers("stack")
-def stack(parts: Sequence[Staged], dim: int = 0) -> Staged:
-    return cat([unsqueeze(x, dim) for x in parts], dim)
-
-
-def _padding(x: Staged, pad: Sequence[Any]) -> tuple[list[Size], tuple[Size, ...]]:
-    """What is added before each axis, and the new shape."""
-    amounts = [*pad, *[0] * (2 * x.dim() - len(pad))]
-    before, after = amounts[-2::-2], amounts[::-2]
-    shape = checked_shape([n + a + b for n, a, b in zip(x.shape, before, after)])
-    for amount in map(from_torch, amounts):
-        if isinstance(amount, int) and amount < 0:
-            raise Refused("a padding is negative")
-        builder.assume(indices.at_most(0, amount), "a padding is not negative")
-    return list(map(from_torch, before)), shape
-
-
-@lowers("constant_pad_nd")
-def constant_pad(x: Staged, pad: Sequence[Any], value: Any = 0) -> Staged:
-    for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2]), 1):
-        cuts = [-n if isinstance(n, int) and n < 0 else 0 for n in (before, after)]
-        builder.check(indices.at_most(sum(cuts), x.dims[-axis]), "more is cut than there is")
-        x = slice_(x, -axis, cuts[0], -cuts[1] or None)
-    offsets, shape = _padding(x, [max(n, 0) if isinstance(n, int) else n for n in pad])
-    if shape == x.dims:
-        return alias(x)
-    return placed(full(shape, value, x.dtype), x, lambda at: [i + n for i, n in zip(at, offsets)])
-
-
-def _pad_from_inside(reflects: bool, x: Staged, pad: Sequence[Any]) -> Staged:
-    offsets, shape = _padding(x, pad)
-    for i, amount in enumerate(map(from_torch, pad)):
-        fits = indices.at_most(amount + 1 if reflects else 1, x.dims[-1 - i // 2])
-        builder.check(fits, "an axis is too short for its padding")
-
-    def source(i: Size, offset: Size, size: Size) -> Size:
-        if not reflects:
-            return indices.minimum(indices.maximum(i - offset, 0), size - 1)
-        distance = indices.maximum(i - offset, offset - i)
-        return indices.minimum(distance, 2 * (size - 1) - distance)
-
-    return _view(x, shape, lambda index: list(map(source, index, offsets, x.dims)))
-
-
-for _rank in (1, 2, 3):
-    RULES[f"reflection_pad{_rank}d"] = partial(_pad_from_inside, True)
-    RULES[f"replication_pad{_rank}d"] = partial(_pad_from_inside, False)
+    return viewed(x, shape, lambda index: list(map(indices.modulo, index[added:], x.dims)))
 
 
 def _diagonal(x: Staged, offset: int = 0, dim1: int = 0, dim2: int = 1) -> tuple[list[Size], Any]:
@@ -387,7 +259,7 @@ def _diagonal(x: Staged, offset: int = 0, dim1: int = 0, dim2: int = 1) -> tuple
 
 @lowers("diagonal")
 def diagonal(x: Staged, *options: int) -> Staged:
-    return _view(x, *_diagonal(x, *options))
+    return viewed(x, *_diagonal(x, *options))
 
 
 @lowers("diagonal_backward")
