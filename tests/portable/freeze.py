@@ -1,7 +1,7 @@
 """Record what a release promises of pickles.
 
-`python -m tests.portable.freeze` records the stable names that this version adds. With `--release` it
-also writes this version's pickle. The files of a release never change afterwards.
+`python -m tests.portable.freeze` records the stable names that this version adds. With `--release`
+it also writes this version's pickle. The files of a release never change afterwards.
 """
 
 import argparse
