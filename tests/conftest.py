@@ -16,3 +16,10 @@ def _isolated():
     torch.manual_seed(0)
     yield
     registry.SUPPLIED.clear()
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from onnx_fx import toolchain
 from onnx_fx.fallbacks import Refused
+from onnx_fx.kernels.language import indices
 from onnx_fx.kernels.language.graph import Program
 from onnx_fx.kernels.language.statements import Kernel
 from onnx_fx.kernels.passes.fusion import fuse
 from onnx_fx.kernels.passes.invariants import hoist_invariants
 from onnx_fx.kernels.passes.memory import assign_memory
 from onnx_fx.kernels.passes.packing import pack_operands
+from onnx_fx.kernels.passes.rows import find_rows, keep_share
 from onnx_fx.kernels.passes.vectorising import Machine
 from onnx_fx.kernels.printing.c_source import c_source
 from onnx_fx.kernels.printing.control_code import ALIGNMENT, FINISHED, FULL
@@ -27,6 +29,8 @@ MAX_STEP_WORK = 2**28
 # Fresh memory costs a fault for each page, so an arena up to this size is kept for the next call.
 MAX_KEPT_BYTES = 2**26
 FIRST_GROWING_BYTES = 2**20
+# Less work than this takes about as long as waking the other threads does.
+MIN_SHARED_WORK = 2**19
 
 # The tests add the sanitisers here.
 FLAGS: list[str] = []
@@ -66,13 +70,14 @@ def _words(address: int, count: int) -> Sequence[int]:
 
 
 class _Executable:
-    def __init__(self, kernel: Kernel, dtypes: list[torch.dtype], machine: Machine) -> None:
-        source = c_source(kernel, machine)
-        flags = [*["-fopenmp"] * ("#pragma omp" in source.text), *FLAGS]
+    def __init__(
+        self, kernel: Kernel, dtypes: list[torch.dtype], machine: Machine, shares: int
+    ) -> None:
+        source = c_source(kernel, machine, shares)
+        flags = [*["-fopenmp"] * (machine.threads > 1 or shares > 1), *FLAGS]
         self._library = toolchain.build(source.text, flags)
         self._run = _ENTRY(("run", self._library))
         self._kernel, self._dtypes, self._threads = kernel, dtypes, machine.threads
-        self._fixed_bytes = source.fixed_bytes
         grows = any(x.count is None and x.argument is None for x in kernel.buffers)
         self._first_bytes = source.fixed_bytes + ALIGNMENT + FIRST_GROWING_BYTES * grows
         kernel.body.clear()
@@ -106,7 +111,7 @@ class _Executable:
             # A kernel has no effects, so one that runs out of memory starts again with more.
             while (status := run(pack(*_PYTHON, arena.address, arena.size, *words))) == FULL:
                 arena = _arena(2 * arena.size + _words(arena.address, 1)[0])
-                size = max(size, min(arena.size, MAX_KEPT_BYTES)) if reported else arena.size
+                size = max(size, min(arena.size, MAX_KEPT_BYTES))
             for position in reported if status == FINISHED else ():
                 results.insert(position, self._reported(arena, position))
             if arena.size <= MAX_KEPT_BYTES:
@@ -129,12 +134,28 @@ def _machine() -> Machine:
     )
 
 
+def _share_rows(program: Program, threads: int) -> int:
+    """Give each thread the whole program for some of the rows, if that pays. Returns how many."""
+    rows = find_rows(program) if threads > 1 else None
+    if rows is None or not isinstance(rows.size, int) or rows.split_work < MIN_SHARED_WORK:
+        return 1
+    shares = max(n for n in range(1, threads + 1) if rows.size % n == 0)
+    # With fewer, the threads do better inside each of the large nests.
+    if 2 * shares <= threads or shares == 1:
+        return 1
+    program.numbers.append(share := indices.counter(shares))
+    keep_share(program, rows, share * (rows.size // shares), rows.size // shares)
+    return shares
+
+
 def compile(program: Program, dtypes: list[torch.dtype], device: torch.device) -> _Executable:
     machine = _machine()
     interface.optimise(program)
     if interface.heaviest_step(program.block) > MAX_STEP_WORK:
         raise Refused("its work is so heavy that the libraries' products serve it as well")
+    shares = _share_rows(program, machine.threads)
+    machine = machine._replace(threads=1) if shares > 1 else machine
     pack_operands(program.block, machine)
     hoist_invariants(program.block)
     fuse(program.block, views_only=True)
-    return _Executable(assign_memory(program), dtypes, machine)
+    return _Executable(assign_memory(program), dtypes, machine, shares)

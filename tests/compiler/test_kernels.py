@@ -181,3 +181,18 @@ def test_results_that_outgrow_the_first_memory():
         cache, counts = run_module(_compiled(model)[1], inputs)
     assert torch.equal(counts, torch.arange(300_001.0))
     assert_same(cache[1:], (-cache[:-1]).cos())
+
+
+@pytest.mark.parametrize(
+    ("case", "sign"),
+    [
+        ("keras_rnn_loop", "SHARES 2"),
+        ("selective_scan", "SHARES 2"),
+        ("lstm_cell_loop", "num_threads(threads)"),
+    ],
+)
+@pytest.mark.usefixtures("two_threads")
+def test_threads_take_rows_that_never_meet_or_else_parts_of_large_nests(case, sign):
+    with mock.patch.object(toolchain, "build", wraps=toolchain.build) as build, torch.no_grad():
+        check_case(in_one_kernel(onnx_fx.load(model_path(f"bench/{case}"))), f"bench/{case}")
+    assert sign in build.call_args.args[0]

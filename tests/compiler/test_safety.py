@@ -35,13 +35,6 @@ def route(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture
-def two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
-
-
 @torch.no_grad()
 def test_each_operation_rounds_and_wraps_by_itself(route):
     module = onnx_fx.load(parse("""

@@ -9,7 +9,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from onnx_fx.kernels.printing import c_nests
 from onnx_fx.ops import opaque
+from onnx_fx.targets import cpu
 from tests.support.kernels import check_gradients, check_kernel
 
 _SIZES = (2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 35)
@@ -104,6 +106,14 @@ def test_values(seed):
     shapes = [rng.choices(_SIZES, k=3)] * 2
     shapes[1] = [rng.choice([size, rng.choice(_SIZES)]) for size in shapes[0]]
     check_kernel(_program(rng), *(_inputs(rng, dtype, shape) for shape in shapes), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", _seeds(3, 60))
+@pytest.mark.usefixtures("two_threads")
+def test_values_on_two_threads(seed, monkeypatch):
+    monkeypatch.setattr(cpu, "MIN_SHARED_WORK", 0)
+    monkeypatch.setattr(c_nests, "MIN_THREADED_CYCLES", 0)
+    test_values(1000 + seed)
 
 
 @pytest.mark.parametrize("seed", _seeds(2, 40))

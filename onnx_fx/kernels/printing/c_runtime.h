@@ -12,6 +12,13 @@
 #include <math.h>
 #include <time.h>
 
+#if SHARES > 1
+int omp_get_thread_num(void);
+#define THREAD_NUMBER omp_get_thread_num()
+#else
+#define THREAD_NUMBER 0
+#endif
+
 /* scalars.h */
 
 /* The caller's memory. Nothing is freed: a buffer that grows doubles, so at most half is wasted. */
@@ -37,7 +44,7 @@ INLINE void release(void) {}
 static __attribute__((unused)) void* take(Arena* arena, i64 bytes, void* old, i64 kept) {
   i64 rounded = (bytes + 63) & -64;
   if (rounded > arena->end - arena->next) {
-    *arena->wanted = rounded;
+    __atomic_store_n(arena->wanted, rounded * SHARES, __ATOMIC_RELAXED);
     return 0;
   }
   arena->next += rounded;
@@ -63,7 +70,8 @@ static f64 seconds(void) {
 }
 
 /* Runs Python's signal handlers twenty times a second. Only the calling thread may do that. */
-static __attribute__((unused)) int is_interrupted(Python* python, int is_caller) {
+static __attribute__((unused)) int is_interrupted(Python* python) {
+  int is_caller = THREAD_NUMBER == 0;
   if (is_caller && !python->last_look) python->last_look = seconds();
   if (is_caller && seconds() - python->last_look > 0.05) {
     python->acquire(python->thread);
@@ -79,16 +87,22 @@ enum { FUEL = 1 << 20 };
 /* The words of a call, which the addresses of its tensors and then its numbers follow. */
 enum { RELEASE, ACQUIRE, CHECK_SIGNALS, ARENA, ARENA_BYTES, THREADS, FIRST_TENSOR };
 
-static i64 kernel(const i64* call, Python* python, Arena arena, i64* report);
+static i64 kernel(const i64* call, Python* python, Arena arena, i64* report, i64 share);
 
-/* The arena starts with the size of a request that failed, and then the report. */
+/* The arena starts with the size of a request that failed, and then the report. Each share of the
+   rows has a thread, and an equal part of the rest. */
 i64 run(const i64* call) {
   Python python = {(void*)call[RELEASE], (void*)call[ACQUIRE], (void*)call[CHECK_SIGNALS]};
-  char* memory = (char*)call[ARENA];
-  Arena arena = {memory + REPORT_BYTES, memory + call[ARENA_BYTES], (i64*)memory};
-  release();
+  i64 *head = (i64*)call[ARENA], part = (call[ARENA_BYTES] - REPORT_BYTES) / SHARES & -64, status = 0;
   python.thread = python.release();
-  i64 status = kernel(call, &python, arena, (i64*)memory + 1);
+#if SHARES > 1
+#pragma omp parallel for num_threads(SHARES) reduction(max : status)
+#endif
+  for (i64 share = 0; share < SHARES; share++) {
+    char* first = (char*)head + REPORT_BYTES + share * part;
+    release();
+    status = max_i64(status, kernel(call, &python, (Arena){first, first + part, head}, head + 1, share));
+  }
   python.acquire(python.thread);
   return status;
 }

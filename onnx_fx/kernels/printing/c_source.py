@@ -65,7 +65,7 @@ class _Printer(ControlPrinter):
 
     def poll(self) -> None:
         with self.code.braces("if (__builtin_expect(fuel < 0, 0))"):
-            self.code.line("if (is_interrupted(python, 1)) return INTERRUPTED;")
+            self.code.line("if (is_interrupted(python)) return INTERRUPTED;")
             self.code.line("fuel = FUEL;")
 
     def _declare(self, buffer: s.Buffer) -> str:
@@ -78,7 +78,7 @@ class _Printer(ControlPrinter):
             return f"  {kind} {name}[{max(buffer.count, 1)}];"
         return f"  {kind}* {name} = take(&arena, {buffer.count * buffer.storage.itemsize}, 0, 0);"
 
-    def source(self) -> Source:
+    def source(self, shares: int) -> Source:
         kernel, code = self.kernel, self.code
         self.block(kernel.body)
         buffers = [x for x in code.outer if isinstance(x, s.Buffer)]
@@ -87,13 +87,16 @@ class _Printer(ControlPrinter):
             f"  i64 {code.name(x)} = call[FIRST_TENSOR + {i}];"
             for i, x in enumerate(kernel.numbers, first)
         ]
+        if shares > 1:
+            numbers[-1] = f"  i64 {code.name(kernel.numbers[-1])} = share;"
         body = "\n".join(
             [
                 *(
                     f"static __attribute__((noinline)) void {n}{text}"
                     for text, n in self._functions.items()
                 ),
-                "static i64 kernel(const i64* call, Python* python, Arena arena, i64* report) {",
+                "static i64 kernel(const i64* call, Python* python, Arena arena, i64* report,"
+                " i64 share) {",
                 "  i64 fuel = FUEL; int threads = call[THREADS];",
                 *numbers,
                 *self.declare_symbols(),
@@ -107,11 +110,18 @@ class _Printer(ControlPrinter):
         vectors = [f"NARROW({n})" for n in sorted({*re.findall(r"[fiu]\d+x(\d+)", body)})]
         vectors += [f"WIDE({n})" for n in sorted({*re.findall(r"64x(\d+)", body)})]
         text = "\n".join(
-            [f"#define REPORT_BYTES {report_bytes}", runtime, header("vectors.h"), *vectors, body]
+            [
+                f"#define REPORT_BYTES {report_bytes}\n#define SHARES {shares}",
+                runtime,
+                header("vectors.h"),
+                *vectors,
+                body,
+            ]
         )
         fixed = [(x.count or 0) * x.storage.itemsize for x in buffers if not x.is_small]
-        return Source(text, report_bytes + sum(map(aligned, fixed)))
+        return Source(text, report_bytes + shares * sum(map(aligned, fixed)))
 
 
-def c_source(kernel: s.Kernel, machine: Machine) -> Source:
-    return _Printer(kernel, machine).source()
+def c_source(kernel: s.Kernel, machine: Machine, shares: int = 1) -> Source:
+    """With several shares, the kernel's last number says which one it computes."""
+    return _Printer(kernel, machine).source(shares)
