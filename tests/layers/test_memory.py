@@ -14,15 +14,15 @@ from tests.support.models import parse
 
 MEASURE = """
 import re, sys
-import onnx_fx
+from onnx_fx import load, save
 
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 imports = peak()
-module = onnx_fx.load(sys.argv[1])
+module = load(sys.argv[1])
 loaded = peak()
-onnx_fx.save(module, sys.argv[1])
+save(module, sys.argv[1])
 print(loaded - imports, peak() - imports)
 """
 

@@ -19,7 +19,6 @@ COMPILED = (
     "torch._C:_is_any_autocast_enabled",
     "torch._dynamo:graph_break",
     "torch.compiler:_is_exporting_flag",
-    "torch.fx.graph_module:_forward_from_src",
 )
 
 
@@ -94,6 +93,14 @@ def test_a_question_gets_the_cautious_answer(name, ask, answer, remove):
     remove(name)
     with pytest.warns(RuntimeWarning, match=name.rpartition(".")[2]):
         assert ask() == answer
+
+
+def test_a_graph_becomes_a_function_without_the_help_of_fx(remove):
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(torch.neg, (graph.placeholder("x"),)))
+    remove("torch.fx.graph_module._forward_from_src")
+    with pytest.warns(RuntimeWarning, match="_forward_from_src"):
+        assert modules.function_of(graph)(None, torch.ones(())) == -1
 
 
 def test_strict_mode_raises(remove, monkeypatch):

@@ -1,6 +1,7 @@
 """Look at how a module's loops were converted, and at how they ran."""
 
 import contextlib
+import gc
 import sys
 from unittest import mock
 
@@ -56,11 +57,13 @@ def python_calls(function, *args):
         nonlocal count
         count += event == "call"
 
+    gc.disable()  # a collection calls other libraries' callbacks
     sys.setprofile(note)
     try:
         function(*args)
     finally:
         sys.setprofile(None)
+        gc.enable()
     return count
 
 

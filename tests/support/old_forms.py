@@ -105,6 +105,7 @@ _GENERAL = [
         for attributes in ({}, {"axis": 0}, {"axis": -1})
     ),
     node("Cast", 1, 1, [X], X.astype(np.int32), to="INT32"),
+    node("Gemm", 1, 1, [X[0], X[1].T, CHANNELS], X[0] @ X[1].T + CHANNELS, broadcast=1),
     node("Clip", 1, 6, [X], X.clip(-0.5, 1), min=-0.5, max=1.0),
     node("Clip", 6, 6, [X], max=1.0),
     node("Concat", 1, 1, [X, -X], np.concatenate([X, -X], 1)),

@@ -24,6 +24,8 @@ DECIDED_BY_VALUES = (
     "exported/torchscript_detection_lists",
     "exported/torchscript_seq2seq_eos",
 )
+# Among its hundreds of choices of a token, some are so close that float16 flips them too.
+CLOSELY_DECIDED = ("timed/transducer",)
 # These take counts and conditions from sizes alone, so they need no values.
 ON_META = [
     "corners/if_condition_comes_from_a_dynamic_shape",
@@ -72,6 +74,7 @@ def _check_like(actual, expected, dtype, shapes=True):
 def test_case_in_another_dtype(case, dtype):
     module = copy.deepcopy(_loaded(case)).to(dtype)
     may_flip = case in DECIDED_BY_VALUES and dtype == torch.bfloat16
+    may_flip |= case in CLOSELY_DECIDED and dtype in HALVES
     for inputs, expected in data_sets(case):
         actual = run_module(module, inputs)
         _check_like(actual, expected, dtype, shapes=not may_flip)
