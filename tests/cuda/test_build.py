@@ -15,7 +15,7 @@ from tests.cuda.emulator import H100, emulating
 from tests.cuda.support import BENCHMARKS, benchmark
 from tests.support.cases import to_torch
 from tests.support.loop_models import LOOPS
-from tests.support.loops import in_one_kernel
+from tests.support.loops import NotTaken, in_one_kernel
 
 pytestmark = [
     pytest.mark.every_torch,
@@ -38,7 +38,10 @@ def _source(module, inputs, gpu=H100):
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_a_benchmark_builds_for_an_h100(name):
+def test_a_benchmark_builds_for_an_h100(name, request):
+    if name == "greedy_decode" and torch.__version__ < "2.12":
+        reason = "torch 2.11's attention asks for the fixed size of a cache that grows"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=NotTaken, strict=True))
     model, inputs = benchmark(name)
     source = _source(onnx_fx.load(model), to_torch(inputs))
     image = driver.build(source.text, H100.architecture)
