@@ -15,6 +15,8 @@ import torch
 from torch import fx
 
 import onnx_fx
+import onnx_fx.compatibility  # classes name themselves when they are imported
+import onnx_fx.loading
 from onnx_fx import pickles
 from tests.portable import samples
 from tests.support.models import run_module
