@@ -9,18 +9,12 @@ from torch import fx, nn
 from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler.feed_forward.conditions import is_compiled_inference
 from onnx_fx.compiler.feed_forward.epilogues import BATCH_NORMS, Epilogue, epilogue_of
-from onnx_fx.compiler.feed_forward.functions import (
-    Copier,
-    Function,
-    attribute,
-    form_of,
-    inputs_of,
-    may_mutate,
-)
+from onnx_fx.compiler.feed_forward.functions import attribute, form_of, may_mutate
 from onnx_fx.compiler.feed_forward.heads import Head, float_head
 from onnx_fx.compiler.feed_forward.integer_heads import integer_head
 from onnx_fx.frames import not_a_frame
 from onnx_fx.products.epilogue import BYTES, Step
+from onnx_fx.subgraphs import Copier, Function, inputs_of
 
 
 def _tensors_of(step: Step, given: list[Any]) -> list[Any]:

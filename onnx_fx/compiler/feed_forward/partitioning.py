@@ -12,9 +12,10 @@ import torch
 from torch import fx
 
 from onnx_fx.compiler.feed_forward import calls
-from onnx_fx.compiler.feed_forward.functions import BREAKS, Copier, Function, inputs_of, outputs_of
+from onnx_fx.compiler.feed_forward.functions import BREAKS
 from onnx_fx.frames import eager_frame
 from onnx_fx.ops import convolution, linear_algebra
+from onnx_fx.subgraphs import Copier, Function, inputs_of, outputs_of
 
 MAX_PARTITION_NODES = 200
 

@@ -18,17 +18,11 @@ from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import is_autocast_enabled, may_be_transformed, may_use_forward_ad
 from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler.feed_forward import calls
-from onnx_fx.compiler.feed_forward.functions import (
-    BREAKS,
-    Copier,
-    Function,
-    attribute,
-    inputs_of,
-    may_mutate,
-)
+from onnx_fx.compiler.feed_forward.functions import BREAKS, attribute, may_mutate
 from onnx_fx.compiler.feed_forward.repeats import Block, equal_blocks, returned_by
 from onnx_fx.fallbacks import LOG
 from onnx_fx.frames import not_a_frame
+from onnx_fx.subgraphs import Copier, Function, inputs_of
 
 _WITH_MODES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Dropout)
 _LAYERS: tuple[type, ...] = (

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from onnx_fx._torch.modules import function_of
 from onnx_fx.fallbacks import Refused
 from onnx_fx.frames import eager_frame
 from onnx_fx.ops import activations, caching, rearranging, shape
 from onnx_fx.ops.microsoft import blocks, grouped_attention, normalisation
 from onnx_fx.runtime.quantised import BlockQuantisedLinear
+from onnx_fx.subgraphs import Copier, inputs_of, outputs_of
 
 # These are always steps. The others are where they read a step's result.
 _HEAVY = (
@@ -56,30 +56,13 @@ class Cut(NamedTuple):
 
 
 def _inputs(nodes: list[fx.Node]) -> list[fx.Node]:
-    inside = set(nodes)
-    read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
-    return [node for node in read if node not in inside and node.op != "get_attr"]
-
-
-def _outputs(nodes: list[fx.Node]) -> list[fx.Node]:
-    inside = set(nodes)
-    return [node for node in nodes if not inside.issuperset(node.users)]
+    return [node for node in inputs_of(nodes) if node.op != "get_attr"]
 
 
 def _part(nodes: list[fx.Node], known: list[fx.Node]) -> Part:
-    graph, inputs = fx.Graph(), _inputs(nodes)
-    graph.placeholder("self")
-    copies = {node: graph.placeholder(f"value_{i}") for i, node in enumerate(inputs)}
-
-    def copy(node: fx.Node) -> fx.Node:
-        if node not in copies:
-            copies[node] = graph.node_copy(node, copy)
-        return copies[node]
-
-    for node in nodes:
-        copy(node)
-    graph.output(tuple(map(copy, _outputs(nodes))))
-    return Part(function_of(graph), [known.index(node) for node in inputs])
+    inputs = _inputs(nodes)
+    function = Copier(inputs).finish(nodes, tuple(outputs_of(nodes)))
+    return Part(function, [known.index(node) for node in inputs])
 
 
 def cut(root: nn.Module, graph: fx.Graph) -> Cut:
@@ -104,12 +87,12 @@ def cut(root: nn.Module, graph: fx.Graph) -> Cut:
             before.append(node)
     known = graph.find_nodes(op="placeholder")
     first_part = _part(before, known)
-    known = [*known, *_outputs(before)]
-    inputs, outputs = _inputs([*steps]), _outputs([*steps])
+    known = [*known, *outputs_of(before)]
+    inputs, outputs = _inputs([*steps]), outputs_of([*steps])
     operands = [known.index(node) for node in inputs]
     known += outputs
     last_part = _part([*after], known) if after else None
-    known += _outputs([*after])
+    known += outputs_of([*after])
     returned = graph.output_node().args[0]
     listed: Any = returned if isinstance(returned, tuple) else [returned]
     if not set(listed) <= set(known):
