@@ -8,29 +8,38 @@ typedef struct {
 // Turn a row of products into weights, and bring the query's earlier sums to their scale.
 static void weigh(const Plan *p, float *scores, int64_t keys, const float *mask,
                   Running *running, float *sums) {
-    const Floats scale = all(*(const float *)&p->scale_bits);
-    int64_t j = 0;
-    for (; j + LANES <= keys; j += LANES) {
-        Floats x = load(scores + j) * scale;
-        store(scores + j, mask ? x + load(mask + j) : x);
+    const float scale = *(const float *)&p->scale_bits;
+    Floats x[4], peaks[4], totals = all(0);
+    EACH peaks[j] = all(running->peak);
+    int64_t i = 0;
+    for (; i + GROUP <= keys; i += GROUP) EACH {
+        x[j] = load(scores + i + j * LANES) * scale;
+        if (mask) x[j] += load(mask + i + j * LANES);
+        store(scores + i + j * LANES, x[j]);
+        peaks[j] = at_least(peaks[j], x[j]);
     }
-    for (; j < keys; j++) scores[j] = scores[j] * scale[0] + (mask ? mask[j] : 0);
-    store(scores + keys, all(-INFINITY));
-    Floats peaks = all(running->peak), totals = all(0);
-    for (j = 0; j < keys; j += LANES) peaks = at_least(peaks, load(scores + j));
-    const float peak = max_of(peaks), origin = peak == -INFINITY ? 0 : peak;
-    for (j = 0; j < keys; j += LANES) {
-        Floats weights = exponential(load(scores + j) - origin);
-        store(scores + j, weights);
-        totals += weights;
+    if (i < keys) EACH {
+        const int32_t count = keys - i - j * LANES;
+        x[j] = load(scores + i + j * LANES) * scale;
+        if (mask && count > 0) x[j] += load_some(mask + i + j * LANES, count);
+        store(scores + i + j * LANES, x[j] = choose(LANE_NUMBERS < count, x[j], all(-INFINITY)));
+        peaks[j] = at_least(peaks[j], x[j]);
+    }
+    const float peak = max_of(at_least(at_least(peaks[0], peaks[1]), at_least(peaks[2], peaks[3])));
+    const float origin = peak == -INFINITY ? 0 : peak;
+    for (i = 0; i < keys; i += GROUP) {
+        EACH x[j] = (load(scores + i + j * LANES) - origin) * LOG2_E;
+        to_powers_of_two(x);
+        EACH store(scores + i + j * LANES, x[j]);
+        totals += (x[0] + x[1]) + (x[2] + x[3]);
     }
     float total = sum_of(totals);
-    if (sums) {
-        const Floats decay = exponential(all(running->peak - origin));
-        for (j = 0; j < p->value_width; j += LANES) store(sums + j, load(sums + j) * decay);
-        total += running->total * decay[0];
+    if (sums && running->peak != origin) {
+        const float decay = expf(running->peak - origin);
+        for (i = 0; i < p->value_width; i += LANES) store(sums + i, load(sums + i) * decay);
+        running->total *= decay;
     }
-    *running = (Running){peak, total};
+    *running = (Running){peak, sums ? total + running->total : total};
 }
 
 static int attention_task(const Plan *p, const Call *call, float *scratch, int64_t task) {

@@ -25,13 +25,18 @@ INLINE int64_t take(int64_t *task, int64_t size, int64_t block) {
 enum { DONE, GAVE_UP };
 
 // Each thread takes a run of the plan's tasks, and has its own part of the scratch memory.
-#define KERNEL(name, run_task) \
-    int name(const Plan *p, const Call *call, int threads) { \
-        int status = DONE; \
-        _Pragma("omp parallel for schedule(static) num_threads(threads) reduction(| : status)") \
-        for (int64_t task = 0; task < p->tasks; task++) { \
-            float *scratch = call->scratch + omp_get_thread_num() * p->scratch; \
-            status |= run_task; \
-        } \
+#define RUN_TASKS(run_task) \
+    int status = DONE; \
+    if (threads == 1) { /* even a team of one has a cost */ \
+        float *scratch = call->scratch; \
+        for (int64_t task = 0; task < p->tasks; task++) status |= run_task; \
         return status; \
-    }
+    } \
+    _Pragma("omp parallel for schedule(static) num_threads(threads) reduction(| : status)") \
+    for (int64_t task = 0; task < p->tasks; task++) { \
+        float *scratch = call->scratch + omp_get_thread_num() * p->scratch; \
+        status |= run_task; \
+    } \
+    return status;
+
+#define KERNEL(name, run_task) int name(const Plan *p, const Call *call, int threads) { RUN_TASKS(run_task) }

@@ -18,6 +18,8 @@ from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
 _PATCH_SIZE, _STRIP_SIZE = 2**16, 3072
 # With fewer pixels than this, a patch would spend its time on reading the filters.
 _MIN_PIXELS = 64
+# The heights of the tiles for a single filter, and how many of its taps share their loads.
+_TILE_ROWS, _MAX_TAPS = (8, 7, 6, 4), 5
 
 
 class Geometry(NamedTuple):
@@ -87,10 +89,23 @@ def _patch(down: _Axis, across: _Axis, planes: int, most: int) -> tuple[int, int
     return 1, width, width + across.halo
 
 
+def _columns_of_taps(offsets: np.ndarray, pitch: int) -> list[int]:
+    """Return the `Taps` of convolution.c, given the offsets by channel, row and column."""
+    channels, rows, columns = offsets.shape
+    step = next((n for n in range(1, rows) if offsets[0, n, 0] - offsets[0, 0, 0] == pitch), rows)
+    listed: list[int] = []
+    for channel, column, start in np.ndindex(channels, columns, step):
+        below = np.arange(start, rows, step)
+        for part in np.array_split(below, parts(len(below), _MAX_TAPS)):
+            first = (channel * rows + part[0]) * columns + column
+            listed += len(part), offsets.flat[first], first, step * columns
+    return [*listed, 0]
+
+
 def _blocked(
     axes: list[_Axis], groups: int, x: Tensor, weight: Tensor
 ) -> tuple[dict[str, int], np.ndarray]:
-    """Return the plan, and the offset of each tap followed by the two phases of each plane.
+    """Return the plan, and the offset of each tap, the two phases of each plane and any `Taps`.
 
     Its channels and filters are those of one group.
     """
@@ -110,6 +125,9 @@ def _blocked(
     staged_at = (ROWS + 1) * sums_pitch
     planes = np.arange(channels)[:, None, None] * phases + y_phase[:, None] * len(xs) + x_phase
     offsets = planes * plane + y_shift[:, None] * pitch + x_shift
+    heights = [n for n in _TILE_ROWS if n <= height and filters == 1]
+    tile_rows = min(heights, key=lambda n: parts(height, n) * (n + 1), default=0)
+    staged_groups = min(block_groups, max(1, _STRIP_SIZE // (channels * phases * plane)))
     blocks = {
         **named("batch_stride channel_stride", *x.stride()[:2]),
         **named("height row_stride stride_y pad_y", *down[:2], down.stride, down.before),
@@ -119,11 +137,12 @@ def _blocked(
         **named("block_groups block_filters", block_groups, block_filters),
         **named("block_height block_width staged_rows", height, width, height + down.halo),
         **named("phases pitch plane sums_pitch", phases, pitch, plane, sums_pitch),
-        "staged_at": staged_at,
-        "scratch": staged_at + channels * phases * plane + 2 * SLACK,
+        **named("staged_at staged_groups tile_rows", staged_at, staged_groups, tile_rows),
+        "scratch": staged_at + staged_groups * channels * phases * plane + 2 * SLACK,
         "tasks": tasks * parts(filters, block_filters),
     }
-    return blocks, np.append(4 * offsets, [(y, x) for y in ys for x in xs])
+    table = np.append(4 * offsets, [(y, x) for y in ys for x in xs])
+    return blocks, np.append(table, _columns_of_taps(offsets, pitch)) if tile_rows else table
 
 
 def _by_torch(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -> Tensor:
@@ -161,7 +180,11 @@ def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -
         pixels = x.as_strided(
             (x.size(0), across.size, x.size(1)), (x.stride(0), across.input_stride, x.stride(1))
         )
-        run = dense.pointwise(pixels, weight, shape, packed)
+        if across.size == x.stride(1) == 1:  # as in squeeze-and-excitation
+            packed, rest, taken = epilogue.split(steps, operands, shape, (0, 1))
+            run = dense.launch(pixels[:, 0], weight.flatten(1)[None], shape, packed)
+        else:
+            run = dense.launch(weight.flatten(1), pixels, shape, packed, is_convolution=True)
     else:
         blocks, offsets = _blocked(axes, geometry.groups, x, weight)
         if blocks["scratch"] >= 2**29:  # which the offsets could not reach

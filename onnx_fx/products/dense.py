@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,66 +13,79 @@ from onnx_fx.products import epilogue, library
 from onnx_fx.products.epilogue import Run, Step
 from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
 
-# Up to this many rows, dot products are faster than staging the weight.
+# Up to this many rows, dot products are faster than staging.
 _FEW_ROWS = 6
 # A staged block of the weight, with the next one and the sums, fits a second-level cache of 512 KB.
 _BLOCK_DEPTH, _BLOCK_SIZE, _BLOCK_ROWS = 512, 2**15, 768
+# So do a staged block of rows and its sums. `_FEATURES` is that of the C, in vectors.
+_STAGED_ROWS, _STAGED_SIZE, _FEATURES = 256, 3 * 2**14, 12
+_DOT_COLUMNS = 2048
 
 
-def _launch(
-    x: Tensor,
-    weights: Tensor,
-    shape: Sequence[int],
-    steps: bytes,
-    of_bytes: dict[str, int] | None = None,
-    dtype: torch.dtype = torch.float32,
-) -> Run:
-    """Plan `x @ weights.mT` for a matrix whose rows are contiguous, and a batch of matrices."""
-    rows, (batch, columns, depth) = x.size(0), weights.shape
-    threads, is_integer = parts(torch.get_num_threads(), batch), x.dtype == torch.int32
-    has_few_rows = rows <= _FEW_ROWS and batch == weights.stride(2) == 1 and not is_integer
-    block_depth = 0 if has_few_rows else evened(depth, _BLOCK_DEPTH, 8)
+class _Blocks(NamedTuple):
+    """How a kernel of linear.c divides its work, and lays out its scratch memory."""
+
+    block_rows: int
+    block_columns: int
+    block_depth: int
+    pitch: int
+    staged_at: int
+    scratch: int
+
+
+def _for_dot_products(rows: int, columns: int, depth: int, threads: int) -> _Blocks:
+    block_columns = evened(columns, min(_DOT_COLUMNS, parts(columns, threads)), 16)
+    pitch = pitch_of(block_columns)
+    return _Blocks(rows, block_columns, depth, pitch, 0, rows * pitch + SLACK)
+
+
+def _for_staged_rows(rows: int, columns: int, depth: int, threads: int) -> _Blocks:
+    features, panel = _FEATURES * library.lanes(), library.lanes() ** 2 // 4
+    block_rows = evened(rows, _STAGED_ROWS, panel)
+    block_columns = evened(columns, parts(columns, parts(threads, parts(rows, block_rows))), features)
+    block_depth = evened(depth, min(_STAGED_SIZE // block_rows, 2 * _BLOCK_DEPTH), 16)
+    pitch = pitch_of(block_rows)
+    staged_at = features * pitch + SLACK
+    staged = parts(depth, block_depth) * (block_depth + 1) * pitch
+    return _Blocks(block_rows, block_columns, block_depth, pitch, staged_at, staged_at + staged)
+
+
+def _for_staged_weight(rows: int, columns: int, depth: int, threads: int) -> _Blocks:
+    block_depth = evened(depth, _BLOCK_DEPTH, 8)
     most = min(_BLOCK_SIZE // max(block_depth, 64), parts(columns, threads))
     block_columns = max(64, most // 64 * 64)
-    across = parts(columns, block_columns)
-    share = rows if has_few_rows else parts(rows, parts(threads, across))
-    block_rows = evened(rows, min(_BLOCK_ROWS, share), ROWS)
-    pitch = pitch_of(block_columns)
+    share = parts(rows, parts(threads, parts(columns, block_columns)))
+    block_rows, pitch = evened(rows, min(_BLOCK_ROWS, share), ROWS), pitch_of(block_columns)
     staged_at = (block_rows if block_depth < depth else ROWS) * pitch + SLACK
+    scratch = staged_at + (block_depth + 1) * block_columns
+    return _Blocks(block_rows, block_columns, block_depth, pitch, staged_at, scratch)
+
+
+def launch(
+    x: Tensor, weights: Tensor, shape: Sequence[int], steps: bytes, is_convolution: bool = False
+) -> Run:
+    """Plan `x @ weights.mT` for a matrix whose rows are contiguous, and a batch of matrices.
+
+    A convolution is called with its pixels, which are the `weights` here, before its filters.
+    """
+    rows, (batch, columns, depth) = x.size(0), weights.shape
+    threads, is_integer = parts(torch.get_num_threads(), batch), x.dtype == torch.int32
+    name, divide = "linear", _for_staged_weight
+    if batch == weights.stride(2) == 1 and not (is_integer or is_convolution):
+        if rows <= _FEW_ROWS:
+            name, divide = "few_rows", _for_dot_products
+        elif rows * (depth + columns) < depth * columns:  # what each way has to transpose
+            name, divide = "transposed", _for_staged_rows
+    blocks = divide(rows, columns, depth, threads)
     plan = {
         **named("rows columns depth row_stride", rows, columns, depth, x.stride(0)),
         **named("batch_stride column_stride depth_stride", *weights.stride()),
-        **named("block_rows block_columns block_depth", block_rows, block_columns, block_depth),
-        "pitch": pitch,
-        "staged_at": staged_at,
-        "scratch": staged_at + (block_depth + 1) * block_columns,
-        "tasks": batch * parts(rows, block_rows) * across,
-        **(of_bytes or {}),
+        **blocks._asdict(),
+        "is_convolution": is_convolution,
+        "tasks": batch * parts(rows, blocks.block_rows) * parts(columns, blocks.block_columns),
     }
-    kernels = library.build("linear.c", tuple(plan), is_integer, bool(of_bytes))
-    return library.Launch(
-        kernels.few_rows if has_few_rows else kernels.linear, plan, shape, steps, dtype=dtype
-    )
-
-
-def pointwise(pixels: Tensor, weight: Tensor, shape: Sequence[int], steps: bytes) -> Run:
-    """Plan a convolution with a kernel of 1, whose input lies like `[batch, pixels, channels]`."""
-    launch = _launch(weight.flatten(1), pixels, shape, steps)
-    return lambda given: launch([given[1], given[0], *given[2:]])
-
-
-def on_levels(
-    rows: torch.Size, levels: Tensor, zeros: Tensor, steps: bytes, dtype: torch.dtype
-) -> Run:
-    """Plan a product on `[pairs, levels, zeros, *operands]`, for contiguous levels by columns."""
-    (depth, columns), half = levels.shape, parts(levels.size(0), 2)
-    of_bytes = {
-        "paired_rows": depth // 2,
-        "is_signed": levels.dtype == torch.int8,
-        "zero_stride": zeros.numel() > 1,
-    }
-    x = torch.empty([rows.numel(), half], dtype=torch.int32, device="cpu")
-    return _launch(x, levels[:half].t()[None], (*rows, columns), steps, of_bytes, dtype)
+    kernel = getattr(library.build("linear.c", tuple(plan), is_integer), name)
+    return library.Launch(kernel, plan, shape, steps)
 
 
 def plan(steps: Sequence[Step], tensors: Sequence[Tensor]) -> Run:
@@ -86,7 +100,7 @@ def plan(steps: Sequence[Step], tensors: Sequence[Tensor]) -> Run:
     shape = (*x.shape[:-1], weight.size(0))
     packed, rest, taken = epilogue.split(steps, operands, shape, (0, x.dim() - 1))
     rows = x.as_strided((x.shape[:-1].numel(), x.size(-1)), (row_stride, 1))
-    return epilogue.followed_by(_launch(rows, weight[None], shape, packed), rest, 2 + taken)
+    return epilogue.followed_by(launch(rows, weight[None], shape, packed), rest, 2 + taken)
 
 
 def parsed(options: str) -> list[Step]:

@@ -108,6 +108,8 @@ def _strides(
         return [0, 0, 0]
     if step.kind not in _BROADCASTING:
         fits = all(x.shape == shape[1:2] and x.is_contiguous() for x in own)
+        if fits and cuts == (0, 1) and math.prod(shape[2:]) == 1 and step.kind != "batch_norm":
+            return [0, 0, 1]
         return [0, 1, 0] if fits and cuts == (1, 2) else [None]
     if own[0].dim() > len(shape) or torch.broadcast_shapes(own[0].shape, shape) != shape:
         return [None]

@@ -1,10 +1,5 @@
-"""Exact products and convolutions of 8-bit levels.
+"""Exact products of 8-bit levels with a weight of levels, whose shape is `[depth, columns]`."""
 
-The levels, less their zero points, are widened to 16 bits and multiplied in pairs, which cannot
-saturate. `levels.c` says how they are paired.
-"""
-
-import json
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,58 +7,40 @@ import torch
 from torch import Tensor
 
 from onnx_fx.products import dense, epilogue, library
-from onnx_fx.products.epilogue import BYTES, Run, Step
-from onnx_fx.products.library import named, parts
+from onnx_fx.products.epilogue import BYTES, Run
+from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
 
-_BLOCK_COLUMNS = 2**14
+# In lanes of four levels: a block of the weight and one of the rows fit a cache of 512 KB.
+_WEIGHT_SIZE, _ROWS_SIZE, _MAX_COLUMNS = 2**15, 2**16, 512
 
 
-def _pairing(x: Tensor, axis: int, scaled_axis: int | None, is_signed: bool) -> dict[str, int]:
-    """Plan the pairs along an axis of a contiguous tensor, whose scales may lie along another."""
-    outer, depth, inner = x.shape[:axis].numel(), x.size(axis), x.shape[axis + 1 :].numel()
-    half, by_column = parts(depth, 2), scaled_axis is not None and scaled_axis > axis
-    sizes = outer, half * inner, outer, depth // 2 * inner, depth * inner
-    if by_column:
-        sizes = half, inner, depth // 2, inner, inner
-    return {
-        **named("rows columns paired_rows paired_columns row_stride", *sizes),
-        **named("by_row by_column", scaled_axis is not None and not by_column, by_column),
-        **named("half is_float is_signed", half * inner, x.is_floating_point(), is_signed),
-        "block_columns": _BLOCK_COLUMNS,
-        "scratch": 1,
-        "tasks": sizes[0] * parts(sizes[1], _BLOCK_COLUMNS),
+def _launch(tensors: Sequence[Tensor], steps: bytes) -> Run:
+    """The tensors are contiguous, and as bytes.c describes them."""
+    x, levels, zeros, last = tensors[:4]
+    (depth, columns), rows, threads = levels.shape, x.shape[:-1].numel(), torch.get_num_threads()
+    quads, panel, is_dynamic = parts(depth, 4), library.lanes() ** 2 // 4, x.is_floating_point()
+    block_rows = evened(rows, max(_ROWS_SIZE // quads, 8 * ROWS), ROWS)
+    task_columns = evened(columns, parts(columns, parts(threads, parts(rows, block_rows))), 64)
+    block_columns = evened(task_columns, min(_WEIGHT_SIZE // quads, _MAX_COLUMNS), 64)
+    pitch, left_pitch = pitch_of(block_columns), pitch_of(quads + 2 * library.lanes())
+    panel_size = pitch_of((4 + 2 * quads) * panel + quads)
+    left_at = ROWS * pitch + SLACK
+    terms_at = left_at + block_rows * left_pitch
+    staged_at = terms_at + pitch_of(block_rows)
+    plan = {
+        **named("rows columns depth quads", rows, columns, depth, quads),
+        **named("is_dynamic is_signed", is_dynamic, x.dtype == torch.int8),
+        "weight_is_signed": levels.dtype == torch.int8,
+        **named("zero_stride scale_stride", zeros.numel() > 1, last.numel() > 1),
+        **named("block_rows block_columns task_columns", block_rows, block_columns, task_columns),
+        **named("pitch left_pitch panel_size", pitch, left_pitch, panel_size),
+        **named("left_at terms_at staged_at", left_at, terms_at, staged_at),
+        "scratch": staged_at + block_columns // panel * panel_size,
+        "tasks": parts(rows, block_rows) * parts(columns, task_columns),
     }
-
-
-def _paired_shape(options: str, tensors: Sequence[Tensor]) -> list[int]:
-    axis = json.loads(options)[0]
-    return [(n + 1) // 2 if i == axis else n for i, n in enumerate(tensors[0].shape)]
-
-
-def _plan_pairs(options: str, tensors: Sequence[Tensor]) -> Run:
-    """The tensors are `[x, scale, zero_point, subtracted]`. Levels are not rounded again.
-
-    The options are the summed axis, and that of the scales if there are several. This is the first
-    axis, or the second of a matrix.
-    """
-    (axis, scaled_axis), (x, _, zero, _), shape = (
-        json.loads(options),
-        tensors,
-        _paired_shape(options, tensors),
-    )
-    if not x.numel():
-        return lambda _: torch.zeros(shape, dtype=torch.int32, device="cpu")
-    if not all(part.is_contiguous() for part in tensors):
-        return library.after_copying(range(4), partial(_plan_pairs, options), tensors)
-    count = 1 if scaled_axis is None else x.size(scaled_axis)
-    if any(part.numel() != count for part in tensors[1:]):
-        raise ValueError(f"a tensor of shape {list(x.shape)} needs {count} scales and zero points")
-    plan = _pairing(x, axis, scaled_axis, zero.dtype == torch.int8)
-    kernel = library.build("levels.c", tuple(plan), True).pair
-    return library.Launch(kernel, plan, shape, dtype=torch.int32)
-
-
-pairs = library.define("pairs", _plan_pairs, _paired_shape, torch.int32)
+    kernel = library.build("bytes.c", tuple(plan), False, own_operands=2).bytes
+    dtype = torch.float32 if is_dynamic else torch.int32
+    return library.Launch(kernel, plan, (*x.shape[:-1], columns), steps, dtype=dtype)
 
 
 def _zero_points(zero: Tensor | None, levels: Tensor) -> Tensor:
@@ -79,13 +56,10 @@ def takes(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) ->
 
 
 def _plan_level_matmul(options: str, tensors: Sequence[Tensor]) -> Run:
-    a, b, a_zero, b_zero = tensors
-    if not b.is_contiguous() or not b_zero.is_contiguous():
-        return library.after_copying([1, 3], partial(_plan_level_matmul, options), tensors)
-    unit = torch.ones(1, dtype=torch.float32, device="cpu")
-    pair = _plan_pairs(json.dumps([a.dim() - 1, None]), [a, unit, a_zero, a_zero])
-    multiply = dense.on_levels(a.shape[:-1], b, b_zero, b"", torch.int32)
-    return lambda x: multiply([pair([x[0], unit, x[2], x[2]]), x[1], x[3]])
+    if not all(x.is_contiguous() for x in tensors):
+        strided = [i for i, x in enumerate(tensors) if not x.is_contiguous()]
+        return library.after_copying(strided, partial(_plan_level_matmul, options), tensors)
+    return _launch(tensors, b"")
 
 
 _level_matmul = library.planned(_plan_level_matmul)
@@ -93,38 +67,25 @@ _level_matmul = library.planned(_plan_level_matmul)
 
 def level_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     """Return `(a - a_zero) @ (b - b_zero)` as int32, for real tensors that `takes` accepts."""
-    return _level_matmul("", [a, b, _zero_points(a_zero, a), _zero_points(b_zero, b)])
+    return _level_matmul("", [a, b, _zero_points(b_zero, b), _zero_points(a_zero, a)])
 
 
 def _plan_dynamic(options: str, tensors: Sequence[Tensor]) -> Run:
-    """The tensors are `[x, levels, zero_points, *operands]`, and the first step scales the sums."""
-    (x, levels, zeros, *operands), steps = tensors, dense.parsed(options)
+    """The tensors are `[x, levels, zero_points, scales, *operands]`."""
+    (x, levels, zeros, scales, *operands), steps = tensors, dense.parsed(options)
     shape = (*x.shape[:-1], levels.size(1))
     if not x.numel() or not levels.numel():
-        return lambda given: epilogue.apply(given[0].new_zeros(shape), steps, given[3:])
-    if not all(part.is_contiguous() for part in tensors[:3]):
-        return library.after_copying(range(3), partial(_plan_dynamic, options), tensors)
-    plan = _pairing(x, x.dim() - 1, None, False)
-    kernel, count = (
-        library.build("levels.c", tuple(plan), True).pair_to_range,
-        plan["rows"] * plan["columns"],
-    )
-    pair = library.Launch(kernel, plan, [count + 1], dtype=torch.int32)
-    scaling = [Step("from_integers"), Step("mul"), *steps]
-    packed, rest, taken = epilogue.split(
-        scaling, [x.new_ones([]), *operands], shape, (0, x.dim() - 1)
-    )
-    multiply = dense.on_levels(x.shape[:-1], levels, zeros, packed, torch.float32)
-
-    def run(given: Sequence[Tensor]) -> Tensor:
-        rows = pair(given[:1])
-        return multiply([rows, given[1], given[2], rows[count:], *given[3:]])
-
-    return epilogue.followed_by(run, rest, 2 + taken)
+        return lambda given: epilogue.apply(given[0].new_zeros(shape), steps, given[4:])
+    if zeros.dtype != levels.dtype or {zeros.numel(), scales.numel()} - {1, shape[-1]}:
+        raise ValueError(f"the scales or zero points do not fit {shape[-1]} columns of levels")
+    if strided := [i for i, part in enumerate(tensors[:4]) if not part.is_contiguous()]:
+        return library.after_copying(strided, partial(_plan_dynamic, options), tensors)
+    packed, rest, taken = epilogue.split(steps, operands, shape, (0, x.dim() - 1))
+    return epilogue.followed_by(_launch(tensors, packed), rest, 4 + taken)
 
 
 def _dynamic_shape(options: str, tensors: Sequence[Tensor]) -> Sequence[int]:
-    x, levels, _, *operands = tensors
+    x, levels, _, _, *operands = tensors
     return epilogue.shape_after([*x.shape[:-1], levels.size(1)], dense.parsed(options), operands)
 
 

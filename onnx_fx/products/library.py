@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx import fallbacks, toolchain
+from onnx_fx._torch.inductor import lower_to_call
 from onnx_fx.products.epilogue import KINDS, STEP, Run
 
 # The rows of a tile of sums, and how many floats a kernel may touch beyond the end of a buffer.
@@ -23,7 +24,6 @@ ELEMENTS = (torch.float32, torch.int32)
 
 _HEADERS = ("vectors.h", "calls.h", "tiles.h", "staging.h", "epilogue.h")
 _OPERATORS = torch.library.Library("onnx_fx", "FRAGMENT")
-_THREAD = threading.local()
 
 
 def lanes() -> int:
@@ -52,13 +52,13 @@ def named(names: str, *numbers: int) -> dict[str, int]:
     return dict(zip(names.split(), numbers, strict=True))
 
 
-def source(file: str, fields: Sequence[str], is_integer: bool, has_bytes: bool = False) -> str:
+def source(file: str, fields: Sequence[str], is_integer: bool, own_operands: int = 0) -> str:
     """Return a kernel's C, after the declaration of its plan, which has these fields."""
     constants = {
         "LANES": lanes(),
         "ROWS": ROWS,
         "IS_INTEGER": int(is_integer),
-        "HAS_BYTES": int(has_bytes),
+        "OWN_OPERANDS": own_operands,
     }
     lines = ["#include <stdint.h>", *(f"#define {name} {x}" for name, x in constants.items())]
     lines.append(f"enum {{ {', '.join(kind.upper() for kind in KINDS)} }};")
@@ -69,10 +69,10 @@ def source(file: str, fields: Sequence[str], is_integer: bool, has_bytes: bool =
 
 @functools.cache
 def build(
-    file: str, fields: tuple[str, ...], is_integer: bool, has_bytes: bool = False
+    file: str, fields: tuple[str, ...], is_integer: bool, own_operands: int = 0
 ) -> ctypes.CDLL:
-    """An integer kernel multiplies pairs of levels. With `has_bytes`, it pairs the weight."""
-    return toolchain.build(source(file, fields, is_integer, has_bytes), ["-fopenmp"])
+    """An integer kernel multiplies pairs of levels. Its own operands come before the steps'."""
+    return toolchain.build(source(file, fields, is_integer, own_operands), ["-fopenmp"])
 
 
 @functools.cache
@@ -87,6 +87,23 @@ def is_available() -> bool:
         fallbacks.failed("building the kernels for products", error)
         return False
     return True
+
+
+class _Scratch(threading.local):
+    size = address = 0
+
+    def grow(self, size: int) -> None:
+        self._floats = torch.zeros(size, dtype=torch.float32, device="cpu")
+        self.size, self.address = size, self._floats.data_ptr()
+
+
+_SCRATCH = _Scratch()
+
+
+@functools.cache
+def _packer(tensors: int) -> Callable[..., bytes]:
+    """Return what writes the structure `Call` of the C."""
+    return struct.Struct(f"{4 + tensors}P").pack
 
 
 class Launch:
@@ -114,20 +131,24 @@ class Launch:
         )
         self._addresses = tuple(map(ctypes.addressof, self._tables))
 
+    def into(self, y: Tensor, tensors: Sequence[Tensor]) -> None:
+        if _SCRATCH.size < self._scratch:
+            _SCRATCH.grow(self._scratch)
+        addresses = map(Tensor.data_ptr, tensors)
+        call = _packer(len(tensors))(_SCRATCH.address, *self._addresses, y.data_ptr(), *addresses)
+        if self._kernel(self._plan, call, self._threads) and self._otherwise:
+            y.copy_(self._otherwise(tensors))
+
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
-        if getattr(_THREAD, "size", 0) < self._scratch:
-            _THREAD.scratch = torch.zeros(self._scratch, dtype=torch.float32, device="cpu")
-            _THREAD.size, _THREAD.address = self._scratch, _THREAD.scratch.data_ptr()
-        y = torch.empty(self._shape, dtype=self._dtype, device="cpu")
-        addresses = _THREAD.address, *self._addresses, y.data_ptr(), *map(Tensor.data_ptr, tensors)
-        call = struct.pack(f"{len(addresses)}P", *addresses)
-        gave_up = self._kernel(self._plan, call, self._threads)
-        return self._otherwise(tensors) if gave_up and self._otherwise else y
+        self.into(y := torch.empty(self._shape, dtype=self._dtype, device="cpu"), tensors)
+        return y
 
 
 Operator = Callable[[str, Sequence[Tensor]], Tensor]
 # Enough for a model of 100 different layers at 40 sizes. A plan takes up to 20 KB.
 _MAX_PLANS = 4096
+_PLANNERS: dict[str, Callable[[str, Sequence[Tensor]], Run]] = {}
+_SITES: dict[tuple[Any, ...], Run] = {}
 
 
 def planned(plan: Callable[[str, Sequence[Tensor]], Run]) -> Operator:
@@ -158,9 +179,30 @@ def define(
 
     schema = f"{name}(str options, Tensor[] tensors) -> Tensor"
     _OPERATORS.define(schema, tags=(torch.Tag.flexible_layout,))
+    _PLANNERS[f"onnx_fx::{name}"] = plan
     _OPERATORS.impl(name, planned(plan), "CPU")
     torch.library.register_fake(f"onnx_fx::{name}", fake, lib=_OPERATORS)
     return getattr(torch.ops.onnx_fx, name).default
+
+
+def call_into(*arguments: Any, out: Tensor) -> None:
+    """What inductor's code calls for an operator, as `lower_to_call` says. Its caches keep that."""
+    tensors, site = arguments[:-1], arguments[-1]
+    if (found := _SITES.get(key := (site, torch.get_num_threads()))) is None:
+        if len(_SITES) >= _MAX_PLANS:
+            _SITES.clear()
+        found = _SITES[key] = _PLANNERS[site[0]](site[1], tensors)
+    if type(found) is Launch:
+        found.into(out, tensors)
+    else:
+        out.copy_(found(tensors))
+
+
+@functools.cache
+def lower_operators() -> None:
+    """This imports inductor, so it waits for the first compile."""
+    for name in _PLANNERS:
+        lower_to_call(getattr(torch.ops.onnx_fx, name.partition("::")[2]).default, call_into)
 
 
 def after_copying(

@@ -17,12 +17,13 @@ typedef struct {
     // Where the results will go, if that is to be fetched while the sums are computed.
     const float *destination;
     int64_t destination_pitch;
+    int turn;  // which half of the next strip of the left operand the next tile fetches
 } Strip;
 
 // A panel has a row to spare, so that panels start in different sets of the cache.
 INLINE int64_t panel_start(int64_t column, int64_t depth) { return column * (depth + 1); }
 
-INLINE void tile(const Strip *s, int64_t column, int rows, int vectors, int in_panels) {
+INLINE void tile(Strip *s, int64_t column, int rows, int vectors, int in_panels) {
     Floats sums[ROWS][8];
     const int64_t depth = s->depth;
     const float *left[ROWS], *right = s->right + (in_panels ? panel_start(column, depth) : column);
@@ -34,15 +35,23 @@ INLINE void tile(const Strip *s, int64_t column, int rows, int vectors, int in_p
     }
     if (s->destination) UNROLLED(i, rows) UNROLLED(j, (vectors * LANES + 15) / 16)
         __builtin_prefetch(s->destination + i * s->destination_pitch + column + 16 * j, 1, 2);
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
-        Floats b[8];
-        const float *row = in_panels ? right + k * PANEL : (const float *)((const char *)right + offsets[k]);
-        UNROLLED(j, vectors) b[j] = load(row + j * LANES);
-        UNROLLED(i, rows) {
-            Floats a = all(left[i][k]);
-            UNROLLED(j, vectors) sums[i][j] = (IS_INTEGER ? fused_pairs : fused)(a, b[j], sums[i][j]);
-        }
+    const int64_t left_pitch = s->left_pitch;
+    const float *ahead = s->left + (rows + (s->turn ^= 1) * ROWS / 2) * left_pitch;
+    int64_t k = 0;
+#define ADD_PRODUCTS(k) { \
+        Floats b[8]; \
+        const float *row = in_panels ? right + (k) * PANEL : (const float *)((const char *)right + offsets[k]); \
+        UNROLLED(j, vectors) b[j] = load(row + j * LANES); \
+        UNROLLED(i, rows) { \
+            Floats a = all(left[i][k]); \
+            UNROLLED(j, vectors) sums[i][j] = (IS_INTEGER ? fused_pairs : fused)(a, b[j], sums[i][j]); \
+        } \
     }
+    for (; k + 4 <= depth; k += 4) {
+        UNROLLED(i, ROWS / 2) __builtin_prefetch(ahead + i * left_pitch + k, 0, 2);
+        UNROLLED(step, 4) ADD_PRODUCTS(k + step)
+    }
+    _Pragma("GCC unroll 1") for (; k < depth; k++) ADD_PRODUCTS(k)
     float *out = s->sums + column;
     const int64_t pitch = s->sums_pitch;
     if (s->continues) UNROLLED(i, rows) UNROLLED(j, vectors) {
@@ -52,21 +61,26 @@ INLINE void tile(const Strip *s, int64_t column, int rows, int vectors, int in_p
     UNROLLED(i, rows) UNROLLED(j, vectors) store(out + i * pitch + j * LANES, sums[i][j]);
 }
 
-INLINE void tiles(const Strip *s, int64_t columns, int rows, int vectors, int in_panels) {
+INLINE void tiles(Strip *s, int64_t columns, int rows, int vectors, int in_panels) {
     int64_t column = 0;
-    for (; columns - column > vectors / 2 * LANES; column += vectors * LANES)
+    for (; columns - column > (vectors > 4 ? vectors / 2 : vectors - 1) * LANES; column += vectors * LANES)
         tile(s, column, rows, vectors, in_panels);
-    if (column < columns) tile(s, column, rows, vectors / 2, in_panels);
+    const int64_t rest = parts(columns - column, LANES);
+    if (column >= columns) return;
+    if (vectors > 4) tile(s, column, rows, vectors / 2, in_panels);
+    else if (vectors > 3 && rest == 3) tile(s, column, rows, 3, in_panels);
+    else if (vectors > 2 && rest == 2) tile(s, column, rows, 2, in_panels);
+    else tile(s, column, rows, 1, in_panels);
 }
 
 // Up to ROWS rows of sums, and columns up to the end of a panel.
-static void multiply_panels(const Strip *s, int64_t rows, int64_t columns) {
+static void multiply_panels(Strip *s, int64_t rows, int64_t columns) {
 #define CASE(n) case n: return tiles(s, columns, n, PANEL_VECTORS, 1)
     switch (rows) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
 }
 
 // Up to ROWS rows of sums, and up to SLACK columns more than are asked for.
-static void multiply_shifted(const Strip *s, int64_t rows, int64_t columns) {
+static void multiply_shifted(Strip *s, int64_t rows, int64_t columns) {
     switch (rows) {
     case 1: return tiles(s, columns, 1, 8, 0);
     case 2: return tiles(s, columns, 2, LANES / 2, 0);

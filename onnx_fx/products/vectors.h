@@ -27,6 +27,7 @@ INLINE int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / 
 INLINE Floats load(const float *from) { return *(const Unaligned *)from; }
 INLINE void store(float *to, Floats x) { *(Unaligned *)to = x; }
 INLINE Floats all(float x) { return INTRINSIC(set1_ps)(x); }
+INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats fused(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
 
 // Both keep a NaN in `x`.
@@ -117,14 +118,20 @@ INLINE Ints load_bytes(const uint8_t *from, int64_t count, int is_signed) {
 
 INLINE Floats paired(Ints low, Ints high) { return (Floats)((low & 0xffff) | high << 16); }
 
+// A long chain of operations on one vector stalls the CPU, so functions take a group of four.
+enum { GROUP = 4 * LANES };
+#define EACH UNROLLED(j, 4)
+
 // The polynomial is within 1e-7 of 2^x on [-0.5, 0.5]. Below 2^-126.5 the result is 0.
-INLINE Floats power_of_two(Floats x) {
+INLINE void to_powers_of_two(Floats *x) {
     static const float series[] = {0.009671518f, 0.0555073376f, 0.24022242f, 0.6931469776f, 1};
     const Floats rounder = all(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
-    x = at_most(at_least(x, all(-127)), all(128));
-    Floats biased = x + rounder, fraction = x - (biased - rounder), y = all(0.0013264742f);
-    UNROLLED(i, 5) y = fused(y, fraction, all(series[i]));
-    return y * (Floats)((Ints)biased << 23);
+    Floats biased[4], y[4];
+    EACH x[j] = at_most(at_least(x[j], all(-127)), all(128));
+    EACH biased[j] = x[j] + rounder;
+    EACH x[j] -= biased[j] - rounder, y[j] = all(0.0013264742f);
+    UNROLLED(i, 5) EACH y[j] = fused(y[j], x[j], all(series[i]));
+    EACH x[j] = y[j] * (Floats)((Ints)biased[j] << 23);
 }
 
-INLINE Floats exponential(Floats x) { return power_of_two(x * 1.44269504f); }
+#define LOG2_E 1.44269504f

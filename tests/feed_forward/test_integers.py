@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.ops.quantisation import products
 from onnx_fx.products import integer, library
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats, integers
@@ -38,7 +37,7 @@ def test_products_of_levels_are_exact():
 def test_a_nan_is_not_lost_in_dynamic_quantisation():
     x, levels = torch.ones(3, 9), torch.ones(9, 4, dtype=torch.int8)
     x[1, 8] = torch.nan
-    assert integer.dynamic_linear(json.dumps([]), [x, levels, levels[0]]).isnan().all()
+    assert integer.dynamic_linear(json.dumps([]), [x, levels, levels[0], x[0, 0]]).isnan().all()
 
 
 def _check(recorder, model, x, **tolerance):
@@ -52,8 +51,7 @@ def _check(recorder, model, x, **tolerance):
 
 
 @pytest.mark.parametrize(("depth", "channels"), [(33, ()), (64, (20,))])
-def test_dynamic_quantisation(recorder, monkeypatch, depth, channels):
-    monkeypatch.setattr(products, "HAS_VNNI", False)
+def test_dynamic_quantisation(recorder, depth, channels):
     model = with_weights(
         f"""g (float[2, n, {depth}] x) => (y) {{
             a, s, z = DynamicQuantizeLinear(x)  b = MatMulInteger(a, w, z, zero)
@@ -64,7 +62,7 @@ def test_dynamic_quantisation(recorder, monkeypatch, depth, channels):
         scale=np.linspace(0.01, 0.02, 20, dtype=np.float32) if channels else np.float32(0.01),
         bias=floats(20),
     )
-    assert _check(recorder, model, floats(2, 9, depth)) == ["pair_to_range", "linear"]
+    assert _check(recorder, model, floats(2, 9, depth)) == ["bytes"]
 
 
 @pytest.mark.parametrize("zero", [np.uint8(100), np.int8(-9)])

@@ -36,7 +36,7 @@ def test_linear():
             sums = functional.linear(x.double(), weight.double())
             expected = epilogue.apply(sums, steps, _doubles(operands))
             assert_close(linear(json.dumps(steps), [x, weight, *operands]), expected)
-    assert len(names) == 120 and set(names) == {"linear", "few_rows"}
+    assert len(names) == 120 and set(names) == {"linear", "transposed", "few_rows"}
 
 
 def _windows(rng, rank):

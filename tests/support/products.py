@@ -48,11 +48,11 @@ def assert_close(actual, expected):
 @contextmanager
 def kernels_run():
     """Yield the list of the names of the kernels that are called."""
-    names, call = [], library.Launch.__call__
+    names, call = [], library.Launch.into
 
-    def recorded(launch, tensors):
+    def recorded(launch, y, tensors):
         names.append(launch._kernel.__name__)
-        return call(launch, tensors)
+        return call(launch, y, tensors)
 
-    with mock.patch.object(library.Launch, "__call__", recorded):
+    with mock.patch.object(library.Launch, "into", recorded):
         yield names

@@ -16,7 +16,10 @@ from onnx_fx.products import library
 def _takes_kernels() -> bool:
     """Dynamo guards on these modes by itself."""
     has_mode = may_be_transformed() or is_autocast_enabled() or may_use_forward_ad()
-    return traces_for_inductor() and not has_mode and library.is_available()
+    if not traces_for_inductor() or has_mode or not library.is_available():
+        return False
+    library.lower_operators()
+    return True
 
 
 @not_a_frame

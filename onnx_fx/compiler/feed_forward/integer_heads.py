@@ -13,11 +13,11 @@ from onnx_fx.compiler.feed_forward.heads import Head, geometry_of
 from onnx_fx.ops import convolution as onnx_convolution
 from onnx_fx.ops import linear_algebra
 from onnx_fx.ops.guards import guard_or_false
-from onnx_fx.ops.quantisation import products
 from onnx_fx.products.convolution import convolution
 from onnx_fx.products.dense import linear
 from onnx_fx.products.epilogue import BYTES, Step
-from onnx_fx.products.integer import dynamic_linear, pairs
+from onnx_fx.products.integer import dynamic_linear
+from onnx_fx.products.pairs import pairs
 
 # 32 bits hold a sum of this many products of levels.
 _MAX_DEPTH = 2**31 // 255**2
@@ -38,7 +38,7 @@ def _of_dynamic_layer(layer: Any, args: list[Any]) -> Head:
     def run(options: str, steps: list[Step], tensors: list[Tensor]) -> Tensor:
         return dynamic_linear(options, tensors)
 
-    return Head(args, tensors, run, [Step("mul")] + [Step("add")] * has_bias)
+    return Head(args, tensors, run, [Step("add")] * has_bias)
 
 
 def _is_grid(tensors: tuple[Tensor, ...], count: int) -> bool:
@@ -101,8 +101,7 @@ def integer_head(root: nn.Module, node: fx.Node) -> Head | None:
     options = node.kwargs
     if is_layer_call(node) and len(node.args) == 2 and not options:
         layer = attribute(root, node.args[0])
-        # With 8-bit dot products, the layer's own way does twice as many in an instruction.
-        is_taken = type(layer).__name__ == "DynamicInt8Linear" and not products.HAS_VNNI
+        is_taken = type(layer).__name__ == "DynamicInt8Linear"
         return _of_dynamic_layer(layer, list(node.args)) if is_taken else None
     if node.target is torch.matmul and not options:
         return _of_pairs(node, 0, None)

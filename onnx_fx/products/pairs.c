@@ -6,8 +6,6 @@ typedef struct {
     Floats scale, zero, centre;
 } Grid;
 
-INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-
 INLINE Ints centred(const Plan *p, const float *x, int64_t index, int64_t count, Grid grid) {
     if (count <= 0) return (Ints){0};
     const Ints is_there = LANE_NUMBERS < (int32_t)MIN(count, LANES);
@@ -54,24 +52,3 @@ static int pair_task(const Plan *plan, const Call *call, int64_t task) {
 }
 
 KERNEL(pair, pair_task(p, call, task))
-
-// As DynamicQuantizeLinear. The scale is written after the pairs.
-int pair_to_range(const Plan *plan, const Call *call, int threads) {
-    Plan own = *plan;
-    const Plan *p = plan;
-    const int64_t count = p->rows * p->row_stride;
-    Floats lows = all(0), highs = all(0), wild = all(0);
-    for (int64_t i = 0; i < count; i += LANES) {
-        const Floats x = load_some(call->x + i, count - i);
-        lows = at_most(x, lows), highs = at_least(x, highs), wild += x * 0;
-    }
-    const float low = -max_of(-lows), high = max_of(highs), scale = high == low ? 1 : (high - low) / 255;
-    const Floats zero = all(MIN(nearbyintf(-low / scale), 255));
-    call->y[p->rows * p->columns] = scale + sum_of(wild);
-    _Pragma("omp parallel for num_threads(threads) firstprivate(own)") for (int64_t row = 0; row < own.rows; row++) {
-        own.is_float = 1, own.is_signed = 0;  // as they are, but now the compiler knows
-        for (int64_t j = 0; j < own.columns; j += LANES)
-            pair_at(&own, call, row, j, (Grid){all(scale), zero, zero});
-    }
-    return DONE;
-}
