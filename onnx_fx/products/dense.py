@@ -42,7 +42,9 @@ def _for_dot_products(rows: int, columns: int, depth: int, threads: int) -> _Blo
 def _for_staged_rows(rows: int, columns: int, depth: int, threads: int) -> _Blocks:
     features, panel = _FEATURES * library.lanes(), library.lanes() ** 2 // 4
     block_rows = evened(rows, _STAGED_ROWS, panel)
-    block_columns = evened(columns, parts(columns, parts(threads, parts(rows, block_rows))), features)
+    block_columns = evened(
+        columns, parts(columns, parts(threads, parts(rows, block_rows))), features
+    )
     block_depth = evened(depth, min(_STAGED_SIZE // block_rows, 2 * _BLOCK_DEPTH), 16)
     pitch = pitch_of(block_rows)
     staged_at = features * pitch + SLACK

@@ -14,7 +14,7 @@ from onnx_fx import toolchain
 from onnx_fx.compiler import kernel_cache, sites, step_graphs
 from onnx_fx.kernels.printing.cuda_source import Gpu
 from onnx_fx.targets import cuda, cuda_graphs
-from onnx_fx.targets.cuda import driver
+from onnx_fx.targets.cuda import driver, packed
 
 H100 = Gpu(90, 132, 227 * 1024)
 # Few threads run faster here. With little room, buffers and weights go to every kind of memory.
@@ -133,6 +133,7 @@ def emulating(gpu=SMALL, sanitiser="thread"):
         mock.patch.object(cuda_graphs, "Recorder", Recorder),
         mock.patch.multiple(Recorder, captures=0, replays=0),
         mock.patch.object(step_graphs, "DEVICE_TYPES", {"cpu"}),
+        mock.patch.dict(packed.KERNELS, clear=True),
         mock.patch.dict(sites.SITES, clear=True),
         mock.patch.dict(sites._NAMES, clear=True),
     ):

@@ -1,7 +1,9 @@
 """Models for the tests of the GPU's routes."""
 
 import numpy as np
+import torch
 
+from onnx_fx.ops.quantisation.blockwise import dequantise_blocks
 from tests.support.cases import CASES, data_sets, model_path
 from tests.support.models import parse
 
@@ -18,6 +20,37 @@ def benchmark(name, steps=None, batch=None):
         axis = lambda x: int(x.ndim == 3 and name != "keras_rnn_loop")  # noqa: E731
         inputs = [x.take([0] * batch, axis(x)) if x.ndim else x for x in inputs]
     return model_path(f"bench/{name}"), inputs
+
+
+# Rows, depth, bits, the size of a block, and the types of the floats and of the zero points.
+PACKED = [
+    (1, 576, 4, 32, torch.float32, None),
+    (3, 300, 4, 128, torch.float16, torch.uint8),
+    (8, 37, 8, 16, torch.bfloat16, torch.bfloat16),
+    (2, 1100, 2, 16, torch.float32, torch.uint8),
+]
+
+
+def packed_operands(rows, depth, bits, block, dtype, zero_dtype, device="cpu"):
+    """`x`, and the arguments of a `PackedWeight` of seven columns. One scale is tiny."""
+    torch.manual_seed(0)
+    blocks = -(-depth // block)
+    levels = torch.randint(256, [7, blocks, block * bits // 8], dtype=torch.uint8)
+    scales, zeros = torch.randn(7, blocks).to(dtype), None
+    scales[3] *= 1e-5
+    if zero_dtype == torch.uint8:
+        zeros = torch.randint(256, [7, -(-blocks * bits // 8)], dtype=zero_dtype).to(device)
+    elif zero_dtype:
+        zeros = (torch.rand(7, blocks) * 2**bits).to(device, zero_dtype)
+    x = torch.randn(depth, 1, rows).to(device, dtype).permute(2, 1, 0)
+    return x, (levels.to(device), scales.to(device), zeros, None, 7, depth, block, bits)
+
+
+def assert_packed_product(y, x, operands):
+    weight = dequantise_blocks(*operands[:4], *operands[5:]).double()
+    size = x.double().abs() @ weight.abs().T
+    rounding = torch.finfo(x.dtype).eps + 1e-6
+    assert y.dtype == x.dtype and ((y - x.double() @ weight.T).abs() <= rounding * size).all()
 
 
 LOOK_UP = parse("""

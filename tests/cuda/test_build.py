@@ -10,9 +10,10 @@ import torch
 
 import onnx_fx
 from onnx_fx import toolchain
-from onnx_fx.targets.cuda import driver
+from onnx_fx.ops.quantisation.blockwise import PackedWeight
+from onnx_fx.targets.cuda import driver, packed
 from tests.cuda.emulator import H100, emulating
-from tests.cuda.support import BENCHMARKS, benchmark
+from tests.cuda.support import BENCHMARKS, PACKED, benchmark, packed_operands
 from tests.support.cases import to_torch
 from tests.support.loop_models import LOOPS
 from tests.support.loops import NotTaken, in_one_kernel
@@ -61,6 +62,13 @@ def test_other_types_build_for_other_architectures(name, dtype, architecture):
     model, inputs = LOOPS[name]
     source = _source(onnx_fx.load(model).to(dtype), to_torch(inputs(6)))
     assert driver.build(source.text, architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("form", PACKED, ids=str)
+def test_the_packed_product_builds(form):
+    x, operands = packed_operands(*form)
+    source = packed.source(packed.macros(x, PackedWeight(*operands)))
+    assert b".text.run" in driver.build(source.text, H100.architecture)
 
 
 def test_an_error_of_the_compiler_is_quoted():

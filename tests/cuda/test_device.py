@@ -16,7 +16,17 @@ from onnx_fx import backend
 from onnx_fx.compiler import kernel_cache
 from onnx_fx.compiler.routes import Route
 from onnx_fx.fallbacks import Refused
-from tests.cuda.support import BENCHMARKS, CHAIN, LOOK_UP, benchmark, chain_inputs
+from onnx_fx.targets.cuda import packed
+from tests.cuda.support import (
+    BENCHMARKS,
+    CHAIN,
+    LOOK_UP,
+    PACKED,
+    assert_packed_product,
+    benchmark,
+    chain_inputs,
+    packed_operands,
+)
 from tests.support.cases import CASES, as_outputs, assert_same, data_sets, model_path, to_torch
 from tests.support.loop_models import LOOPS, floats, integers
 from tests.support.loops import taking
@@ -169,3 +179,12 @@ def test_the_command(command):
     folder = model_path("bench/viterbi").parent
     inputs = ["--inputs", str(folder / "test_data_set_0")]
     assert main([*command, str(folder / "model.onnx"), *inputs, "--device", DEVICE]) == 0
+
+
+@only_on_a_gpu
+@pytest.mark.parametrize("form", PACKED, ids=str)
+def test_the_packed_product(form):
+    x, operands = packed_operands(*form, DEVICE)
+    packed.KERNELS.clear()
+    assert_packed_product(torch.ops.onnx_fx.block_product(x, False, *operands), x, operands)
+    assert [callable(kernel) for kernel in packed.KERNELS.values()] == [True]

@@ -205,14 +205,21 @@ class _Printer(ControlPrinter):
             *code.lines,
             "  return FINISHED;\n}",
         ]
-        runtime = header("cuda_runtime.h").replace("/* scalars.h */", header("scalars.h"))
-        text = [
-            f"#define THREADS {self._threads}",
-            f"#define WORDS (FIRST_TENSOR + {first + len(given)})",
-            f"#define REPORT_WORDS {kernel.report_words}",
-            runtime.replace("/* kernel */", "\n".join(function)),
-        ]
-        return Source("\n".join(text), self._threads, self._shared_bytes, self._fixed_bytes)
+        words = first + len(given)
+        text = with_runtime("\n".join(function), self._threads, words, kernel.report_words)
+        return Source(text, self._threads, self._shared_bytes, self._fixed_bytes)
+
+
+def with_runtime(function: str, threads: int, words: int, report_words: int) -> str:
+    """The whole source, given the function `kernel` and how many words of a call are its own."""
+    runtime = header("cuda_runtime.h").replace("/* scalars.h */", header("scalars.h"))
+    lines = [
+        f"#define THREADS {threads}",
+        f"#define WORDS (FIRST_TENSOR + {words})",
+        f"#define REPORT_WORDS {report_words}",
+        runtime.replace("/* kernel */", function),
+    ]
+    return "\n".join(lines)
 
 
 def cuda_source(kernel: s.Kernel, gpu: Gpu, share: Expr | None) -> Source:

@@ -20,7 +20,7 @@ from onnx_fx.ops.quantisation.packed import unpack_bits
 
 _THREAD = threading.local()
 _SOURCE = "quantisation/blockwise.c"
-_KERNEL_BLOCKS = (16, 32, 64, 128, 256)
+KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 # Up to here, reading the packed weight for each row beats dequantising it once for a BLAS.
 _FEW_ROWS = 6
 # Elements of a slab: one that stays in a CPU's cache, and one that keeps a GPU busy.
@@ -88,7 +88,7 @@ class PackedWeight:
     def kernel(self, name: str, count: int, x: Tensor) -> Any:
         """Return the C function if it can serve, and keep the tensors as it reads them."""
         levels, scales, zeros = self.tensors
-        fits = self.g_idx is None and self.block_size in _KERNEL_BLOCKS
+        fits = self.g_idx is None and self.block_size in KERNEL_BLOCKS
         fits = fits and x.is_cpu and x.dtype != torch.float64 and scales.is_cpu
         fits = fits and levels.is_cpu and levels.dtype == torch.uint8
         if zeros is not None:
@@ -141,23 +141,31 @@ def _as_matrix(x: Tensor) -> Tensor:
     return x.float() if x.is_cpu and x.element_size() < 4 else x
 
 
-def _product(x: Tensor, rounds: bool, *packed: Any) -> Tensor:
-    weight, (*leading, depth) = PackedWeight(*packed), x.shape
-    if depth != weight.depth:
-        raise ValueError(f"the weight takes {weight.depth} features, but the input has {depth}")
-    rows, columns = x.numel() // depth, weight.columns
-    if rows and (rounds or rows <= _FEW_ROWS) and (kernel := weight.kernel("product", 11, x)):
-        dense = _dense(x)
-        y, threads = dense.new_empty([*leading, columns]), threads_for(rows * depth * columns)
-        sizes = rows, depth, columns, int(rounds), threads
-        if kernel(*weight.arguments, dense.data_ptr(), y.data_ptr(), *sizes):
-            raise MemoryError("no memory is left for the activations of a quantised product")
-        return y if dense is x else y.to(x.dtype)
+def product_by_slabs(x: Tensor, weight: PackedWeight) -> Tensor:
+    if x.size(-1) != weight.depth:
+        raise ValueError(
+            f"the weight takes {weight.depth} features, but the input has {x.size(-1)}"
+        )
     matrix = _as_matrix(x)
-    y = matrix.new_empty([rows, columns])
+    y = matrix.new_empty([matrix.size(0), weight.columns])
     for part, slab in weight.slabs(matrix):
         y[:, part].addmm_(matrix, slab.t(), beta=0)
-    return y.view(*leading, columns).to(x.dtype)
+    return y.view(*x.shape[:-1], weight.columns).to(x.dtype)
+
+
+def _product(x: Tensor, rounds: bool, *packed: Any) -> Tensor:
+    """That of a GPU is in `targets/cuda/packed.py`."""
+    weight, (*leading, depth) = PackedWeight(*packed), x.shape
+    rows, columns = x.shape[:-1].numel(), weight.columns
+    is_direct = depth == weight.depth and rows > 0 and (rounds or rows <= _FEW_ROWS)
+    if not (kernel := is_direct and weight.kernel("product", 11, x)):
+        return product_by_slabs(x, weight)
+    dense = _dense(x)
+    y, threads = dense.new_empty([*leading, columns]), threads_for(rows * depth * columns)
+    sizes = rows, depth, columns, int(rounds), threads
+    if kernel(*weight.arguments, dense.data_ptr(), y.data_ptr(), *sizes):
+        raise MemoryError("no memory is left for the activations of a quantised product")
+    return y if dense is x else y.to(x.dtype)
 
 
 def _transposed_product(y: Tensor, *packed: Any) -> Tensor:
@@ -220,7 +228,7 @@ def block_linear(
     """`x @ weight.T`. At accuracy level 4, compiled inference rounds each block of `x` to int8."""
     if not torch.jit.is_scripting():
         packed = levels, scales, zero_points, g_idx, columns, depth, block_size, bits
-        is_valid_node = x.dtype == scales.dtype and block_size in _KERNEL_BLOCKS
+        is_valid_node = x.dtype == scales.dtype and block_size in KERNEL_BLOCKS
         if opaque.is_writing_onnx() and is_valid_node and not scales.requires_grad:
             sizes = {"N": columns, "K": depth, "block_size": block_size, "bits": bits}
             return torch.onnx.ops.symbolic(

@@ -12,7 +12,7 @@ from onnx_fx.kernels.passes.invariants import hoist_invariants
 from onnx_fx.kernels.passes.memory import assign_memory
 from onnx_fx.kernels.passes.rows import find_rows, keep_share
 from onnx_fx.targets import interface
-from onnx_fx.targets.cuda import driver
+from onnx_fx.targets.cuda import driver, packed  # noqa: F401 (it registers a kernel)
 from onnx_fx.targets.cuda.launching import Executable
 
 # Estimates, from the 64 bytes that a multiprocessor reads in a cycle. A block visits this many
