@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import onnx_fx
+from benchmarks.measures import peak_bytes
 from onnx_fx.checking.reference import Reference
 from onnx_fx.checking.timing import race
 
@@ -112,7 +113,10 @@ def _settled() -> float:
 
 
 def memory_of_a_step(step: Step) -> dict[str, float]:
-    """How far forward and backward on one sentence raise the resident memory. It needs glibc."""
+    """How far forward and backward on one sentence raise the tensors' and the resident memory.
+
+    The second also counts the holes that glibc's allocator leaves between tensors.
+    """
     import peft
 
     import onnx_fx.pretrained.assembling  # so that its libraries do not count as the model
@@ -122,16 +126,19 @@ def memory_of_a_step(step: Step) -> dict[str, float]:
     base = onnx_fx.from_pretrained(step.folder)
     loaded = _settled() - start
     weights = sum(tensor.nbytes for tensor in base.state_dict().values()) / 2**20
-    model, row = (
-        peft.get_peft_model(base, config).train(),
-        {"weights MiB": weights, "loaded MiB": loaded},
-    )
-    for title in "step MiB", "checkpointed MiB":
-        model(ids[:, :8], labels=ids[:, :8]).loss.backward()  # builds kernels, and loads libraries
+    model = peft.get_peft_model(base, config).train()
+    row = {"weights MiB": weights, "loaded MiB": loaded}
+
+    def train(tokens: torch.Tensor) -> None:
+        model(tokens, labels=tokens).loss.backward()
         model.zero_grad()
+
+    for title in "", "checkpointed, ":
+        train(ids[:, :8])  # builds kernels, and loads libraries
         before = _settled()
         Path(f"/proc/{os.getpid()}/clear_refs").write_text("5")  # resets the peak
-        model(ids, labels=ids).loss.backward()
-        row[title] = _resident("VmHWM") - before
+        train(ids)
+        row[f"{title}resident MiB"] = _resident("VmHWM") - before
+        row[f"{title}tensors MiB"] = peak_bytes(lambda: train(ids)) / 2**20
         model.activation_checkpointing_enable()
     return row

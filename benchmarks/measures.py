@@ -63,7 +63,7 @@ def with_gradients_enabled(work: Workload) -> Row:
     return against_eager(ours)
 
 
-def _peak_bytes(run: Callable[[], object]) -> int:
+def peak_bytes(run: Callable[[], object]) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     changes = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -86,5 +86,5 @@ def ten_times_the_steps(work: Workload) -> Row:
             _check(run, in_onnxruntime(sized)())
         times = race({"short": runs[0], "long": runs[1]}, rounds=3)
         row[f"{mode} time"] = times["long"] / times["short"]
-        row[f"{mode} memory"] = _peak_bytes(runs[1]) / _peak_bytes(runs[0])
+        row[f"{mode} memory"] = peak_bytes(runs[1]) / peak_bytes(runs[0])
     return row
