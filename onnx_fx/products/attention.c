@@ -42,6 +42,28 @@ static void weigh(const Plan *p, float *scores, int64_t keys, const float *mask,
     *running = (Running){peak, sums ? total + running->total : total};
 }
 
+// The few queries of a decoder do not repay staging, and read keys and values where they lie.
+static void score_in_place(const Plan *p, float *scores, const float *q, const float *k, int64_t keys) {
+    for (int64_t key = 0; key < keys; key += 4) {
+        Floats partial[4] = {0};
+        for (int64_t i = 0; i < p->width; i += LANES)
+            EACH partial[j] = fused(load(q + i), load(k + MIN(key + j, keys - 1) * p->k_row + i), partial[j]);
+        EACH scores[key + j] = sum_of(partial[j]);
+    }
+}
+
+static void mix_in_place(const Plan *p, float *sums, const float *weights, const float *v, int64_t keys,
+                         int continues) {
+    for (int64_t i = 0; i < p->value_width; i += GROUP) {
+        Floats partial[4] = {0};
+        for (int64_t key = 0; key < keys; key++) EACH {
+            const float *row = v + key * p->v_row + MIN(i + j * LANES, p->value_width - LANES);
+            partial[j] = fused(all(weights[key]), load(row), partial[j]);
+        }
+        EACH store(sums + i + j * LANES, continues ? partial[j] + load(sums + i + j * LANES) : partial[j]);
+    }
+}
+
 static int attention_task(const Plan *p, const Call *call, float *scratch, int64_t task) {
     const int64_t first = take(&task, p->queries, p->block_queries);
     const int64_t head = take(&task, p->heads, 1), batch = task;
@@ -56,6 +78,16 @@ static int attention_task(const Plan *p, const Call *call, float *scratch, int64
     for (int64_t i = 0; i < count; i++) running[i].peak = -INFINITY;
     for (int64_t key = 0; key < p->keys; key += p->block_keys) {
         const int64_t keys = MIN(p->block_keys, p->keys - key);
+        if (p->is_in_place) {
+            for (int64_t row = 0; row < count; row++) {
+                const float *bias = mask ? mask + (first + row) * p->mask_row + key : NULL;
+                float *own = sums + row * p->value_pitch;
+                score_in_place(p, scores, q + row * p->q_row, k + key * p->k_row, keys);
+                weigh(p, scores, keys, bias, running + row, key ? own : NULL);
+                mix_in_place(p, own, scores, v + key * p->v_row, keys, key > 0);
+            }
+            continue;
+        }
         stage_panels(staged_keys, k + key * p->k_row, p->width, p->k_column, keys, p->k_row);
         stage_panels(staged_values, v + key * p->v_row, keys, p->v_row, p->value_width, p->v_column);
         for (int64_t row = 0, rows; row < count; row += rows) {

@@ -17,6 +17,7 @@ from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
 
 # A block of keys and values, and the sums of a block of queries, fit a cache of 512 KB.
 _BLOCK_KEYS, _BLOCK_QUERIES = 256, 768
+_FEW_QUERIES = 2
 
 
 def _by_torch(scale: float, nan_to_zero: bool, tensors: Sequence[Tensor]) -> Tensor:
@@ -48,6 +49,7 @@ def _plan(options: str, tensors: Sequence[Tensor]) -> Run:
     keys_at = sums_at + block_queries * value_pitch + SLACK
     values_at = keys_at + (width + 1) * key_pitch
     running_at = values_at + (block_keys + 1) * value_pitch
+    is_dense = k.stride(3) == v.stride(3) == 1 and not (width | value_width) % library.lanes()
     plan = {
         **named("q_batch q_head q_row", *q.stride()[:3]),
         **named("k_batch k_head k_row k_column", *k.stride()),
@@ -57,6 +59,7 @@ def _plan(options: str, tensors: Sequence[Tensor]) -> Run:
         **named("block_queries block_keys", block_queries, block_keys),
         **named("key_pitch value_pitch", key_pitch, value_pitch),
         **named("sums_at keys_at values_at running_at", sums_at, keys_at, values_at, running_at),
+        "is_in_place": is_dense and queries <= _FEW_QUERIES,
         "sharing": heads // v.size(1),
         "nan_to_zero": nan_to_zero,
         "scale_bits": int.from_bytes(struct.pack("f", scale), "little"),

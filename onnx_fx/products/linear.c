@@ -93,7 +93,7 @@ INLINE void dot_products(const Plan *p, float *sums, int64_t apart, const float 
     const int64_t depth = p->depth, row_stride = p->row_stride;
     int64_t k = 0;
     for (; k + LANES <= depth; k += LANES) EACH {
-        __builtin_prefetch(weight[j] + k + 128);
+        __builtin_prefetch(weight[j] + k + 512, 0, 2);
         Floats w = load(weight[j] + k);
         UNROLLED(i, rows) partial[i][j] = fused(w, load(x + i * row_stride + k), partial[i][j]);
     }

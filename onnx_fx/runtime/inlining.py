@@ -53,7 +53,7 @@ def _child(root: nn.Module, names: tuple[str, ...]) -> Any:
     """None if it is missing, as it may be while someone edits the module or unpickles it."""
     module: Any = root
     for name in names:
-        module = getattr(module, name, None)
+        module = getattr(module, "_modules", {}).get(name)
     return module
 
 

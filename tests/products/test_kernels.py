@@ -78,6 +78,19 @@ def test_convolution():
     assert len(names) == 150 and "convolution" in names
 
 
+def test_depthwise_convolution():
+    rng = random.Random(7)
+    with kernels_run() as names:
+        for _ in range(60):
+            kernel, channels = [rng.choice([3, 3, 5, 7, 11])] * 2, rng.choice([1, 5, 40])
+            x = strided(rng, rng.choice([1, 2]), channels, *rng.choices([7, 8, 14, 29, 57], k=2))
+            strides, dilations = [rng.choice([1, 1, 2])] * 2, [rng.choice([1, 1, 1, 2])] * 2
+            pads = [kernel[0] // 2 * dilations[0] - rng.choice([0, 0, 1]) for _ in range(4)]
+            weight = _filters(rng, channels, 1, *kernel)
+            _check_convolution(rng, x, weight, strides, dilations, pads, channels)
+    assert len(names) == 60
+
+
 def test_pointwise_convolution_is_a_product():
     rng = random.Random(2)
     with kernels_run() as names:
@@ -144,6 +157,18 @@ def test_attention():
             actual = attention(json.dumps([0.25, nan_to_zero]), [q, k, v, *masks])
             assert_close(actual, expected.transpose(1, 2))
     assert names == ["attention"] * 60
+
+
+@pytest.mark.parametrize("queries", [1, 2])
+@pytest.mark.parametrize(("keys", "width"), [(1, 16), (65, 64), (603, 80), (258, 128)])
+def test_attention_of_a_decoder(queries, keys, width):
+    q, mask = torch.randn(2, 6, queries, width), torch.randn(2, 1, queries, keys)
+    k, v = torch.randn(2, 2, 2, keys + 9, width)[..., :keys, :]
+    mask[0, ..., : keys // 2] = -math.inf
+    expected = functional.scaled_dot_product_attention(
+        *_doubles([q, k, v, mask]), scale=0.25, enable_gqa=True
+    )
+    assert_close(attention("[0.25, false]", [q, k, v, mask]), expected.transpose(1, 2))
 
 
 @pytest.mark.parametrize(
