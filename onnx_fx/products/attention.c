@@ -29,7 +29,7 @@ static void weigh(const Plan *p, float *scores, int64_t keys, const float *mask,
     const float origin = peak == -INFINITY ? 0 : peak;
     for (i = 0; i < keys; i += GROUP) {
         EACH x[j] = (load(scores + i + j * LANES) - origin) * LOG2_E;
-        to_powers_of_two(x);
+        to_powers_of_two(x, 4);
         EACH store(scores + i + j * LANES, x[j]);
         totals += (x[0] + x[1]) + (x[2] + x[3]);
     }

@@ -204,10 +204,8 @@ static int bytes_task(const Plan *p, const Call *call, float *sums, int64_t task
                     __builtin_prefetch(result + i * p->columns + j + 16 * line, 1, 2);
                 multiply_bytes(p, sums + j, left + row * p->left_pitch, terms + row, panel, places_of(p, panel), count);
             }
-            for (int64_t i = 0; i < count; i++) {
-                if (p->is_dynamic) finish(result + i * p->columns, sums + i * p->pitch, columns, call, 0, first + row + i, column);
-                else copy(result + i * p->columns, sums + i * p->pitch, columns);
-            }
+            if (!p->is_dynamic) stage(result, p->columns, sums, count, p->pitch, columns, 1);
+            else finish((Rows){result, p->columns}, (Rows){sums, p->pitch}, count, columns, call, 0, first + row, column);
         }
     }
     return DONE;

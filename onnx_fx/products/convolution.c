@@ -28,13 +28,12 @@ static void stage_patch(const Plan *p, const Call *call, float *staged, const fl
                 stage(to + i * pitch, channel_pitch, from + i * down, some, 1, count, across);
             continue;
         }
-        const int64_t fetched = across <= 4 && !phases[2 * phase + 1] ? count * across : 0;
-        for (int64_t k = 0; k < some; k++, to += channel_pitch, from += channel_stride)
-            for (int64_t i = 0; i < rows; i++) {
-                for (int64_t j = 0; j < fetched; j += 16)
+        for (int64_t k = 0; k < some; k++, to += channel_pitch, from += channel_stride) {
+            for (int64_t i = 0; i < rows && across <= 4 && !phases[2 * phase + 1]; i++)
+                for (int64_t j = 0; j < count * across; j += 16)
                     __builtin_prefetch(from + block * channel_stride + i * down + j, 0, 2);
-                copy_strided(to + i * pitch, from + i * down, count, across);
-            }
+            copy_window(to, pitch, from, (Window){rows, count, down, across}, padding);
+        }
     }
 }
 
@@ -74,11 +73,15 @@ INLINE void depthwise_tiles(const Plan *p, const Taps *all_taps, float *dense, c
         }
 }
 
-// One filter's sums as dense rows.
+// The sums of `count` groups with one filter each, as dense rows that are a plane apart.
 static void depthwise(const Plan *p, const Call *call, float *dense, const float *staged,
-                      const float *filter, int64_t height, int64_t width) {
+                      const float *filters, int64_t count, int64_t height, int64_t width) {
     const Taps *taps = (const Taps *)(call->offsets + p->depth + 2 * p->phases);
-#define TILES(n) case n: return depthwise_tiles(p, taps, dense, staged, filter, height, width, n)
+#define TILES(n) \
+    case n: \
+        for (int64_t i = 0; i < count; i++, staged += p->channels * p->phases * p->plane) \
+            depthwise_tiles(p, taps, dense + i * p->plane, staged, filters + i * p->depth, height, width, n); \
+        return
     switch (p->tile_rows) { TILES(4); TILES(6); TILES(7); TILES(8); }
 }
 
@@ -116,28 +119,30 @@ static int over_patches(const Plan *p, const Call *call, float *scratch, int64_t
             stage_patch(p, call, staged, x, ready * p->channels, top, left, pools ? -INFINITY : 0,
                         group > first_group);
         }
+        if (!IS_INTEGER && !pools && p->tile_rows) {
+            const Rows result = {call->y + (batch * p->groups + group) * pixels + pixel, pixels};
+            depthwise(p, call, scratch, staged, call->weight + group * p->depth, ready, height, width);
+            finish(result, (Rows){scratch, p->plane}, ready, height * width, call, batch, group, pixel);
+            group += ready - 1, ready = 1;
+            continue;
+        }
         for (int64_t filter = first, rows; filter < end; filter += rows) {
             rows = strip_rows(end - filter);
             const int64_t channel = group * p->filters + filter;
             float *result = call->y + (batch * p->groups * p->filters + channel) * pixels + pixel;
             Strip strip = {p->depth, pools ? NULL : call->weight + channel * p->depth, p->depth, staged,
                            call->offsets, scratch, p->sums_pitch, 0, result, pixels};
-            if (!IS_INTEGER && !pools && p->tile_rows) {
-                depthwise(p, call, dense, staged, strip.left, height, width);
-                finish(result, dense, height * width, call, batch, channel, pixel);
-                continue;
-            }
             if (pools) pool(&strip, columns);
             else multiply_shifted(&strip, rows, columns);
             for (int64_t i = 0; i < rows; i++) {
-                const float *sums = scratch + i * p->sums_pitch;
+                float *sums = scratch + i * p->sums_pitch;
                 if (height > 1 && p->pitch > width) {
                     for (int64_t y = 0; y < height; y++)
                         for (int64_t j = 0; j < width; j += LANES)
                             store(dense + y * width + j, load(sums + y * p->pitch + j));
                     sums = dense;
                 }
-                finish(result + i * pixels, sums, height * width, call, batch, channel + i, pixel);
+                finish((Rows){result + i * pixels}, (Rows){sums}, 1, height * width, call, batch, channel + i, pixel);
             }
         }
     }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.products import dense, epilogue, library, winograd
+from onnx_fx.products import dense, depthwise, epilogue, library, winograd
 from onnx_fx.products.epilogue import Run, Step
 from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
 
@@ -120,14 +120,15 @@ def _blocked(
     block_groups = evened(groups, groups // parts(threads, x.size(0) * patches))
     tasks = x.size(0) * parts(groups, block_groups) * patches
     block_filters = evened(filters, filters // parts(threads, tasks), ROWS)
-    plane = pitch_of((height + down.halo - 1) * pitch + max(pitch, width + across.halo))
+    filled = (height + down.halo - 1) * pitch + max(pitch, width + across.halo)
+    plane = pitch_of(filled + library.lanes())
     sums_pitch = pitch_of(height * pitch + SLACK)
-    staged_at = (ROWS + 1) * sums_pitch
     planes = np.arange(channels)[:, None, None] * phases + y_phase[:, None] * len(xs) + x_phase
     offsets = planes * plane + y_shift[:, None] * pitch + x_shift
     heights = [n for n in _TILE_ROWS if n <= height and filters == 1]
     tile_rows = min(heights, key=lambda n: parts(height, n) * (n + 1), default=0)
     staged_groups = min(block_groups, max(1, _STRIP_SIZE // (channels * phases * plane)))
+    staged_at = max((ROWS + 1) * sums_pitch, staged_groups * plane)
     blocks = {
         **named("batch_stride channel_stride", *x.stride()[:2]),
         **named("height row_stride stride_y pad_y", *down[:2], down.stride, down.before),
@@ -185,6 +186,8 @@ def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -
             run = dense.launch(pixels[:, 0], weight.flatten(1)[None], shape, packed)
         else:
             run = dense.launch(weight.flatten(1), pixels, shape, packed, is_convolution=True)
+    elif depthwise.takes(x, weight, geometry.strides, geometry.dilations):
+        run = depthwise.launch(x, weight, geometry.strides, geometry.pads, shape, packed)
     else:
         blocks, offsets = _blocked(axes, geometry.groups, x, weight)
         if blocks["scratch"] >= 2**29:  # which the offsets could not reach

@@ -48,7 +48,7 @@ def _for_staged_rows(rows: int, columns: int, depth: int, threads: int) -> _Bloc
     block_depth = evened(depth, min(_STAGED_SIZE // block_rows, 2 * _BLOCK_DEPTH), 16)
     pitch = pitch_of(block_rows)
     staged_at = features * pitch + SLACK
-    staged = parts(depth, block_depth) * (block_depth + 1) * pitch
+    staged = parts(depth, block_depth) * (block_depth + 1) * (pitch + panel)
     return _Blocks(block_rows, block_columns, block_depth, pitch, staged_at, staged_at + staged)
 
 
@@ -59,7 +59,7 @@ def _for_staged_weight(rows: int, columns: int, depth: int, threads: int) -> _Bl
     share = parts(rows, parts(threads, parts(columns, block_columns)))
     block_rows, pitch = evened(rows, min(_BLOCK_ROWS, share), ROWS), pitch_of(block_columns)
     staged_at = (block_rows if block_depth < depth else ROWS) * pitch + SLACK
-    scratch = staged_at + (block_depth + 1) * block_columns
+    scratch = staged_at + (block_depth + 1) * (block_columns + 16) + SLACK
     return _Blocks(block_rows, block_columns, block_depth, pitch, staged_at, scratch)
 
 

@@ -1,5 +1,41 @@
 // Rows times a weight, in three ways. `dense.py` chooses among them.
 
+// How many of the columns go into panels. A few that would leave most of a vector empty, as the last
+// of 7 by 7 pixels does, are loose: each is staged as one run, for dot products.
+INLINE int64_t in_vectors(int64_t columns, int64_t depth) {
+    const int64_t rest = columns % LANES;
+    const int is_cheaper = rest * (3 * depth / (2 * LANES) + 6) < 3 * depth / 4;
+    return !IS_INTEGER && is_cheaper && columns > LANES ? columns - rest : columns;
+}
+
+INLINE int64_t loose_start(int64_t whole, int64_t depth) { return panel_start(parts(whole, PANEL) * PANEL, depth); }
+
+static void stage_columns(float *to, const float *from, int64_t depth, int64_t depth_stride, int64_t whole,
+                          int64_t columns, int64_t column_stride) {
+    stage_panels(to, from, depth, depth_stride, whole, column_stride);
+    stage(to + loose_start(whole, depth), parts(depth, LANES) * LANES, from + whole * column_stride,
+          columns - whole, column_stride, depth, depth_stride);
+}
+
+static void multiply_loose(const Strip *s, int64_t rows, int64_t columns) {
+    const int64_t depth = s->depth;
+    const float *left[ROWS];
+    UNROLLED(i, ROWS) left[i] = s->left + MIN(i, rows - 1) * s->left_pitch;
+    for (int64_t column = 0; column < columns; column++) {
+        const float *right = s->right + column * parts(depth, LANES) * LANES;
+        Floats partial[ROWS] = {0};
+        int64_t k = 0;
+        for (; k + LANES <= depth; k += LANES)
+            UNROLLED(i, ROWS) partial[i] = fused(load(left[i] + k), load(right + k), partial[i]);
+        if (k < depth) UNROLLED(i, ROWS)
+            partial[i] = fused(load_some(left[i] + k, depth - k), load_some(right + k, depth - k), partial[i]);
+        UNROLLED(i, ROWS) if (i < rows) {
+            float *sum = s->sums + i * s->sums_pitch + column;
+            *sum = s->continues ? *sum + sum_of(partial[i]) : sum_of(partial[i]);
+        }
+    }
+}
+
 static Upcoming upcoming(const Plan *p, const float *weight, int64_t k, int64_t column) {
     if (k >= p->depth) k = 0, column += p->block_columns;
     if (column >= p->columns) return (Upcoming){0};
@@ -22,24 +58,29 @@ static int linear_task(const Plan *p, const Call *call, float *scratch, int64_t 
     for (int64_t k = 0; k < p->depth; k += p->block_depth) {
         const int64_t depth = MIN(p->block_depth, p->depth - k);
         const float *block = weight + k * p->depth_stride + column * p->column_stride;
-        stage_panels(staged, block, depth, p->depth_stride, columns, p->column_stride);
+        const int64_t whole = in_vectors(columns, depth);
+        const float *loose = staged + loose_start(whole, depth);
+        stage_columns(staged, block, depth, p->depth_stride, whole, columns, p->column_stride);
         Upcoming next = upcoming(p, weight, k + depth, column);
         const int64_t width = depth < 128 ? 8 * PANEL : 2 * PANEL;
-        const int64_t turns = parts(end - first, ROWS) * parts(columns, width);
+        const int64_t turns = parts(end - first, ROWS) * parts(whole, width);
         const int64_t share = parts(next.runs * parts(next.length, 64), turns);
         for (int64_t row = first, rows; row < end; row += rows) {
             rows = strip_rows(end - row);
             float *sums = scratch + (depth < p->depth ? (row - first) * pitch : 0);
             float *result = call->y + (batch * p->rows + row) * p->columns + column;
-            for (int64_t j = 0; j < columns; j += width) {
-                Strip strip = {depth, x + row * p->row_stride + k, p->row_stride,
-                               staged + panel_start(j, depth), NULL, sums + j, pitch, k > 0,
-                               k + depth == p->depth ? result + j : NULL, p->columns};
+            const float *left = x + row * p->row_stride + k;
+            for (int64_t j = 0; j < whole; j += width) {
+                Strip strip = {depth, left, p->row_stride, staged + panel_start(j, depth), NULL, sums + j, pitch,
+                               k > 0, k + depth == p->depth ? result + j : NULL, p->columns};
                 fetch(&next, share);
-                multiply_panels(&strip, rows, MIN(width, columns - j));
+                multiply_panels(&strip, rows, MIN(width, whole - j));
             }
-            for (int64_t i = 0; i < rows && k + depth == p->depth; i++)
-                finish(result + i * p->columns, sums + i * pitch, columns, call, batch, row + i, column);
+            if (whole < columns)
+                multiply_loose(&(Strip){depth, left, p->row_stride, loose, NULL, sums + whole, pitch, k > 0},
+                               rows, columns - whole);
+            if (k + depth == p->depth)
+                finish((Rows){result, p->columns}, (Rows){sums, pitch}, rows, columns, call, batch, row, column);
         }
     }
     return DONE;
@@ -55,11 +96,12 @@ enum { FEATURES = 12 * LANES };
 static int transposed_task(const Plan *p, const Call *call, float *sums, int64_t task) {
     const int64_t start = take(&task, p->columns, p->block_columns), first = task * p->block_rows;
     const int64_t end = MIN(start + p->block_columns, p->columns), rows = MIN(p->block_rows, p->rows - first);
-    const int64_t pitch = p->pitch, staged_size = panel_start(pitch, p->block_depth);
-    float *staged = sums + p->staged_at, turned[8 * FEATURES + GROUP] __attribute__((aligned(64)));
+    const int64_t pitch = p->pitch, staged_size = panel_start(pitch + PANEL, p->block_depth);
+    const int64_t whole = in_vectors(rows, p->block_depth);
+    float *staged = sums + p->staged_at, turned[8 * FEATURES] __attribute__((aligned(64)));
     for (int64_t k = 0, i = 0; k < p->depth; k += p->block_depth, i++)
-        stage_panels(staged + i * staged_size, call->x + first * p->row_stride + k,
-                     MIN(p->block_depth, p->depth - k), 1, rows, p->row_stride);
+        stage_columns(staged + i * staged_size, call->x + first * p->row_stride + k,
+                      MIN(p->block_depth, p->depth - k), 1, whole, rows, p->row_stride);
     for (int64_t column = start; column < end; column += FEATURES) {
         const int64_t columns = MIN(FEATURES, end - column);
         float *result = call->y + first * p->columns + column;
@@ -72,12 +114,14 @@ static int transposed_task(const Plan *p, const Call *call, float *sums, int64_t
                                call->weight + (column + j) * p->column_stride + k, p->column_stride,
                                staged + i * staged_size, NULL, sums + j * pitch, pitch, k > 0};
                 if (k + strip.depth == p->depth) fetch(&next, share);
-                multiply_panels(&strip, count, rows);
+                multiply_panels(&strip, count, whole);
+                strip.right += loose_start(whole, strip.depth), strip.sums += whole;
+                if (whole < rows) multiply_loose(&strip, count, rows - whole);
             }
         for (int64_t row = 0; row < rows; row += 8) {
             stage(turned, FEATURES, sums + row, 8, 1, columns, pitch);
-            for (int64_t i = row; i < MIN(row + 8, rows); i++)
-                finish(result + i * p->columns, turned + (i - row) * FEATURES, columns, call, 0, first + i, column);
+            finish((Rows){result + row * p->columns, p->columns}, (Rows){turned, FEATURES}, MIN(8, rows - row),
+                   columns, call, 0, first + row, column);
         }
     }
     return DONE;
@@ -119,8 +163,7 @@ static int few_rows_task(const Plan *p, const Call *call, float *sums, int64_t t
             else dot_products(p, to, apart, x, weight, 3);
         }
     }
-    for (int64_t row = 0; row < p->rows; row++)
-        finish(call->y + row * p->columns + column, sums + row * p->pitch, columns, call, 0, row, column);
+    finish((Rows){call->y + column, p->columns}, (Rows){sums, p->pitch}, p->rows, columns, call, 0, 0, column);
     return DONE;
 }
 

@@ -25,10 +25,7 @@ INLINE void pair_at(const Plan *p, const Call *call, int64_t row, int64_t j, Gri
     const int64_t others = row < p->paired_rows ? p->paired_columns - j : 0;
     const Floats pairs = paired(centred(p, call->x, index, count, grid),
                                 centred(p, call->x, index + p->half, others, grid));
-    float *to = call->y + row * p->columns + j;
-    float spare[LANES];
-    store(count >= LANES ? to : spare, pairs);
-    if (count < LANES) memcpy(to, spare, 4 * count);
+    store_some(call->y + row * p->columns + j, pairs, count);
 }
 
 INLINE Grid grid_at(const Plan *p, const Call *call, int64_t index, int64_t count) {

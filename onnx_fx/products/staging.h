@@ -6,17 +6,32 @@ INLINE void inside(int64_t start, int64_t step, int64_t count, int64_t size, int
     range[1] = MAX(range[0], MIN(count, start < size ? parts(size - start, step) : 0));
 }
 
-INLINE void copy_strided(float *to, const float *from, int64_t count, int64_t stride) {
-    if (stride == 1) return copy(to, from, count);
-    if (stride == 2 && count > LANES) {
-        for (int64_t i = 0; i < count - 1; i += LANES) {
-            int64_t j = MIN(i, count - 1 - LANES);
-            store(to + j, SHUFFLED(load(from + 2 * j), load(from + 2 * j + LANES), EVEN));
+// Rows of pixels, in an image whose strides are `down` and `across`.
+typedef struct {
+    int64_t rows, count, down, across;
+} Window;
+
+INLINE void copy_by_vectors(float *to, int64_t pitch, const float *from, Window w, int across, float padding) {
+    const int64_t last = (w.count - 1) / LANES * LANES, reach = (w.count - 1 - last) * across + 1;
+    const Lanes kept = first_lanes(w.count - last), low = first_lanes(reach), high = first_lanes(MAX(reach - LANES, 0));
+    for (int64_t i = 0; i < w.rows; i++, to += pitch, from += w.down) {
+        for (int64_t j = 0; j < last; j += LANES) {
+            const Floats x = load(from + across * j);
+            store(to + j, across == 1 ? x : SHUFFLED(x, load(from + 2 * j + LANES), EVEN));
         }
-        to[count - 1] = from[2 * count - 2];
-        return;
+        Floats x = load_lanes(from + across * last, low);
+        if (across == 2) x = SHUFFLED(x, load_lanes(from + 2 * last + LANES, high), EVEN);
+        store(to + last, in_lanes(kept, x, all(padding)));
     }
-    for (int64_t i = 0; i < count; i++) to[i] = from[i * stride];
+}
+
+// Copy the window's rows in order. Each may be followed by `padding` up to the end of a vector.
+INLINE void copy_window(float *to, int64_t pitch, const float *from, Window w, float padding) {
+    if (w.count <= 0) return;
+    if (w.across == 1) return copy_by_vectors(to, pitch, from, w, 1, padding);
+    if (w.across == 2) return copy_by_vectors(to, pitch, from, w, 2, padding);
+    for (int64_t i = 0; i < w.rows; i++)
+        for (int64_t j = 0; j < w.count; j++) to[i * pitch + j] = from[i * w.down + j * w.across];
 }
 
 INLINE void transpose_8_by_4(float *to, int64_t to_pitch, const float *from, int64_t from_pitch) {

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#define UNROLLED(i, count) _Pragma("GCC unroll 20") for (int i = 0; i < (count); i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -89,24 +89,44 @@ INLINE void fill(float *to, int64_t count, float value) {
     for (int64_t i = 0; i < count; i += LANES) store(to + i, all(value));
 }
 
-// Touches nothing beyond `count` floats on either side.
-INLINE void copy(float *to, const float *from, int64_t count) {
-    if (count >= LANES) {
-        for (int64_t i = 0; i < count - LANES; i += LANES) store(to + i, load(from + i));
-        store(to + count - LANES, load(from + count - LANES));
-    } else if (count >= 4) {
-        for (int64_t i = 0; i < count - 4; i += 4) memcpy(to + i, from + i, 16);
-        memcpy(to + count - 4, from + count - 4, 16);
-    } else {
-        UNROLLED(i, 3) if (i < count) to[i] = from[i];
-    }
+// Some lanes of a vector: the first, or those that fall inside an axis. Memory at the other lanes is not read.
+#if LANES == 16
+typedef __mmask16 Lanes;
+INLINE Lanes first_lanes(int64_t count) { return (1u << MIN(count, LANES)) - 1; }
+INLINE Lanes lanes_inside(int32_t start, int32_t size) {
+    return _mm512_cmplt_epu32_mask((Words)(LANE_NUMBERS + start), _mm512_set1_epi32(size));
+}
+INLINE Floats load_lanes(const float *from, Lanes lanes) { return _mm512_maskz_loadu_ps(lanes, from); }
+INLINE Floats in_lanes(Lanes lanes, Floats x, Floats others) { return _mm512_mask_mov_ps(others, lanes, x); }
+#else
+typedef Ints Lanes;
+INLINE Lanes first_lanes(int64_t count) { return LANE_NUMBERS < (int32_t)MIN(count, LANES); }
+INLINE Lanes lanes_inside(int32_t start, int32_t size) { return (LANE_NUMBERS >= -start) & (LANE_NUMBERS < size - start); }
+INLINE Floats load_lanes(const float *from, Lanes lanes) { return _mm256_maskload_ps(from, (Words)lanes); }
+INLINE Floats in_lanes(Lanes lanes, Floats x, Floats others) { return _mm256_blendv_ps(others, x, (Floats)lanes); }
+#endif
+
+// These touch only `count` elements, if that is less than a vector.
+INLINE Floats load_some(const float *from, int64_t count) {
+    return __builtin_expect(count >= LANES, 1) ? load(from) : load_lanes(from, first_lanes(count));
 }
 
-// These read only `count` elements, if that is less than a vector.
-INLINE Floats load_some(const float *from, int64_t count) {
-    if (__builtin_expect(count >= LANES, 1)) return load(from);
-    float spare[LANES] = {0};
-    return load(memcpy(spare, from, 4 * count));
+INLINE void store_some(float *to, Floats x, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return store(to, x);
+#if LANES == 16
+    _mm512_mask_storeu_ps(to, first_lanes(count), x);
+#else  // where AMD's masked stores are slow
+    __m128 four = _mm256_castps256_ps128(x);
+    if (count & 4) _mm_storeu_ps(to, four), four = _mm256_extractf128_ps(x, 1), to += 4;
+    if (count & 2) _mm_storel_pi((__m64 *)to, four), four = _mm_movehl_ps(four, four), to += 2;
+    if (count & 1) *to = four[0];
+#endif
+}
+
+INLINE void copy(float *to, const float *from, int64_t count) {
+    if (count < LANES) return store_some(to, load_some(from, count), count);
+    for (int64_t i = 0; i < count - LANES; i += LANES) store(to + i, load(from + i));
+    store(to + count - LANES, load(from + count - LANES));
 }
 
 INLINE Ints load_bytes(const uint8_t *from, int64_t count, int is_signed) {
@@ -121,17 +141,18 @@ INLINE Floats paired(Ints low, Ints high) { return (Floats)((low & 0xffff) | hig
 // A long chain of operations on one vector stalls the CPU, so functions take a group of four.
 enum { GROUP = 4 * LANES };
 #define EACH UNROLLED(j, 4)
+#define EACH_OF(n) UNROLLED(j, n)  // of fewer, at the end of a row
 
 // The polynomial is within 1e-7 of 2^x on [-0.5, 0.5]. Below 2^-126.5 the result is 0.
-INLINE void to_powers_of_two(Floats *x) {
+INLINE void to_powers_of_two(Floats *x, int n) {
     static const float series[] = {0.009671518f, 0.0555073376f, 0.24022242f, 0.6931469776f, 1};
     const Floats rounder = all(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
     Floats biased[4], y[4];
-    EACH x[j] = at_most(at_least(x[j], all(-127)), all(128));
-    EACH biased[j] = x[j] + rounder;
-    EACH x[j] -= biased[j] - rounder, y[j] = all(0.0013264742f);
-    UNROLLED(i, 5) EACH y[j] = fused(y[j], x[j], all(series[i]));
-    EACH x[j] = y[j] * (Floats)((Ints)biased[j] << 23);
+    EACH_OF(n) x[j] = at_most(at_least(x[j], all(-127)), all(128));
+    EACH_OF(n) biased[j] = x[j] + rounder;
+    EACH_OF(n) x[j] -= biased[j] - rounder, y[j] = all(0.0013264742f);
+    UNROLLED(i, 5) EACH_OF(n) y[j] = fused(y[j], x[j], all(series[i]));
+    EACH_OF(n) x[j] = y[j] * (Floats)((Ints)biased[j] << 23);
 }
 
 #define LOG2_E 1.44269504f

@@ -27,13 +27,13 @@ static void stage_tiles(const Plan *p, float *staged, float *padded, const float
     inside(y0, 1, 2 * down + 2, p->height, ys);
     inside(x0, 1, 2 * across + 2, p->width, xs);
     fill(padded, (2 * down + 2) * pitch, 0);
-    x += y0 * p->row_stride + (x0 + xs[0]) * p->column_stride;
+    const Window window = {ys[1] - ys[0], xs[1] - xs[0], p->row_stride, p->column_stride};
+    x += (y0 + ys[0]) * p->row_stride + (x0 + xs[0]) * p->column_stride;
     for (int64_t c = 0; c < p->channels; c++, x += p->channel_stride) {
-        for (int64_t y = ys[0]; y < ys[1]; y++) {
-            const float *row = x + y * p->row_stride;
-            for (int64_t j = 0; j < xs[1] - xs[0] + 15; j += 16) __builtin_prefetch(row + p->channel_stride + j);
-            copy_strided(padded + y * pitch + xs[0], row, xs[1] - xs[0], p->column_stride);
-        }
+        for (int64_t i = 0; i < window.rows; i++)
+            for (int64_t j = 0; j < window.count + 15; j += 16)
+                __builtin_prefetch(x + p->channel_stride + i * window.down + j);
+        copy_window(padded + ys[0] * pitch + xs[0], pitch, x, window, 0);
         for (int64_t y = 0; y < down; y++) for (int64_t j = 0; j < across; j += LANES) {
             Floats d[16];
             UNROLLED(i, 4) {
@@ -116,7 +116,7 @@ static int winograd_task(const Plan *p, const Call *call, float *scratch, int64_
             if (!untile(p, scratch, sums + i * p->sums_pitch, down, across, width)) return GAVE_UP;
             for (int64_t y = 0; y < runs; y++) {
                 float *to = result + i * pixels + y * p->result_width;
-                finish(to, scratch + y * run, run, call, batch, filter + i, pixel + y * p->result_width);
+                finish((Rows){to}, (Rows){scratch + y * run}, 1, run, call, batch, filter + i, pixel + y * p->result_width);
             }
         }
     }
