@@ -68,12 +68,12 @@ def is_limit_of_dynamo(error: Exception) -> bool:
 
 
 @if_missing(None)
-def lower_to_call(operator: Any, function: Callable[..., None]) -> None:
+def lower_to_call(operator: Any, name: str, function: Callable[..., None]) -> None:
     """Have inductor's Python call `function(*tensors, site, out=result)` in place of an operator
     on `(options, tensors)` whose result is contiguous. That skips the dispatcher, which costs as
     much as a small kernel, and lets inductor reuse the result's memory.
 
-    `site` is `(operator's name, options, ...)`, and is equal only for tensors that lie alike.
+    `site` is `(name, options, ...)`, and is equal only for tensors that lie alike.
     """
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
@@ -95,7 +95,7 @@ def lower_to_call(operator: Any, function: Callable[..., None]) -> None:
         layouts = [(x.get_dtype(), x.get_size(), x.get_stride()) for x in inputs]
         numbers = [n for _, sizes, strides in layouts for n in (*sizes, *strides)]
         varying = dict.fromkeys(n for n in numbers if getattr(n, "free_symbols", None))
-        site = operator.name(), options, str(layouts), *varying
+        site = name, options, str(layouts), *varying
         result = V.graph.current_node.meta["val"]
         sizes = ir.convert_shape_to_inductor(result.shape)
         strides = ir.FlexibleLayout.contiguous_strides(sizes)

@@ -45,6 +45,12 @@ def may_be_fx_tracing() -> bool:
     return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
 
 
+@if_missing(True)
+def has_python_mode() -> bool:
+    """Whether a TorchFunctionMode or a TorchDispatchMode may expect to see each operator."""
+    return torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack() > 0
+
+
 @cache
 def _keys_of_a_new_thread() -> list[Any]:
     queries = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set

@@ -63,8 +63,8 @@ def source(file: str, fields: Sequence[str], is_integer: bool, own_operands: int
     lines = ["#include <stdint.h>", *(f"#define {name} {x}" for name, x in constants.items())]
     lines.append(f"enum {{ {', '.join(kind.upper() for kind in KINDS)} }};")
     lines.append(f"typedef struct {{ int64_t {', '.join(fields)}; }} Plan;")
-    folder = Path(__file__).parent
-    return "\n".join([*lines, *((folder / name).read_text() for name in (*_HEADERS, file))])
+    folder, files = Path(__file__).parent, filter(None, (*_HEADERS, file))
+    return "\n".join([*lines, *((folder / name).read_text() for name in files)])
 
 
 @functools.cache
@@ -76,17 +76,27 @@ def build(
 
 
 @functools.cache
-def is_available() -> bool:
-    """Whether this CPU has kernels, and they can be built. The reason why not is logged once."""
+def obstacle() -> Exception | None:
+    """Why there are no kernels, if there are none."""
     if not lanes():
-        fallbacks.LOG.info("products: torch's own, as this CPU has neither AVX2 nor AVX-512")
-        return False
+        return fallbacks.Refused("this CPU has neither AVX2 nor AVX-512")
     try:
-        toolchain.build("#include <immintrin.h>\n#include <omp.h>\n__m256 probe;", ["-fopenmp"])
+        # Unused functions are only parsed, so the headers alone take little time.
+        build("", ("tasks",), False)
     except toolchain.BuildError as error:
+        return error
+    return None
+
+
+@functools.cache
+def is_available() -> bool:
+    """The reason why not is logged once, and is a warning if the kernels cannot be built."""
+    error = obstacle()
+    if isinstance(error, toolchain.BuildError):
         fallbacks.failed("building the kernels for products", error)
-        return False
-    return True
+    elif error is not None:
+        fallbacks.LOG.info("products are torch's own: %s", error)
+    return error is None
 
 
 class _Scratch(threading.local):
@@ -149,6 +159,9 @@ Operator = Callable[[str, Sequence[Tensor]], Tensor]
 _MAX_PLANS = 4096
 _PLANNERS: dict[str, Callable[[str, Sequence[Tensor]], Run]] = {}
 _SITES: dict[tuple[Any, ...], Run] = {}
+# Inductor's cache does not tell widths of vectors apart, and its code for another width computes
+# wrong results. With the width in their names, graphs that call our operators are kept apart.
+_OVERLOAD = f"lanes_{lanes()}"
 
 
 def planned(plan: Callable[[str, Sequence[Tensor]], Run]) -> Operator:
@@ -166,6 +179,10 @@ def planned(plan: Callable[[str, Sequence[Tensor]], Run]) -> Operator:
     return run
 
 
+def _operator(name: str) -> Any:
+    return getattr(getattr(torch.ops.onnx_fx, name), _OVERLOAD)
+
+
 def define(
     name: str,
     plan: Callable[[str, Sequence[Tensor]], Run],
@@ -177,12 +194,12 @@ def define(
     def fake(options: str, tensors: Sequence[Tensor]) -> Tensor:
         return tensors[0].new_empty(shape(options, tensors), dtype=dtype)
 
-    schema = f"{name}(str options, Tensor[] tensors) -> Tensor"
+    schema = f"{name}.{_OVERLOAD}(str options, Tensor[] tensors) -> Tensor"
     _OPERATORS.define(schema, tags=(torch.Tag.flexible_layout,))
-    _PLANNERS[f"onnx_fx::{name}"] = plan
-    _OPERATORS.impl(name, planned(plan), "CPU")
-    torch.library.register_fake(f"onnx_fx::{name}", fake, lib=_OPERATORS)
-    return getattr(torch.ops.onnx_fx, name).default
+    _PLANNERS[name] = plan
+    _OPERATORS.impl(f"{name}.{_OVERLOAD}", planned(plan), "CPU")
+    torch.library.register_fake(f"onnx_fx::{name}.{_OVERLOAD}", fake, lib=_OPERATORS)
+    return _operator(name)
 
 
 def call_into(*arguments: Any, out: Tensor) -> None:
@@ -202,7 +219,7 @@ def call_into(*arguments: Any, out: Tensor) -> None:
 def lower_operators() -> None:
     """This imports inductor, so it waits for the first compile."""
     for name in _PLANNERS:
-        lower_to_call(getattr(torch.ops.onnx_fx, name.partition("::")[2]).default, call_into)
+        lower_to_call(_operator(name), name, call_into)
 
 
 def after_copying(

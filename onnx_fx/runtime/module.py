@@ -9,6 +9,7 @@ from torch import fx, nn
 from onnx_fx._torch.dynamo import eval_frame_callback
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import may_be_fx_tracing
+from onnx_fx.compiler.feed_forward.eager import EagerRoute
 from onnx_fx.compiler.feed_forward.forward import forward_to_compile
 from onnx_fx.compiler.whole_model import NOT_TAKEN, WholeModel
 from onnx_fx.frames import eager_frame, not_a_frame
@@ -39,6 +40,7 @@ class OnnxModule(Generated):
 
     _key_changes = KeyChanges({}, ())
     _assumptions: ClassVar[Assumptions]
+    _eager_route: ClassVar[EagerRoute]
     _token_route: ClassVar[TokenRoute]
     _whole_model: ClassVar[WholeModel]
 
@@ -91,6 +93,7 @@ class OnnxModule(Generated):
         # Like `forward`, it belongs to the class that fx makes for this one instance.
         kind: Any = type(self)
         graph, kind._assumptions = inlined(self)
+        kind._eager_route = EagerRoute(graph)
         kind._token_route = TokenRoute(graph, kind._assumptions)
         kind._forward_to_compile = forward_to_compile(self, graph)
         kind._whole_model = WholeModel(self, graph)
@@ -151,10 +154,25 @@ class OnnxModule(Generated):
             callback = eval_frame_callback()
             if callback and (token := self._token_route.run(self, values, callback)):
                 return token[0]
+            if not callback and (function := self._eager_route.function_for(self, values)):
+                return self._infer(function, values)
             return self._call_forward(values, callback)
         except Exception as error:
             raise_with_place(error, self._inputs, values)
             raise
+
+    @eager_frame
+    def _infer(self, function: Any, values: list[Any]) -> Any:
+        if not (may_bypass_forward(self) and still_hold(self, self._assumptions)):
+            return nn.Module._call_impl(self, *values)
+        try:
+            return function(self, *values)
+        except Exception as error:
+            failure = error
+        # If the call is at fault, this raises the error of its node.
+        results = nn.Module._call_impl(self, *values)
+        self._eager_route.give_up(failure)
+        return results
 
     @not_a_frame
     def _call_forward(self, values: list[Any], compiler: Any) -> Any:

@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounter
 
 import onnx_fx
 from onnx_fx.compiler.feed_forward import partitioning
+from onnx_fx.products import library
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import floats, integers
 from tests.support.models import run_module, run_onnxruntime, with_weights
@@ -126,7 +127,7 @@ def test_copies_wrappers_and_edited_graphs(recorder):
     second.recompile()
     wrapper = nn.Sequential(first, second, third)
     assert_same([torch.compile(wrapper, backend=recorder, fullgraph=True)(x)], [wrapper(x)])
-    assert recorder.graphs[-1].code.count("onnx_fx.linear.default(") == 3
+    assert recorder.graphs[-1].code.count("onnx_fx.linear.") == 3
 
 
 def _with_selections(count, between):
@@ -192,3 +193,14 @@ def test_attention_with_as_many_heads_as_positions():
     inputs = [torch.randn(shape).numpy() for shape in [(1, 4, 4, 8)] * 3 + [(4, 4)]]
     compiled = torch.compile(onnx_fx.load(model))
     assert_same([compiled(*to_torch(inputs))], run_onnxruntime(model, inputs))
+
+
+@pytest.mark.every_torch
+@pytest.mark.skipif(not library.lanes(), reason="this CPU has no kernels")
+def test_inductor_calls_a_kernel_without_the_dispatcher(monkeypatch):
+    monkeypatch.setattr(library, "_SITES", {})
+    compiled = torch.compile(onnx_fx.load(DENSE), fullgraph=True, dynamic=True)
+    for rows in 64, 3, 64:
+        feeds = [floats(rows, 256)]
+        assert_same(run_module(compiled, feeds), run_onnxruntime(DENSE, feeds))
+    assert [(site[0], site[-1]) for site, _ in library._SITES] == [("linear", 64), ("linear", 3)]

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import onnx_fx
+from onnx_fx.products.attention import attention
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats
 from tests.support.models import node_model, run_module, run_onnxruntime, with_weights
@@ -177,7 +178,5 @@ def test_attention_reads_shared_heads_where_they_are(recorder, repeats, key_head
     keys, mask = floats(1, 2, 7, 8), floats(5, 7)
     mask[2] = -np.inf
     _check(recorder, model, [floats(1, 6, 5, 8), keys, keys[..., ::-1].copy(), mask])
-    (call,) = recorder.graphs[-1].graph.find_nodes(
-        op="call_function", target=torch.ops.onnx_fx.attention.default
-    )
+    (call,) = recorder.graphs[-1].graph.find_nodes(op="call_function", target=attention)
     assert call.args[1][1].meta["example_value"].size(1) == key_heads

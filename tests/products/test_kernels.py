@@ -217,5 +217,7 @@ def test_without_a_compiler_there_is_a_warning(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "missing"))
     monkeypatch.delenv("ONNX_FX_STRICT")
     monkeypatch.setattr(toolchain, "macros", toolchain.macros.__wrapped__)
+    for name in "build", "obstacle":
+        monkeypatch.setattr(library, name, getattr(library, name).__wrapped__)
     with pytest.warns(RuntimeWarning, match="cannot run the C compiler"):
         assert not library.is_available.__wrapped__()

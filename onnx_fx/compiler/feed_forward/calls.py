@@ -1,4 +1,4 @@
-"""Stand-ins for single calls. Each takes its faster form only in compiled inference."""
+"""Stand-ins for single calls. Each takes its faster form only in inference."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modules import has_hooks
-from onnx_fx.compiler.feed_forward.conditions import is_compiled_inference
+from onnx_fx.compiler.feed_forward.conditions import are_plain_values, is_compiled_inference
 from onnx_fx.frames import not_a_frame
 from onnx_fx.ops import compounds, pooling
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
@@ -96,6 +96,12 @@ def conv_transpose(layer: Any, x: Tensor) -> Any:
 @not_a_frame
 def max_pooling(options: str, x: Tensor, kernel_shape: list[int], **settings: Any) -> Tensor:
     if is_compiled_inference(x) and x.dim() == len(kernel_shape) + 2:
+        return max_pool(options, [x])
+    return pooling.max_pool(x, kernel_shape, **settings)
+
+
+def eager_max_pooling(options: str, x: Tensor, kernel_shape: list[int], **settings: Any) -> Tensor:
+    if are_plain_values(x) and x.dim() == len(kernel_shape) + 2:
         return max_pool(options, [x])
     return pooling.max_pool(x, kernel_shape, **settings)
 

@@ -12,21 +12,23 @@ from onnx_fx.frames import not_a_frame
 from onnx_fx.products import library
 
 
+@not_a_frame
+def is_plain_mode() -> bool:
+    return not (may_be_transformed() or is_autocast_enabled() or may_use_forward_ad())
+
+
 @constant_result
 def _takes_kernels() -> bool:
-    """Dynamo guards on these modes by itself."""
-    has_mode = may_be_transformed() or is_autocast_enabled() or may_use_forward_ad()
-    if not traces_for_inductor() or has_mode or not library.is_available():
+    """Dynamo guards on the modes by itself."""
+    if not (traces_for_inductor() and is_plain_mode() and library.is_available()):
         return False
     library.lower_operators()
     return True
 
 
 @not_a_frame
-def is_compiled_inference(*tensors: Any) -> bool:
-    """Whether inductor will compute only values from these, and all are float32 on the CPU."""
-    if not (torch.compiler.is_dynamo_compiling() and _takes_kernels()):
-        return False
+def are_plain_values(*tensors: Any) -> bool:
+    """Whether all are float32 on the CPU, and need no gradient."""
     for x in tensors:
         if (
             type(x) not in (Tensor, nn.Parameter)
@@ -37,3 +39,9 @@ def is_compiled_inference(*tensors: Any) -> bool:
         if x.layout != torch.strided or (x.requires_grad and torch.is_grad_enabled()):
             return False
     return True
+
+
+@not_a_frame
+def is_compiled_inference(*tensors: Any) -> bool:
+    """Whether inductor will compute only values from these, and the kernels take them."""
+    return torch.compiler.is_dynamo_compiling() and _takes_kernels() and are_plain_values(*tensors)

@@ -15,9 +15,9 @@ from torch import Tensor, fx, nn
 
 from onnx_fx._torch.dynamo import traces_for_inductor
 from onnx_fx._torch.lookup import constant_result
-from onnx_fx._torch.modes import is_autocast_enabled, may_be_transformed, may_use_forward_ad
 from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler.feed_forward import calls
+from onnx_fx.compiler.feed_forward.conditions import is_plain_mode
 from onnx_fx.compiler.feed_forward.functions import BREAKS, attribute, may_mutate
 from onnx_fx.compiler.feed_forward.repeats import Block, equal_blocks, returned_by
 from onnx_fx.fallbacks import LOG
@@ -86,8 +86,7 @@ _LIBRARY.impl("shared_count", _shared_count, "CompositeImplicitAutograd")
 
 @constant_result
 def _takes_regions() -> bool:
-    has_mode = may_be_transformed() or is_autocast_enabled() or may_use_forward_ad()
-    return traces_for_inductor() and not has_mode
+    return traces_for_inductor() and is_plain_mode()
 
 
 @constant_result

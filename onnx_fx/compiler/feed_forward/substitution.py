@@ -12,11 +12,10 @@ from torch import Tensor, fx, nn
 
 from onnx_fx.compiler.feed_forward import calls
 from onnx_fx.compiler.feed_forward.chains import fuse_chains
-from onnx_fx.compiler.feed_forward.functions import (
-    attribute,
-    is_layer_call,
-)
-from onnx_fx.compiler.feed_forward.heads import geometry_of
+from onnx_fx.compiler.feed_forward.conditions import are_plain_values, is_compiled_inference
+from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
+from onnx_fx.compiler.feed_forward.heads import Head, float_head, geometry_of
+from onnx_fx.compiler.feed_forward.integer_heads import integer_head
 from onnx_fx.ops import activations, compounds, pooling, shape
 
 _FUNCTIONS: dict[Any, Any] = {
@@ -88,7 +87,7 @@ def _substitute(root: nn.Module, node: fx.Node) -> None:
         node.target = _FUNCTIONS[node.target]
 
 
-def with_stand_ins(root: nn.Module, original: fx.Graph) -> fx.Graph:
+def _copied(original: fx.Graph) -> fx.Graph:
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in original.nodes:
@@ -99,10 +98,34 @@ def with_stand_ins(root: nn.Module, original: fx.Graph) -> fx.Graph:
             copies[node].meta = node.meta.copy()
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
+    return graph
+
+
+def _any_head(root: nn.Module, node: fx.Node) -> Head | None:
+    return integer_head(root, node) or float_head(root, node)
+
+
+def _convolution(root: nn.Module, node: fx.Node) -> Head | None:
+    head = float_head(root, node)
+    return head if head is not None and head.geometry is not None else None
+
+
+def with_eager_stand_ins(root: nn.Module, original: fx.Graph) -> fx.Graph:
+    """Its caller has to check the modes."""
+    graph = _copied(original)
+    for node in graph.nodes:
+        if node.target is pooling.max_pool and (options := _pooling_options(node)):
+            node.target, node.args = calls.eager_max_pooling, (options, *node.args)
+    fuse_chains(root, graph, _convolution, are_plain_values)
+    return graph
+
+
+def with_stand_ins(root: nn.Module, original: fx.Graph) -> fx.Graph:
+    graph = _copied(original)
     for node in graph.nodes:
         if node.target not in _FUNCTIONS:
             _substitute(root, node)
-    fuse_chains(root, graph)
+    fuse_chains(root, graph, _any_head, is_compiled_inference)
     for node in graph.nodes:
         if node.target in _FUNCTIONS:
             _substitute(root, node)
