@@ -22,6 +22,18 @@ def _resnet18() -> nn.Module:
     return ResNetModel(ResNetConfig(layer_type="basic", **sizes))
 
 
+def _mobilenet_v2() -> nn.Module:
+    from transformers import MobileNetV2Config, MobileNetV2Model
+
+    model = MobileNetV2Model(MobileNetV2Config(tf_padding=False)).train()
+    # Without real statistics in the norms, the activations vanish.
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None
+    model(torch.randn(4, 3, 224, 224))
+    return model
+
+
 def _vit_small() -> nn.Module:
     from transformers import ViTConfig, ViTModel
 
@@ -53,6 +65,7 @@ def _exported(name: str, make: Callable[[], nn.Module], *shape: int) -> Workload
 
 def networks() -> Iterator[Workload]:
     yield _exported("resnet18", _resnet18, 1, 3, 224, 224)
+    yield _exported("mobilenet_v2", _mobilenet_v2, 1, 3, 224, 224)
     yield _exported("vit_small", _vit_small, 1, 3, 224, 224)
     yield _exported("whisper_tiny_encoder", _whisper_tiny_encoder, 1, 80, 3000)
     if (FOLDERS / "yolo11n.onnx").exists() or importlib.util.find_spec("ultralytics"):

@@ -25,7 +25,7 @@ MIN_WEIGHTS = 2**17
 def _filters(root: nn.Module, node: fx.Node) -> Any:
     if node.target is convolution.conv:
         return attribute(root, node.args[1])
-    layer = attribute(root, node) if node.op == "call_module" else None
+    layer: Any = attribute(root, node) if node.op == "call_module" else None
     return layer.weight if type(layer) in (nn.Conv1d, nn.Conv2d) else None
 
 
