@@ -44,7 +44,7 @@ INLINE void tile(Strip *s, int64_t column, int rows, int vectors, int in_panels)
         UNROLLED(j, vectors) b[j] = load(row + j * LANES); \
         UNROLLED(i, rows) { \
             Floats a = all(left[i][k]); \
-            UNROLLED(j, vectors) sums[i][j] = (IS_INTEGER ? fused_pairs : fused)(a, b[j], sums[i][j]); \
+            UNROLLED(j, vectors) sums[i][j] = (IS_INTEGER ? fused_pairs : fused_in_place)(a, b[j], sums[i][j]); \
         } \
     }
     for (; k + 4 <= depth; k += 4) {

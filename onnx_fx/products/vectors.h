@@ -30,6 +30,13 @@ INLINE Floats all(float x) { return INTRINSIC(set1_ps)(x); }
 INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats fused(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
 
+// For a tile that needs nearly all registers. Left to itself, GCC moves the sums from one to another,
+// and then has to load an operand for each product.
+INLINE Floats fused_in_place(Floats a, Floats b, Floats c) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+
 // Both keep a NaN in `x`.
 INLINE Floats at_least(Floats x, Floats low) { return INTRINSIC(max_ps)(low, x); }
 INLINE Floats at_most(Floats x, Floats high) { return INTRINSIC(min_ps)(high, x); }
