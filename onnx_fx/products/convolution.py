@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.products import dense, depthwise, epilogue, library, winograd
+from onnx_fx.products import dense, depthwise, epilogue, library, unfolded, winograd
 from onnx_fx.products.epilogue import Run, Step
 from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
+from onnx_fx.products.windows import Axis
 
 # In floats: a patch takes half of a second-level cache of 512 KB, and its sums 12 KB of the first.
 _PATCH_SIZE, _STRIP_SIZE = 2**16, 3072
@@ -31,51 +32,26 @@ class Geometry(NamedTuple):
     groups: int
 
 
-class _Axis(NamedTuple):
-    size: int = 1
-    input_stride: int = 0
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-
-    @property
-    def result(self) -> int:
-        reach = (self.kernel - 1) * self.dilation + 1
-        return (self.size + self.before + self.after - reach) // self.stride + 1
-
-    @property
-    def halo(self) -> int:
-        """How many more positions than results a plane of one phase needs."""
-        return (self.kernel - 1) * self.dilation // self.stride
-
-    def taps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the phases of the stride that are read, and each tap's phase and shift."""
-        shifts, remainders = np.divmod(np.arange(self.kernel) * self.dilation, self.stride)
-        return *np.unique(remainders, return_inverse=True), shifts
-
-
-def _axes(geometry: Geometry, x: Tensor, weight: Tensor) -> list[_Axis]:
+def _axes(geometry: Geometry, x: Tensor, weight: Tensor) -> list[Axis]:
     rank, (strides, dilations, pads, _) = x.dim() - 2, geometry
     lists = x.shape[2:], x.stride()[2:], weight.shape[2:], strides, dilations, pads, pads[rank:]
-    return [_Axis(*numbers) for numbers in zip(*lists)]
+    return [Axis(*numbers) for numbers in zip(*lists)]
 
 
-def _as_two(axes: list[_Axis]) -> tuple[_Axis, _Axis]:
+def _as_two(axes: list[Axis]) -> tuple[Axis, Axis]:
     """Return the same convolution over two axes, with rows that are as long as can be."""
-    down, across = [_Axis(), *axes][-2:]
+    down, across = [Axis(), *axes][-2:]
     is_plain = [axis[2:4] == (1, 1) and axis[5:] == (0, 0) for axis in (down, across)]
     if is_plain[0] and down.size == 1:
-        return _Axis(), across
+        return Axis(), across
     if is_plain[1] and across.size == 1:
-        return _Axis(), down
+        return Axis(), down
     if all(is_plain) and down.input_stride == across.size * across.input_stride:
-        return _Axis(), across._replace(size=down.size * across.size)
+        return Axis(), across._replace(size=down.size * across.size)
     return down, across
 
 
-def _patch(down: _Axis, across: _Axis, planes: int, most: int) -> tuple[int, int, int]:
+def _patch(down: Axis, across: Axis, planes: int, most: int) -> tuple[int, int, int]:
     """Return the height and width of a task's results, and the pitch of its staged rows."""
     pitch = across.result + across.halo
     if across.stride == 1:  # the padding after a row is that before the next
@@ -103,7 +79,7 @@ def _columns_of_taps(offsets: np.ndarray, pitch: int) -> list[int]:
 
 
 def _blocked(
-    axes: list[_Axis], groups: int, x: Tensor, weight: Tensor
+    axes: list[Axis], groups: int, x: Tensor, weight: Tensor
 ) -> tuple[dict[str, int], np.ndarray]:
     """Return the plan, and the offset of each tap, the two phases of each plane and any `Taps`.
 
@@ -154,7 +130,7 @@ def _by_torch(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tenso
     return epilogue.apply(convolve(x, weight, None, strides, 0, dilations, groups), steps, operands)
 
 
-def _is_valid(geometry: Geometry, axes: list[_Axis], x: Tensor, weight: Tensor) -> bool:
+def _is_valid(geometry: Geometry, axes: list[Axis], x: Tensor, weight: Tensor) -> bool:
     return (
         x.dim() == weight.dim() == len(axes) + 2
         and x.dtype == weight.dtype in library.ELEMENTS
@@ -177,7 +153,7 @@ def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -
     shape = (x.size(0), weight.size(0), *(axis.result for axis in axes))
     packed, rest, taken = epilogue.split(steps, operands, shape, (1, 2))
     down, across = _as_two(axes)
-    if down == _Axis() and across == _Axis(*across[:2]) and geometry.groups == 1:
+    if down == Axis() and across == Axis(*across[:2]) and geometry.groups == 1:
         pixels = x.as_strided(
             (x.size(0), across.size, x.size(1)), (x.stride(0), across.input_stride, x.stride(1))
         )
@@ -189,11 +165,14 @@ def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -
     elif depthwise.takes(x, weight, geometry.strides, geometry.dilations):
         run = depthwise.launch(x, weight, geometry.strides, geometry.pads, shape, packed)
     else:
-        blocks, offsets = _blocked(axes, geometry.groups, x, weight)
-        if blocks["scratch"] >= 2**29:  # which the offsets could not reach
-            return partial(_by_torch, geometry, steps)
-        kernels = library.build("convolution.c", tuple(blocks), x.dtype == torch.int32)
-        run = library.Launch(kernels.convolution, blocks, shape, packed, offsets.tolist())
+        if geometry.groups == 1 and unfolded.is_faster(weight, across):
+            run = unfolded.launch(x, weight, down, across, shape, packed)
+        else:
+            blocks, offsets = _blocked(axes, geometry.groups, x, weight)
+            if blocks["scratch"] >= 2**29:  # which the offsets could not reach
+                return partial(_by_torch, geometry, steps)
+            kernels = library.build("convolution.c", tuple(blocks), x.dtype == torch.int32)
+            run = library.Launch(kernels.convolution, blocks, shape, packed, offsets.tolist())
         is_3x3 = [axis[2:5] for axis in axes] == [(3, 1, 1)] * 2 and geometry.groups == 1
         if is_3x3 and x.is_floating_point() and winograd.is_faster(x.size(1), shape):
             run = winograd.launch(x, geometry.pads, shape, packed, run)
@@ -216,7 +195,7 @@ convolution = library.define(
 )
 
 
-def _pooling(options: str, x: Tensor) -> tuple[Geometry, Tensor, list[_Axis]]:
+def _pooling(options: str, x: Tensor) -> tuple[Geometry, Tensor, list[Axis]]:
     """Return max pooling as the depthwise convolution that has the same windows."""
     (strides, dilations, pads, _), kernel = json.loads(options)
     geometry = Geometry(strides, dilations, pads, x.size(1))

@@ -16,9 +16,9 @@ from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
 # Up to this many rows, dot products are faster than staging.
 _FEW_ROWS = 6
 # A staged block of the weight, with the next one and the sums, fits a second-level cache of 512 KB.
-_BLOCK_DEPTH, _BLOCK_SIZE, _BLOCK_ROWS = 512, 2**15, 768
+_BLOCK_DEPTH, _BLOCK_SIZE, _BLOCK_ROWS = 384, 2**15, 768
 # So do a staged block of rows and its sums. `_FEATURES` is that of the C, in vectors.
-_STAGED_ROWS, _STAGED_SIZE, _FEATURES = 256, 3 * 2**14, 12
+_STAGED_ROWS, _STAGED_DEPTH, _STAGED_SIZE, _FEATURES = 256, 1024, 3 * 2**14, 12
 _DOT_COLUMNS = 2048
 
 
@@ -45,17 +45,18 @@ def _for_staged_rows(rows: int, columns: int, depth: int, threads: int) -> _Bloc
     block_columns = evened(
         columns, parts(columns, parts(threads, parts(rows, block_rows))), features
     )
-    block_depth = evened(depth, min(_STAGED_SIZE // block_rows, 2 * _BLOCK_DEPTH), 16)
+    block_depth = evened(depth, min(_STAGED_SIZE // block_rows, _STAGED_DEPTH), 16)
     pitch = pitch_of(block_rows)
     staged_at = features * pitch + SLACK
     staged = parts(depth, block_depth) * (block_depth + 1) * (pitch + panel)
     return _Blocks(block_rows, block_columns, block_depth, pitch, staged_at, staged_at + staged)
 
 
-def _for_staged_weight(rows: int, columns: int, depth: int, threads: int) -> _Blocks:
-    block_depth = evened(depth, _BLOCK_DEPTH, 8)
+def for_staged_columns(rows: int, columns: int, depth: int, threads: int, taps: int = 8) -> _Blocks:
+    """The depth is cut at multiples of `taps`."""
+    block_depth, panel = evened(depth, _BLOCK_DEPTH, taps), library.lanes() ** 2 // 4
     most = min(_BLOCK_SIZE // max(block_depth, 64), parts(columns, threads))
-    block_columns = max(64, most // 64 * 64)
+    block_columns = evened(columns, max(most, 64), panel)
     share = parts(rows, parts(threads, parts(columns, block_columns)))
     block_rows, pitch = evened(rows, min(_BLOCK_ROWS, share), ROWS), pitch_of(block_columns)
     staged_at = (block_rows if block_depth < depth else ROWS) * pitch + SLACK
@@ -72,7 +73,7 @@ def launch(
     """
     rows, (batch, columns, depth) = x.size(0), weights.shape
     threads, is_integer = parts(torch.get_num_threads(), batch), x.dtype == torch.int32
-    name, divide = "linear", _for_staged_weight
+    name, divide = "linear", for_staged_columns
     if batch == weights.stride(2) == 1 and not (is_integer or is_convolution):
         if rows <= _FEW_ROWS:
             name, divide = "few_rows", _for_dot_products
@@ -86,7 +87,7 @@ def launch(
         "is_convolution": is_convolution,
         "tasks": batch * parts(rows, blocks.block_rows) * parts(columns, blocks.block_columns),
     }
-    kernel = getattr(library.build("linear.c", tuple(plan), is_integer), name)
+    kernel = getattr(library.build("blocks.h linear.c", tuple(plan), is_integer), name)
     return library.Launch(kernel, plan, shape, steps)
 
 

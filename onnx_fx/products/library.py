@@ -52,7 +52,7 @@ def named(names: str, *numbers: int) -> dict[str, int]:
     return dict(zip(names.split(), numbers, strict=True))
 
 
-def source(file: str, fields: Sequence[str], is_integer: bool, own_operands: int = 0) -> str:
+def source(files: str, fields: Sequence[str], is_integer: bool, own_operands: int = 0) -> str:
     """Return a kernel's C, after the declaration of its plan, which has these fields."""
     constants = {
         "LANES": lanes(),
@@ -63,16 +63,16 @@ def source(file: str, fields: Sequence[str], is_integer: bool, own_operands: int
     lines = ["#include <stdint.h>", *(f"#define {name} {x}" for name, x in constants.items())]
     lines.append(f"enum {{ {', '.join(kind.upper() for kind in KINDS)} }};")
     lines.append(f"typedef struct {{ int64_t {', '.join(fields)}; }} Plan;")
-    folder, files = Path(__file__).parent, filter(None, (*_HEADERS, file))
-    return "\n".join([*lines, *((folder / name).read_text() for name in files)])
+    folder, names = Path(__file__).parent, (*_HEADERS, *files.split())
+    return "\n".join([*lines, *((folder / name).read_text() for name in names)])
 
 
 @functools.cache
 def build(
-    file: str, fields: tuple[str, ...], is_integer: bool, own_operands: int = 0
+    files: str, fields: tuple[str, ...], is_integer: bool, own_operands: int = 0
 ) -> ctypes.CDLL:
     """An integer kernel multiplies pairs of levels. Its own operands come before the steps'."""
-    return toolchain.build(source(file, fields, is_integer, own_operands), ["-fopenmp"])
+    return toolchain.build(source(files, fields, is_integer, own_operands), ["-fopenmp"])
 
 
 @functools.cache

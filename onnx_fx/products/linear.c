@@ -1,39 +1,10 @@
 // Rows times a weight, in three ways. `dense.py` chooses among them.
 
-// How many of the columns go into panels. A few that would leave most of a vector empty, as the last
-// of 7 by 7 pixels does, are loose: each is staged as one run, for dot products.
-INLINE int64_t in_vectors(int64_t columns, int64_t depth) {
-    const int64_t rest = columns % LANES;
-    const int is_cheaper = rest * (3 * depth / (2 * LANES) + 6) < 3 * depth / 4;
-    return !IS_INTEGER && is_cheaper && columns > LANES ? columns - rest : columns;
-}
-
-INLINE int64_t loose_start(int64_t whole, int64_t depth) { return panel_start(parts(whole, PANEL) * PANEL, depth); }
-
 static void stage_columns(float *to, const float *from, int64_t depth, int64_t depth_stride, int64_t whole,
                           int64_t columns, int64_t column_stride) {
     stage_panels(to, from, depth, depth_stride, whole, column_stride);
     stage(to + loose_start(whole, depth), parts(depth, LANES) * LANES, from + whole * column_stride,
           columns - whole, column_stride, depth, depth_stride);
-}
-
-static void multiply_loose(const Strip *s, int64_t rows, int64_t columns) {
-    const int64_t depth = s->depth;
-    const float *left[ROWS];
-    UNROLLED(i, ROWS) left[i] = s->left + MIN(i, rows - 1) * s->left_pitch;
-    for (int64_t column = 0; column < columns; column++) {
-        const float *right = s->right + column * parts(depth, LANES) * LANES;
-        Floats partial[ROWS] = {0};
-        int64_t k = 0;
-        for (; k + LANES <= depth; k += LANES)
-            UNROLLED(i, ROWS) partial[i] = fused(load(left[i] + k), load(right + k), partial[i]);
-        if (k < depth) UNROLLED(i, ROWS)
-            partial[i] = fused(load_some(left[i] + k, depth - k), load_some(right + k, depth - k), partial[i]);
-        UNROLLED(i, ROWS) if (i < rows) {
-            float *sum = s->sums + i * s->sums_pitch + column;
-            *sum = s->continues ? *sum + sum_of(partial[i]) : sum_of(partial[i]);
-        }
-    }
 }
 
 static Upcoming upcoming(const Plan *p, const float *weight, int64_t k, int64_t column) {
@@ -48,40 +19,17 @@ static Upcoming upcoming(const Plan *p, const float *weight, int64_t k, int64_t 
 // Stage a block of the weight, and multiply many rows with it. A convolution has its pixels for a
 // weight, and its filters for rows.
 static int linear_task(const Plan *p, const Call *call, float *scratch, int64_t task) {
-    const int64_t column = take(&task, p->columns, p->block_columns);
-    const int64_t first = take(&task, p->rows, p->block_rows), batch = task;
-    const int64_t columns = MIN(p->block_columns, p->columns - column);
-    const int64_t end = MIN(first + p->block_rows, p->rows), pitch = p->pitch;
+    Block b = block_of(p, task);
     const float *x = p->is_convolution ? call->weight : call->x;
-    const float *weight = (p->is_convolution ? call->x : call->weight) + batch * p->batch_stride;
+    const float *weight = (p->is_convolution ? call->x : call->weight) + b.batch * p->batch_stride;
     float *staged = scratch + p->staged_at;
-    for (int64_t k = 0; k < p->depth; k += p->block_depth) {
-        const int64_t depth = MIN(p->block_depth, p->depth - k);
-        const float *block = weight + k * p->depth_stride + column * p->column_stride;
-        const int64_t whole = in_vectors(columns, depth);
-        const float *loose = staged + loose_start(whole, depth);
-        stage_columns(staged, block, depth, p->depth_stride, whole, columns, p->column_stride);
-        Upcoming next = upcoming(p, weight, k + depth, column);
-        const int64_t width = depth < 128 ? 8 * PANEL : 2 * PANEL;
-        const int64_t turns = parts(end - first, ROWS) * parts(whole, width);
-        const int64_t share = parts(next.runs * parts(next.length, 64), turns);
-        for (int64_t row = first, rows; row < end; row += rows) {
-            rows = strip_rows(end - row);
-            float *sums = scratch + (depth < p->depth ? (row - first) * pitch : 0);
-            float *result = call->y + (batch * p->rows + row) * p->columns + column;
-            const float *left = x + row * p->row_stride + k;
-            for (int64_t j = 0; j < whole; j += width) {
-                Strip strip = {depth, left, p->row_stride, staged + panel_start(j, depth), NULL, sums + j, pitch,
-                               k > 0, k + depth == p->depth ? result + j : NULL, p->columns};
-                fetch(&next, share);
-                multiply_panels(&strip, rows, MIN(width, whole - j));
-            }
-            if (whole < columns)
-                multiply_loose(&(Strip){depth, left, p->row_stride, loose, NULL, sums + whole, pitch, k > 0},
-                               rows, columns - whole);
-            if (k + depth == p->depth)
-                finish((Rows){result, p->columns}, (Rows){sums, pitch}, rows, columns, call, batch, row, column);
-        }
+    for (; b.k < p->depth; b.k += p->block_depth) {
+        b.depth = MIN(p->block_depth, p->depth - b.k);
+        const float *from = weight + b.k * p->depth_stride + b.column * p->column_stride;
+        const int64_t whole = in_vectors(b.columns, b.depth);
+        stage_columns(staged, from, b.depth, p->depth_stride, whole, b.columns, p->column_stride);
+        multiply_block(p, call, scratch, x, b, staged + loose_start(whole, b.depth),
+                       upcoming(p, weight, b.k + b.depth, b.column));
     }
     return DONE;
 }

@@ -78,6 +78,19 @@ def test_convolution():
     assert len(names) == 150 and "convolution" in names
 
 
+def test_convolution_with_many_filters():
+    rng = random.Random(8)
+    with kernels_run() as names:
+        for _ in range(60):
+            kernel, sizes, (strides, dilations, pads) = _windows(rng, rng.choice([1, 2, 2]))
+            strides[-1], kernel[-1] = min(strides[-1], 2), rng.choice([2, 4])
+            sizes[-1] = min(sizes[-1] + 3 * dilations[-1], 300)
+            x = torch.randn(rng.choice([1, 1, 2]), rng.choice([16, 19, 70]), *sizes)
+            weight = _filters(rng, rng.choice([96, 97, 104]), x.size(1), *kernel)
+            _check_convolution(rng, x, weight, strides, dilations, pads, 1)
+    assert names == ["unfolded"] * 60
+
+
 def test_depthwise_convolution():
     rng = random.Random(7)
     with kernels_run() as names:
