@@ -1,34 +1,5 @@
 // Many rows times a block of columns that has been staged.
 
-// How many of the columns go into panels. A few that would leave most of a vector empty, as the last
-// of 7 by 7 pixels does, are loose: each is staged as one run, for dot products.
-INLINE int64_t in_vectors(int64_t columns, int64_t depth) {
-    const int64_t rest = columns % LANES;
-    const int is_cheaper = rest * (3 * depth / (2 * LANES) + 6) < 3 * depth / 4;
-    return !IS_INTEGER && is_cheaper && columns > LANES ? columns - rest : columns;
-}
-
-INLINE int64_t loose_start(int64_t whole, int64_t depth) { return panel_start(parts(whole, PANEL) * PANEL, depth); }
-
-static void multiply_loose(const Strip *s, int64_t rows, int64_t columns) {
-    const int64_t depth = s->depth;
-    const float *left[ROWS];
-    UNROLLED(i, ROWS) left[i] = s->left + MIN(i, rows - 1) * s->left_pitch;
-    for (int64_t column = 0; column < columns; column++) {
-        const float *right = s->right + column * parts(depth, LANES) * LANES;
-        Floats partial[ROWS] = {0};
-        int64_t k = 0;
-        for (; k + LANES <= depth; k += LANES)
-            UNROLLED(i, ROWS) partial[i] = fused(load(left[i] + k), load(right + k), partial[i]);
-        if (k < depth) UNROLLED(i, ROWS)
-            partial[i] = fused(load_some(left[i] + k, depth - k), load_some(right + k, depth - k), partial[i]);
-        UNROLLED(i, ROWS) if (i < rows) {
-            float *sum = s->sums + i * s->sums_pitch + column;
-            *sum = s->continues ? *sum + sum_of(partial[i]) : sum_of(partial[i]);
-        }
-    }
-}
-
 // A task's rows and columns, and the part of the depth that is staged.
 typedef struct {
     int64_t batch, first, end, column, columns, k, depth;

@@ -142,6 +142,19 @@ def _is_valid(geometry: Geometry, axes: list[Axis], x: Tensor, weight: Tensor) -
     )
 
 
+def _direct(
+    axes: list[Axis], groups: int, x: Tensor, weight: Tensor, shape: Sequence[int], steps: bytes
+) -> Run | None:
+    down, across = _as_two(axes)
+    if groups == 1 and unfolded.is_faster(weight, across):
+        return unfolded.launch(x, weight, down, across, shape, steps)
+    blocks, offsets = _blocked(axes, groups, x, weight)
+    if blocks["scratch"] >= 2**29:  # which the offsets could not reach
+        return None
+    kernels = library.build("convolution.c", tuple(blocks), x.dtype == torch.int32)
+    return library.Launch(kernels.convolution, blocks, shape, steps, offsets.tolist())
+
+
 def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -> Run:
     """Integer tensors hold the 16-bit levels of two channels in each element."""
     x, weight, *operands = tensors
@@ -165,17 +178,13 @@ def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -
     elif depthwise.takes(x, weight, geometry.strides, geometry.dilations):
         run = depthwise.launch(x, weight, geometry.strides, geometry.pads, shape, packed)
     else:
-        if geometry.groups == 1 and unfolded.is_faster(weight, across):
-            run = unfolded.launch(x, weight, down, across, shape, packed)
-        else:
-            blocks, offsets = _blocked(axes, geometry.groups, x, weight)
-            if blocks["scratch"] >= 2**29:  # which the offsets could not reach
-                return partial(_by_torch, geometry, steps)
-            kernels = library.build("convolution.c", tuple(blocks), x.dtype == torch.int32)
-            run = library.Launch(kernels.convolution, blocks, shape, packed, offsets.tolist())
         is_3x3 = [axis[2:5] for axis in axes] == [(3, 1, 1)] * 2 and geometry.groups == 1
-        if is_3x3 and x.is_floating_point() and winograd.is_faster(x.size(1), shape):
-            run = winograd.launch(x, geometry.pads, shape, packed, run)
+        by_winograd = is_3x3 and x.is_floating_point() and winograd.is_faster(x.size(1), shape)
+        if by_winograd and x.stride(3) != 1:
+            return library.after_copying([0], partial(plan, geometry, steps), tensors)
+        if (direct := _direct(axes, geometry.groups, x, weight, shape, packed)) is None:
+            return partial(_by_torch, geometry, steps)
+        run = winograd.launch(x, geometry.pads, shape, packed, direct) if by_winograd else direct
     return epilogue.followed_by(run, rest, 2 + taken)
 
 

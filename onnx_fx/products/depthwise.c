@@ -8,9 +8,6 @@ enum { TALL = 7, SHORT = 4, MAX_TAPS = 7 };
     UNROLLED(t, taps) if (i >= t && (i - t) % down == 0 && (i - t) / down < rows) \
         sums[(i - t) / down] = fused(x, weights[column][t], sums[(i - t) / down])
 
-// Where each lane is after `shuffle_ps`, which works on each 16 bytes by themselves.
-#define SHUFFLED_TO(i) (i) % (LANES / 2) / 2 * 4 + (i) / (LANES / 2) * 2 + (i) % 2
-
 // Add `columns` adjacent columns of taps, of which the first starts at pixel `start` of the rows.
 INLINE void add_columns(const Plan *p, Floats *sums, const float *const *image, const float *filter, int64_t start,
                         int columns, int rows, int taps, int down, int across) {
@@ -51,7 +48,7 @@ INLINE void strip(const Plan *p, float *dense, const float *x, const float *zero
             add_columns(p, sums, image, filter + k, start + k, across, rows, taps, down, across);
         if (across == 2 && k < p->kernel_width) add_columns(p, sums, image, filter + k, start + k, 1, rows, taps, down, 2);
         UNROLLED(i, rows)
-            store(dense + i * p->result_width + j, across == 1 ? sums[i] : SHUFFLED(sums[i], sums[i], SHUFFLED_TO));
+            store(dense + i * p->result_width + j, across == 1 ? sums[i] : IN_ORDER(sums[i]));
     }
 }
 

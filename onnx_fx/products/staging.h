@@ -74,6 +74,15 @@ static void stage_panels(float *to, const float *from, int64_t rows, int64_t row
               MIN(PANEL, columns - j), column_stride);
 }
 
+// Copy the loose columns from the last panel to its end, and return where they are.
+static const float *stage_loose(float *panels, int64_t columns, int64_t depth) {
+    const int64_t whole = in_vectors(columns, depth);
+    float *loose = panels + loose_start(columns, depth);
+    stage(loose, parts(depth, LANES) * LANES, panels + panel_start(whole / PANEL * PANEL, depth) + whole % PANEL,
+          columns - whole, 1, depth, PANEL);
+    return loose;
+}
+
 // Runs of bytes that are needed next, and are fetched bit by bit between the tiles.
 typedef struct {
     const char *run;

@@ -17,7 +17,8 @@ typedef struct {
     // Where the results will go, if that is to be fetched while the sums are computed.
     const float *destination;
     int64_t destination_pitch;
-    int turn;  // which half of the next strip of the left operand the next tile fetches
+    const float *ahead;  // rows to fetch, if not the next strip of the left operand
+    int turn;  // which half of those the next tile fetches
 } Strip;
 
 // A panel has a row to spare, so that panels start in different sets of the cache.
@@ -36,7 +37,7 @@ INLINE void tile(Strip *s, int64_t column, int rows, int vectors, int in_panels)
     if (s->destination) UNROLLED(i, rows) UNROLLED(j, (vectors * LANES + 15) / 16)
         __builtin_prefetch(s->destination + i * s->destination_pitch + column + 16 * j, 1, 2);
     const int64_t left_pitch = s->left_pitch;
-    const float *ahead = s->left + (rows + (s->turn ^= 1) * ROWS / 2) * left_pitch;
+    const float *ahead = (s->ahead ? s->ahead : s->left + rows * left_pitch) + (s->turn ^= 1) * ROWS / 2 * left_pitch;
     int64_t k = 0;
 #define ADD_PRODUCTS(k) { \
         Floats b[8]; \
@@ -94,4 +95,33 @@ static void multiply_shifted(Strip *s, int64_t rows, int64_t columns) {
 // How many of the remaining rows to take, so that the last strip is not a thin one.
 INLINE int64_t strip_rows(int64_t remaining) {
     return remaining == 7 || remaining == 8 ? 4 : MIN(remaining, ROWS);
+}
+
+// How many of the columns go into panels. A few that would leave most of a vector empty, as the last
+// of 7 by 7 pixels does, are loose: each is staged as one run, for dot products.
+INLINE int64_t in_vectors(int64_t columns, int64_t depth) {
+    const int64_t rest = columns % LANES;
+    const int is_cheaper = rest * (3 * depth / (2 * LANES) + 6) < 3 * depth / 4;
+    return !IS_INTEGER && is_cheaper && columns > LANES ? columns - rest : columns;
+}
+
+INLINE int64_t loose_start(int64_t whole, int64_t depth) { return panel_start(parts(whole, PANEL) * PANEL, depth); }
+
+static void multiply_loose(const Strip *s, int64_t rows, int64_t columns) {
+    const int64_t depth = s->depth;
+    const float *left[ROWS];
+    UNROLLED(i, ROWS) left[i] = s->left + MIN(i, rows - 1) * s->left_pitch;
+    for (int64_t column = 0; column < columns; column++) {
+        const float *right = s->right + column * parts(depth, LANES) * LANES;
+        Floats partial[ROWS] = {0};
+        int64_t k = 0;
+        for (; k + LANES <= depth; k += LANES)
+            UNROLLED(i, ROWS) partial[i] = fused(load(left[i] + k), load(right + k), partial[i]);
+        if (k < depth) UNROLLED(i, ROWS)
+            partial[i] = fused(load_some(left[i] + k, depth - k), load_some(right + k, depth - k), partial[i]);
+        UNROLLED(i, ROWS) if (i < rows) {
+            float *sum = s->sums + i * s->sums_pitch + column;
+            *sum = s->continues ? *sum + sum_of(partial[i]) : sum_of(partial[i]);
+        }
+    }
 }

@@ -53,16 +53,14 @@ static int unfolded_task(const Plan *p, const Call *call, float *scratch, int64_
     float *staged = scratch + p->staged_at;
     Move *moves = (Move *)(scratch + p->moves_at), *end = NULL;
     for (; b.k < p->depth; b.k += p->block_depth) {
-        const int64_t depth = MIN(p->block_depth, p->depth - b.k), whole = in_vectors(b.columns, depth);
+        const int64_t depth = MIN(p->block_depth, p->depth - b.k);
         if (depth != b.depth) b.depth = depth, end = list_moves(p, moves, b);
         const float *channel = x + b.k / taps * p->channel_stride;
         for (int64_t k = 0; k < depth; k += taps, channel += p->channel_stride) {
             if (p->stride_x == 1) unfold(staged + k * PANEL, channel, moves, end, 1);
             else unfold(staged + k * PANEL, channel, moves, end, 2);
         }
-        float *loose = staged + loose_start(b.columns, depth);
-        stage(loose, parts(depth, LANES) * LANES, staged + panel_start(whole / PANEL * PANEL, depth) + whole % PANEL,
-              b.columns - whole, 1, depth, PANEL);
+        const float *loose = stage_loose(staged, b.columns, depth);
         multiply_block(p, call, scratch, call->weight, b, loose, upcoming(p, x, b.k + depth, b.column));
     }
     return DONE;

@@ -61,6 +61,13 @@ INLINE Floats choose(Ints condition, Floats a, Floats b) {
 #define SHUFFLED(a, b, f) __builtin_shuffle(a, b, (Ints){FOR_LANES(f)})
 #endif
 
+// Sort the lanes after `shuffle_ps` has taken the even or odd ones of each 16 bytes by themselves.
+#if LANES == 16
+#define IN_ORDER(x) (Floats) _mm512_permutexvar_pd(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), (__m512d)(x))
+#else
+#define IN_ORDER(x) (Floats) _mm256_permute4x64_pd((__m256d)(x), 0xd8)
+#endif
+
 // Each lane of `a` and `b` holds two 16-bit integers, and each of `c` one of 32 bits.
 INLINE Floats fused_pairs(Floats a, Floats b, Floats c) {
 #if LANES == 16 && defined(__AVX512VNNI__)

@@ -9,8 +9,8 @@ INLINE void transform_input(Floats *d, int step) {
 }
 
 INLINE void transform_filter(Floats *g, int step) {
-    Floats ends = (g[0] + g[2 * step]) * 0.5f, middle = g[step] * 0.5f;
-    g[3 * step] = g[2 * step], g[step] = ends + middle, g[2 * step] = ends - middle;
+    Floats ends = (g[0] + g[2 * step]) * 0.5f, middle = g[step];
+    g[3 * step] = g[2 * step], g[step] = fused(middle, all(0.5f), ends), g[2 * step] = fused(middle, all(-0.5f), ends);
 }
 
 INLINE void transform_sums(Floats *m, int step) {
@@ -18,51 +18,84 @@ INLINE void transform_sums(Floats *m, int step) {
     m[step] -= m[2 * step] + m[3 * step];
 }
 
-// Write 16 matrices of channels by tiles. Each vector may spill into what is written after it.
-static void stage_tiles(const Plan *p, float *staged, float *padded, const float *x, int64_t top,
-                        int64_t left, int64_t down, int64_t across) {
-    const int64_t y0 = 2 * top - p->pad_y, x0 = 2 * left - p->pad_x, pitch = p->padded_pitch;
-    const int64_t matrix = p->input_matrix;
-    int64_t ys[2], xs[2];
-    inside(y0, 1, 2 * down + 2, p->height, ys);
-    inside(x0, 1, 2 * across + 2, p->width, xs);
-    fill(padded, (2 * down + 2) * pitch, 0);
-    const Window window = {ys[1] - ys[0], xs[1] - xs[0], p->row_stride, p->column_stride};
-    x += (y0 + ys[0]) * p->row_stride + (x0 + xs[0]) * p->column_stride;
-    for (int64_t c = 0; c < p->channels; c++, x += p->channel_stride) {
-        for (int64_t i = 0; i < window.rows; i++)
-            for (int64_t j = 0; j < window.count + 15; j += 16)
-                __builtin_prefetch(x + p->channel_stride + i * window.down + j);
-        copy_window(padded + ys[0] * pitch + xs[0], pitch, x, window, 0);
-        for (int64_t y = 0; y < down; y++) for (int64_t j = 0; j < across; j += LANES) {
-            Floats d[16];
-            UNROLLED(i, 4) {
-                UNROLLED(k, 2) {
-                    const float *from = padded + (2 * y + i) * pitch + 2 * (j + k);
-                    d[4 * i + 2 * k] = SHUFFLED(load(from), load(from + LANES), EVEN);
-                    d[4 * i + 2 * k + 1] = SHUFFLED(load(from), load(from + LANES), ODD);
-                }
-                transform_input(d + 4 * i, 1);
-            }
-            UNROLLED(i, 4) transform_input(d + i, 4);
-            UNROLLED(i, 16) store(staged + i * matrix + c * p->pitch + y * across + j, d[i]);
+// Transform a row of pixels, from `start` on, into four rows of `count` values that are `apart`.
+INLINE void transform_row(float *to, int64_t apart, const float *row, int64_t start, int64_t width, int64_t count) {
+    for (int64_t j = 0; j < count; j += LANES, start += 2 * LANES) {
+        Floats d[4], x[4];
+        if (start >= 0 && start + 2 * LANES + 2 <= width) EACH x[j] = load(row + start + j / 2 * 2 + j % 2 * LANES);
+        else EACH {
+            const int64_t at = start + j / 2 * 2 + j % 2 * LANES;
+            x[j] = load_lanes(row + at, lanes_inside(at, width));
         }
+        UNROLLED(k, 2) {
+            d[2 * k] = INTRINSIC(shuffle_ps)(x[2 * k], x[2 * k + 1], 0x88);
+            d[2 * k + 1] = INTRINSIC(shuffle_ps)(x[2 * k], x[2 * k + 1], 0xdd);
+        }
+        transform_input(d, 1);
+        UNROLLED(k, 4) store(to + k * apart + j, IN_ORDER(d[k]));
     }
 }
 
+// Write 16 matrices of channels by tiles, in panels. Even and odd rows are first transformed into
+// planes of their own, where all tiles form one run. Each vector may spill into a later one.
+static void stage_tiles(const Plan *p, float *staged, float *planes, const float *x, int64_t top,
+                        int64_t left, int64_t down, int64_t across) {
+    const int64_t y0 = 2 * top - p->pad_y, x0 = 2 * left - p->pad_x, plane = p->plane, matrix = p->input_matrix;
+    const int64_t channels = p->channels, height = p->height, width = p->width, row_stride = p->row_stride;
+    for (int64_t c = 0; c < channels; c++, x += p->channel_stride) {
+        for (int64_t i = 0; i < 2 * down + 2; i++) {
+            const int is_inside = y0 + i >= 0 && y0 + i < height;
+            const float *row = x + (is_inside ? y0 + i : 0) * row_stride;
+            for (int64_t j = 0; j < 2 * across + 16; j += 16) __builtin_prefetch(row + p->channel_stride + x0 + j);
+            transform_row(planes + i % 2 * plane + i / 2 * across, 2 * plane, row, x0, is_inside ? width : 0, across);
+        }
+        for (int64_t tile = 0; tile < down * across; tile += LANES) {
+            float *to = staged + panel_start(tile / PANEL * PANEL, channels) + c * PANEL + tile % PANEL;
+            UNROLLED(k, 4) {
+                Floats d[4];
+                UNROLLED(i, 4) d[i] = load(planes + (2 * k + i % 2) * plane + i / 2 * across + tile);
+                transform_input(d, 1);
+                UNROLLED(i, 4) store(to + (4 * i + k) * matrix, d[i]);
+            }
+        }
+    }
+    for (int64_t i = 0; i < 16; i++) stage_loose(staged + i * matrix, down * across, channels);
+}
+
+// Four taps from `from` on, each as a vector of channels.
+INLINE void load_taps(Floats *taps, const float *from) {
+    Floats r[4];
+    EACH {
+        const __m256 low = _mm256_loadu2_m128(from + 9 * (j + 4), from + 9 * j);
+#if LANES == 16
+        const __m256 high = _mm256_loadu2_m128(from + 9 * (j + 12), from + 9 * (j + 8));
+        r[j] = _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+#else
+        r[j] = low;
+#endif
+    }
+    const Floats a = INTRINSIC(unpacklo_ps)(r[0], r[1]), b = INTRINSIC(unpackhi_ps)(r[0], r[1]);
+    const Floats c = INTRINSIC(unpacklo_ps)(r[2], r[3]), d = INTRINSIC(unpackhi_ps)(r[2], r[3]);
+    taps[0] = INTRINSIC(shuffle_ps)(a, c, 0x44), taps[1] = INTRINSIC(shuffle_ps)(a, c, 0xee);
+    taps[2] = INTRINSIC(shuffle_ps)(b, d, 0x44), taps[3] = INTRINSIC(shuffle_ps)(b, d, 0xee);
+}
+
 // Write one row of each of 16 matrices of filters by channels.
-static void stage_filter(const Plan *p, float *staged, float *taps, const float *filter) {
-    const int64_t pitch = p->filter_pitch, matrix = p->filter_matrix;
-    stage(taps, pitch, filter, 8, 1, p->channels, 9);
-    stage(taps + 5 * pitch, pitch, filter + 5, 4, 1, p->channels, 9);
-    for (int64_t c = 0; c < p->channels; c += LANES) {
-        Floats g[16];
+static void stage_filter(const Plan *p, float *staged, float *spare, const float *filter) {
+    const int64_t channels = p->channels, matrix = p->filter_matrix;
+    for (int64_t c = 0; c < channels; c += LANES, filter += 9 * LANES) {
+        if (c + LANES > channels) filter = memcpy(spare, filter, 9 * sizeof(float) * (channels - c));
+        Floats taps[9], g[16];
+        load_taps(taps + 5, filter + 5), load_taps(taps, filter), load_taps(taps + 4, filter + 4);
         UNROLLED(i, 3) {
-            UNROLLED(j, 3) g[4 * i + j] = load(taps + (3 * i + j) * pitch + c);
+            UNROLLED(j, 3) g[4 * i + j] = taps[3 * i + j];
             transform_filter(g + 4 * i, 1);
         }
-        UNROLLED(i, 4) transform_filter(g + i, 4);
-        UNROLLED(i, 16) store(staged + i * matrix + c, g[i]);
+        float *to = staged + c;
+        UNROLLED(j, 4) {
+            transform_filter(g + j, 4);
+            UNROLLED(i, 4) store(to + (4 * i + j) * matrix, g[4 * i + j]);
+        }
     }
 }
 
@@ -96,6 +129,7 @@ static int winograd_task(const Plan *p, const Call *call, float *scratch, int64_
     const int64_t end = MIN(first + p->block_filters, p->filters), pixels = p->result_height * p->result_width;
     const int64_t pixel = 2 * top * p->result_width + 2 * left, filter_size = 9 * p->channels;
     const int64_t runs = width == p->result_width ? 1 : height, run = height * width / runs;
+    const int64_t tiles = down * across, whole = in_vectors(tiles, p->channels);
     float *inputs = scratch + p->inputs_at, *filters = scratch + p->filters_at, *sums = scratch + p->sums_at;
     stage_tiles(p, inputs, scratch, call->x + batch * p->batch_stride, top, left, down, across);
     for (int64_t filter = first, rows; filter < end; filter += rows) {
@@ -104,13 +138,14 @@ static int winograd_task(const Plan *p, const Call *call, float *scratch, int64_
         float *result = call->y + (batch * p->filters + filter) * pixels + pixel;
         for (int64_t i = 0; i < rows; i++)
             stage_filter(p, filters + i * p->filter_pitch, scratch, weight + i * filter_size);
-        Upcoming next = {(const char *)(weight + rows * filter_size), 1, 0, 4 * ROWS * filter_size};
         for (int64_t i = 0; i < 16; i++) {
             Strip strip = {p->channels, filters + i * p->filter_matrix, p->filter_pitch,
-                           inputs + i * p->input_matrix, call->offsets, sums + i * p->sums_matrix,
-                           p->sums_pitch, 0, i < 4 ? result + i * down * across : NULL, pixels};
-            fetch(&next, parts(next.length, 16 * 64));
-            multiply_shifted(&strip, rows, down * across);
+                           inputs + i * p->input_matrix, NULL, sums + i * p->sums_matrix,
+                           p->sums_pitch, 0, i < 4 ? result + i * tiles : NULL, pixels,
+                           weight + rows * filter_size + i * ROWS * filter_size / 16};
+            multiply_panels(&strip, rows, whole);
+            strip.right += loose_start(tiles, p->channels), strip.sums += whole;
+            if (whole < tiles) multiply_loose(&strip, rows, tiles - whole);
         }
         for (int64_t i = 0; i < rows; i++) {
             if (!untile(p, scratch, sums + i * p->sums_pitch, down, across, width)) return GAVE_UP;

@@ -11,8 +11,9 @@ from onnx_fx.products.library import ROWS, SLACK, evened, named, parts, pitch_of
 
 # With fewer channels, filters or tiles, the transforms cost what the products save.
 _MIN_CHANNELS, _MIN_TILES = 16, 16
-# A task's inputs fit a cache of 512 KB if they can, but it transforms all filters again.
-_STAGED_SIZE, _BLOCK_TILES = 2**16, (64, 192)
+# A task's inputs fit a cache of 512 KB if they can. But it transforms all filters again, which
+# costs more than to stream its panels from the next cache.
+_STAGED_SIZE, _BLOCK_TILES = 2**16, (112, 192)
 
 
 def is_faster(channels: int, shape: Sequence[int]) -> bool:
@@ -32,26 +33,28 @@ def launch(x: Tensor, pads: Sequence[int], shape: Sequence[int], steps: bytes, d
     tasks = batch * parts(down, block_down) * parts(across, block_across)
     block_filters = evened(filters, filters // parts(torch.get_num_threads(), tasks), ROWS)
     pitch, filter_pitch = pitch_of(block_down * block_across), pitch_of(channels)
-    padded_pitch = 2 * block_across + 2 * library.lanes() + 2
+    plane, lanes = pitch_of((block_down + 1) * block_across + library.lanes()), library.lanes()
     sums_pitch = pitch_of(pitch + 4 * library.lanes())
-    heights = channels * pitch + SLACK, ROWS * filter_pitch, ROWS * sums_pitch
+    heights = (
+        (channels + lanes) * (pitch + lanes**2 // 4 + lanes),
+        ROWS * filter_pitch,
+        ROWS * sums_pitch,
+    )
     matrices = [pitch_of(size) for size in heights]
-    inputs_at = pitch_of(max((2 * block_down + 2) * padded_pitch, 9 * filter_pitch) + SLACK)
+    inputs_at = pitch_of(max(8 * plane, 9 * lanes) + SLACK)
     filters_at = inputs_at + 16 * matrices[0]
     sums_at = filters_at + 16 * matrices[1]
     # Blocks are counted in tiles. A matrix is the distance between two of the 16.
     plan = {
-        **named("batch_stride channel_stride row_stride column_stride", *x.stride()),
+        **named("batch_stride channel_stride row_stride", *x.stride()[:3]),
         **named("channels height width pad_y pad_x", *x.shape[1:], *pads[:2]),
         **named("filters result_height result_width", filters, *sizes),
         **named("block_down block_across block_filters", block_down, block_across, block_filters),
-        **named("padded_pitch pitch", padded_pitch, pitch),
-        **named("filter_pitch sums_pitch", filter_pitch, sums_pitch),
+        **named("plane filter_pitch sums_pitch", plane, filter_pitch, sums_pitch),
         **named("input_matrix filter_matrix sums_matrix", *matrices),
         **named("inputs_at filters_at sums_at", inputs_at, filters_at, sums_at),
         "scratch": sums_at + 16 * matrices[2] + SLACK,
         "tasks": tasks * parts(filters, block_filters),
     }
     kernel = library.build("winograd.c", tuple(plan), False).winograd
-    offsets = range(0, 4 * channels * pitch, 4 * pitch)
-    return library.Launch(kernel, plan, shape, steps, offsets, otherwise=direct)
+    return library.Launch(kernel, plan, shape, steps, otherwise=direct)
