@@ -15,9 +15,12 @@ typedef struct {
     int64_t sums_pitch;
     int continues;  // whether to add to the sums that are there
     // Where the results will go, if that is to be fetched while the sums are computed.
-    const float *destination;
+    float *destination;
     int64_t destination_pitch;
     const float *ahead;  // rows to fetch, if not the next strip of the left operand
+    // With a bias, a tile adds that of each row, clamps, and writes straight to the destination.
+    const float *bias;
+    float low, high;
     int turn;  // which half of those the next tile fetches
 } Strip;
 
@@ -54,10 +57,16 @@ INLINE void tile(Strip *s, int64_t column, int rows, int vectors, int in_panels)
     }
     _Pragma("GCC unroll 1") for (; k < depth; k++) ADD_PRODUCTS(k)
     float *out = s->sums + column;
-    const int64_t pitch = s->sums_pitch;
+    int64_t pitch = s->sums_pitch;
     if (s->continues) UNROLLED(i, rows) UNROLLED(j, vectors) {
         Floats x = sums[i][j], y = load(out + i * pitch + j * LANES);
         sums[i][j] = IS_INTEGER ? (Floats)((Ints)x + (Ints)y) : x + y;
+    }
+    if (in_panels && !IS_INTEGER && s->bias) {
+        const Floats low = all(s->low), high = all(s->high);
+        const float *bias = s->bias;
+        out = s->destination + column, pitch = s->destination_pitch;
+        UNROLLED(i, rows) UNROLLED(j, vectors) sums[i][j] = at_most(at_least(sums[i][j] + bias[i], low), high);
     }
     UNROLLED(i, rows) UNROLLED(j, vectors) store(out + i * pitch + j * LANES, sums[i][j]);
 }

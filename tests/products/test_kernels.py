@@ -116,6 +116,17 @@ def test_pointwise_convolution_is_a_product():
     assert len(names) == 30 and set(names) <= {"linear", "few_rows"}
 
 
+@pytest.mark.parametrize("clamps", [[], [Step("clamp", -0.5, 1)]])
+def test_a_bias_and_a_clamp_in_the_tiles(clamps):
+    steps = [Step("add_by_channel"), *clamps]
+    options = json.dumps([[[1, 1], [1, 1], [0] * 4, 1], steps])
+    for channels, size in (5, 16), (5, 9), (500, 7), (500, 14), (40, 33):
+        x, weight = torch.randn(2, channels, size, size), torch.randn(13, channels, 1, 1) / 20
+        x[0, 0, 0, :3], bias = WILD, torch.randn(13)
+        expected = epilogue.apply(torch.conv2d(*_doubles([x, weight])), steps, [bias])
+        assert_close(convolution(options, [x, weight, bias]), expected)
+
+
 def test_winograd():
     rng = random.Random(3)
     with kernels_run() as names:
