@@ -52,7 +52,8 @@ INLINE void tile(Strip *s, int64_t column, int rows, int vectors, int in_panels)
         } \
     }
     for (; k + 4 <= depth; k += 4) {
-        UNROLLED(i, ROWS / 2) __builtin_prefetch(ahead + i * left_pitch + k, 0, 2);
+        // It lags, since with a pitch of 4 KB it would evict the very lines that are being read.
+        UNROLLED(i, ROWS / 2) __builtin_prefetch(ahead + i * left_pitch + k - 32, 0, 2);
         UNROLLED(step, 4) ADD_PRODUCTS(k + step)
     }
     _Pragma("GCC unroll 1") for (; k < depth; k++) ADD_PRODUCTS(k)
