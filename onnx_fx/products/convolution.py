@@ -21,6 +21,8 @@ _PATCH_SIZE, _STRIP_SIZE = 2**16, 3072
 _MIN_PIXELS = 64
 # The heights of the tiles for a single filter, and how many of its taps share their loads.
 _TILE_ROWS, _MAX_TAPS = (8, 7, 6, 4), 5
+# From here on, results that do not fill a vector repay a copy of their windows.
+_MIN_IMAGES, _MIN_FILTERS = 8, 128
 
 
 class Geometry(NamedTuple):
@@ -122,11 +124,25 @@ def _blocked(
     return blocks, np.append(table, _columns_of_taps(offsets, pitch)) if tile_rows else table
 
 
+def _padded(x: Tensor, pads: Sequence[int]) -> Tensor:
+    rank = len(pads) // 2
+    return functional.pad(x, [n for axis in reversed(range(rank)) for n in pads[axis::rank]])
+
+
+def _over_batch(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -> Tensor:
+    """Multiply the windows of all images at once, as rows."""
+    x, weight, *operands = tensors
+    x, rank = _padded(x, geometry.pads), x.dim() - 2
+    for axis, stride, dilation in zip(range(2, 2 + rank), geometry.strides, geometry.dilations):
+        x = x.unfold(axis, (weight.size(axis) - 1) * dilation + 1, stride)[..., ::dilation]
+    y = dense.linear("[]", [x.movedim(1, 1 + rank).flatten(1 + rank), weight.flatten(1)])
+    return epilogue.apply(y.movedim(-1, 1), steps, operands)
+
+
 def _by_torch(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -> Tensor:
     x, weight, *operands = tensors
     rank, (strides, dilations, pads, groups) = weight.dim() - 2, geometry
-    x = functional.pad(x, [n for axis in reversed(range(rank)) for n in pads[axis::rank]])
-    convolve = torch.conv1d if rank == 1 else torch.conv2d
+    x, convolve = _padded(x, pads), torch.conv1d if rank == 1 else torch.conv2d
     return epilogue.apply(convolve(x, weight, None, strides, 0, dilations, groups), steps, operands)
 
 
@@ -166,11 +182,17 @@ def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -
     shape = (x.size(0), weight.size(0), *(axis.result for axis in axes))
     packed, rest, taken = epilogue.split(steps, operands, shape, (1, 2))
     down, across = _as_two(axes)
-    if down == Axis() and across == Axis(*across[:2]) and geometry.groups == 1:
+    is_pointwise = down == Axis() and across == Axis(*across[:2]) and geometry.groups == 1
+    is_one_pixel = is_pointwise and across.size == x.stride(1) == 1  # as in squeeze-and-excitation
+    is_tiny = down.result * across.result < library.lanes() and not is_one_pixel
+    is_many = shape[0] >= _MIN_IMAGES and shape[1] >= _MIN_FILTERS
+    if is_tiny and is_many and geometry.groups == 1 and x.is_floating_point():
+        return partial(_over_batch, geometry, steps)
+    if is_pointwise:
         pixels = x.as_strided(
             (x.size(0), across.size, x.size(1)), (x.stride(0), across.input_stride, x.stride(1))
         )
-        if across.size == x.stride(1) == 1:  # as in squeeze-and-excitation
+        if is_one_pixel:
             packed, rest, taken = epilogue.split(steps, operands, shape, (0, 1))
             run = dense.launch(pixels[:, 0], weight.flatten(1)[None], shape, packed)
         else:

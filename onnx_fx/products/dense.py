@@ -1,7 +1,7 @@
 """`x @ weight.T` and its epilogue, on the tensors `[x, weight, *operands]`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -73,7 +73,8 @@ def launch(
     """
     rows, (batch, columns, depth) = x.size(0), weights.shape
     threads, is_integer = parts(torch.get_num_threads(), batch), x.dtype == torch.int32
-    name, divide = "linear", for_staged_columns
+    name = "linear"
+    divide: Callable[..., _Blocks] = for_staged_columns
     if batch == weights.stride(2) == 1 and not (is_integer or is_convolution):
         if rows <= _FEW_ROWS:
             name, divide = "few_rows", _for_dot_products

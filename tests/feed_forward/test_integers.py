@@ -77,6 +77,13 @@ def test_dynamic_quantisation(recorder, depth, channels):
             0,
             "convolution",
         ),
+        (
+            "Conv<kernel_shape=[2, 3], pads=[1, 0, 1, 2], strides=[1, 2]>(a, b, bias)",
+            (2, 33, 5, 9),
+            (50, 33, 2, 3),
+            0,
+            "unfolded",
+        ),
         ("Conv<kernel_shape=[1]>(a, b)", (1, 6, 40), (10, 6, 1), 0, "linear"),
         ("MatMul(a, b)", (2, 9, 21), (21, 10), 1, "linear"),
         ("Gemm<transB=1>(a, b, bias)", (3, 20), (10, 20), 0, "linear"),
@@ -84,7 +91,7 @@ def test_dynamic_quantisation(recorder, depth, channels):
 )
 def test_quantising_pairs(recorder, node, x, w, axis, kernel, by_channel, zero):
     """The scales are powers of two, so that eager mode's floats are exact too."""
-    scales = np.float32(2.0) ** -integers(9, 10, low=7).astype(np.float32)
+    scales = np.float32(2.0) ** -integers(9, w[axis], low=7).astype(np.float32)
     model = with_weights(
         f"""g (float{list(x)} x) => (y) {{
             levels = QuantizeLinear(x, fine, zero)  a = DequantizeLinear(levels, fine, zero)
@@ -93,8 +100,8 @@ def test_quantising_pairs(recorder, node, x, w, axis, kernel, by_channel, zero):
         }}""",
         w=integers(128, *w, low=-128, dtype=np.int8),
         scales=scales if by_channel else scales[0],
-        zeros=np.arange(10, dtype=np.int8) if by_channel else np.int8(2),
-        bias=np.arange(10, dtype=np.float32) / 8,
+        zeros=np.arange(w[axis], dtype=np.int8) if by_channel else np.int8(2),
+        bias=np.arange(w[axis], dtype=np.float32) / 8,
         fine=np.float32(2**-6),
         coarse=np.float32(0.3),
         zero=zero,

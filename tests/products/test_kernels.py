@@ -91,6 +91,18 @@ def test_convolution_with_many_filters():
     assert names == ["unfolded"] * 60
 
 
+def test_many_tiny_images_are_one_product():
+    rng = random.Random(9)
+    with kernels_run() as names:
+        for _ in range(20):
+            kernel, _, (strides, dilations, _) = _windows(rng, rng.choice([1, 2, 2]))
+            sizes = [(k - 1) * d + s for k, d, s in zip(kernel, dilations, strides)]
+            pads = [1] * len(kernel) + [0] * len(kernel)
+            x, weight = strided(rng, 9, 5, *sizes), _filters(rng, 130, 5, *kernel)
+            _check_convolution(rng, x, weight, strides, dilations, pads, 1)
+    assert len(names) == 20 and set(names) <= {"linear", "transposed"}
+
+
 def test_depthwise_convolution():
     rng = random.Random(7)
     with kernels_run() as names:
