@@ -91,7 +91,8 @@ import os, sys, torch, onnx_fx
 torch.set_grad_enabled(False)
 clock = lambda: sum(os.times()[:4])
 start, module = clock(), onnx_fx.load(sys.argv[1])
-loaded, compiled, past = clock(), torch.compile(module), [torch.zeros(1, 3, 0, 64)] * 60
+loaded, compiled = clock(), torch.compile(module)
+past = [torch.zeros(1, 3, 0, 64) for _ in range(60)]
 for first, end in (0, 64), (64, 65), (65, 66), (66, 67):
     positions = torch.arange(first, end)[None]
     given = {"input_ids": positions + 100, "position_ids": positions}

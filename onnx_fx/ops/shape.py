@@ -98,7 +98,9 @@ def concat(inputs: list[Tensor], axis: int = 1) -> Tensor:
             sizes[axis] = x.size(axis) if -x.dim() <= axis < x.dim() else 0
             # Otherwise it claims room that it cannot fill, which `cat` reports.
             x = x.new_empty(sizes) if guard_or_false(product(sizes) == 0) else x
-        parts.append(x)
+        # Inductor would give the result the strides of a lone part. A cache that starts empty
+        # would then change its layout at the second token, and compile again.
+        parts.append(x.contiguous())
     return torch.cat(parts, axis)
 
 

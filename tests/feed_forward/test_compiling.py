@@ -204,3 +204,16 @@ def test_inductor_calls_a_kernel_without_the_dispatcher(monkeypatch):
         feeds = [floats(rows, 256)]
         assert_same(run_module(compiled, feeds), run_onnxruntime(DENSE, feeds))
     assert [(site[0], site[-1]) for site, _ in library._SITES] == [("linear", 64), ("linear", 3)]
+
+
+def test_a_cache_that_starts_empty_keeps_its_layout():
+    model = with_weights(
+        """g (float[1, 3, n, 4] past, float[1, m, 3, 4] x) => (present) {
+            active = Relu(x)  new = Transpose<perm=[0, 2, 1, 3]>(active)
+            present = Concat<axis=2>(past, new)
+        }"""
+    )
+    feeds = [floats(1, 3, 0, 4), floats(1, 5, 3, 4)]
+    present = torch.compile(onnx_fx.load(model))(*to_torch(feeds))
+    assert_same([present], run_onnxruntime(model, feeds))
+    assert present.is_contiguous()
