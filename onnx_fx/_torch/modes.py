@@ -46,9 +46,9 @@ def may_be_fx_tracing() -> bool:
 
 
 @if_missing(True)
-def has_python_mode() -> bool:
-    """Whether a TorchFunctionMode or a TorchDispatchMode may expect to see each operator."""
-    return torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack() > 0
+def has_function_mode() -> bool:
+    """Whether a TorchFunctionMode may expect to see each call."""
+    return torch._C._len_torch_function_stack() > 0
 
 
 @cache

@@ -40,7 +40,7 @@ def _for_dot_products(rows: int, columns: int, depth: int, threads: int) -> _Blo
 
 
 def _for_staged_rows(rows: int, columns: int, depth: int, threads: int) -> _Blocks:
-    features, panel = _FEATURES * library.lanes(), library.lanes() ** 2 // 4
+    features, panel = _FEATURES * library.lanes(), library.panel()
     block_rows = evened(rows, _STAGED_ROWS, panel)
     block_columns = evened(
         columns, parts(columns, parts(threads, parts(rows, block_rows))), features
@@ -54,7 +54,7 @@ def _for_staged_rows(rows: int, columns: int, depth: int, threads: int) -> _Bloc
 
 def for_staged_columns(rows: int, columns: int, depth: int, threads: int, taps: int = 8) -> _Blocks:
     """The depth is cut at multiples of `taps`."""
-    block_depth, panel = evened(depth, _BLOCK_DEPTH, taps), library.lanes() ** 2 // 4
+    block_depth, panel = evened(depth, _BLOCK_DEPTH, taps), library.panel()
     most = min(_BLOCK_SIZE // max(block_depth, 64), parts(columns, threads))
     block_columns = evened(columns, max(most, 64), panel)
     share = parts(rows, parts(threads, parts(columns, block_columns)))

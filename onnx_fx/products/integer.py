@@ -18,7 +18,7 @@ def _launch(tensors: Sequence[Tensor], steps: bytes) -> Run:
     """The tensors are contiguous, and as bytes.c describes them."""
     x, levels, zeros, last = tensors[:4]
     (depth, columns), rows, threads = levels.shape, x.shape[:-1].numel(), torch.get_num_threads()
-    quads, panel, is_dynamic = parts(depth, 4), library.lanes() ** 2 // 4, x.is_floating_point()
+    quads, panel, is_dynamic = parts(depth, 4), library.panel(), x.is_floating_point()
     block_rows = evened(rows, max(_ROWS_SIZE // quads, 8 * ROWS), ROWS)
     task_columns = evened(columns, parts(columns, parts(threads, parts(rows, block_rows))), 64)
     block_columns = evened(task_columns, min(_WEIGHT_SIZE // quads, _MAX_COLUMNS), 64)

@@ -31,6 +31,11 @@ def lanes() -> int:
     return {"AVX2": 8, "AVX512": 16}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 
+def panel() -> int:
+    """How many columns a panel has, as `PANEL` of the C."""
+    return lanes() ** 2 // 4
+
+
 def parts(count: int, size: int) -> int:
     return -(-count // size)
 

@@ -21,7 +21,7 @@ typedef struct {
     // With a bias, a tile adds that of each row, clamps, and writes straight to the destination.
     const float *bias;
     float low, high;
-    int turn;  // which half of those the next tile fetches
+    int turn;  // which half of the rows ahead the next tile fetches
 } Strip;
 
 // A panel has a row to spare, so that panels start in different sets of the cache.

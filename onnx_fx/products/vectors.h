@@ -47,7 +47,6 @@ INLINE Floats choose(Ints condition, Floats a, Floats b) {
 
 #define SAME(i) (i)
 #define EVEN(i) 2 * (i)
-#define ODD(i) 2 * (i) + 1
 #define LOW_PAIRS(i) (i) / 2 + (i) % 2 * LANES
 #define HIGH_PAIRS(i) LANES / 2 + LOW_PAIRS(i)
 #define EIGHT(f, i) f(i), f(i + 1), f(i + 2), f(i + 3), f(i + 4), f(i + 5), f(i + 6), f(i + 7)

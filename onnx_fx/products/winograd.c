@@ -20,7 +20,7 @@ INLINE void transform_sums(Floats *m, int step) {
 
 // Transform a row of pixels, from `start` on, into four rows of `count` values that are `apart`.
 INLINE void transform_row(float *to, int64_t apart, const float *row, int64_t start, int64_t width, int64_t count) {
-    for (int64_t j = 0; j < count; j += LANES, start += 2 * LANES) {
+    for (int64_t tile = 0; tile < count; tile += LANES, start += 2 * LANES) {
         Floats d[4], x[4];
         if (start >= 0 && start + 2 * LANES + 2 <= width) EACH x[j] = load(row + start + j / 2 * 2 + j % 2 * LANES);
         else EACH {
@@ -32,7 +32,7 @@ INLINE void transform_row(float *to, int64_t apart, const float *row, int64_t st
             d[2 * k + 1] = INTRINSIC(shuffle_ps)(x[2 * k], x[2 * k + 1], 0xdd);
         }
         transform_input(d, 1);
-        UNROLLED(k, 4) store(to + k * apart + j, IN_ORDER(d[k]));
+        UNROLLED(k, 4) store(to + k * apart + tile, IN_ORDER(d[k]));
     }
 }
 

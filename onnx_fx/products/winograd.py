@@ -36,7 +36,7 @@ def launch(x: Tensor, pads: Sequence[int], shape: Sequence[int], steps: bytes, d
     plane, lanes = pitch_of((block_down + 1) * block_across + library.lanes()), library.lanes()
     sums_pitch = pitch_of(pitch + 4 * library.lanes())
     heights = (
-        (channels + lanes) * (pitch + lanes**2 // 4 + lanes),
+        (channels + lanes) * (pitch + library.panel() + lanes),
         ROWS * filter_pitch,
         ROWS * sums_pitch,
     )

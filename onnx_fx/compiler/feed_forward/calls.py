@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -93,17 +94,17 @@ def conv_transpose(layer: Any, x: Tensor) -> Any:
     return y
 
 
-@not_a_frame
-def max_pooling(options: str, x: Tensor, kernel_shape: list[int], **settings: Any) -> Tensor:
-    if is_compiled_inference(x) and x.dim() == len(kernel_shape) + 2:
-        return max_pool(options, [x])
-    return pooling.max_pool(x, kernel_shape, **settings)
+def _max_pooling(may_take: Callable[[Tensor], bool]) -> Callable[..., Tensor]:
+    @not_a_frame
+    def pool(options: str, x: Tensor, kernel_shape: list[int], **settings: Any) -> Tensor:
+        if may_take(x) and x.dim() == len(kernel_shape) + 2:
+            return max_pool(options, [x])
+        return pooling.max_pool(x, kernel_shape, **settings)
+
+    return pool
 
 
-def eager_max_pooling(options: str, x: Tensor, kernel_shape: list[int], **settings: Any) -> Tensor:
-    if are_plain_values(x) and x.dim() == len(kernel_shape) + 2:
-        return max_pool(options, [x])
-    return pooling.max_pool(x, kernel_shape, **settings)
+max_pooling, eager_max_pooling = _max_pooling(is_compiled_inference), _max_pooling(are_plain_values)
 
 
 def _before_sharing(x: Tensor, source: Tensor | None, repeated: Tensor | None) -> Tensor | None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from onnx_fx import fallbacks
-from onnx_fx._torch.modes import has_python_mode
+from onnx_fx._torch.modes import has_function_mode
+from onnx_fx._torch.tracing import is_intercepted
 from onnx_fx.compiler.feed_forward.conditions import is_plain_mode
 from onnx_fx.compiler.feed_forward.functions import attribute
 from onnx_fx.compiler.feed_forward.partitioning import partitioned
@@ -52,7 +53,7 @@ class EagerRoute:
         if self.refusal or torch.is_grad_enabled() or torch.jit.is_tracing():
             return None
         is_on_cpu = all(type(x) is Tensor and x.is_cpu for x in values if isinstance(x, Tensor))
-        if not is_on_cpu or has_python_mode() or not is_plain_mode():
+        if not is_on_cpu or has_function_mode() or is_intercepted() or not is_plain_mode():
             return None
         if self._function is None:
             self._derive(root)
