@@ -19,6 +19,7 @@ _NEEDED = (
     "torch._decomp:decomposition_table",
     "torch._C:_DisableTorchDispatch",
 )
+_BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def can_intercept() -> bool:
@@ -26,20 +27,39 @@ def can_intercept() -> bool:
     return all(map(has, _NEEDED))
 
 
-def intercepting(handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+def intercepting(
+    handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any],
+    hides_from_dynamo: bool = True,
+) -> Any:
     """A context in which `handle(context, operator, args, kwargs)` runs for each aten call.
 
     It comes below autograd and autocast, and is off while `handle` runs, unless that enters it.
+    Hiding `handle` from dynamo imports dynamo.
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return hides_from_dynamo
+
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             return handle(self, func, args, kwargs or {})
 
     return Mode()
+
+
+def is_mutating(overload: Any) -> bool:
+    return bool(overload._schema.is_mutable)
+
+
+def shapes_depend_on_values(overload: Any, args: Any) -> bool:
+    """Whether values decide the sizes of the call's results, or become Python's numbers."""
+    if overload is torch.ops.aten.index.Tensor:
+        return any(x is not None and x.dtype == torch.bool for x in args[1])
+    return not _BY_VALUES.isdisjoint(overload.tags)
 
 
 def without_memory(

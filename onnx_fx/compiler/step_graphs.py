@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from onnx_fx import fallbacks
 from onnx_fx._torch.inductor import is_limit_of_dynamo
-from onnx_fx._torch.tracing import can_intercept, intercepting
+from onnx_fx._torch.tracing import can_intercept, intercepting, shapes_depend_on_values
 from onnx_fx.compiler.regions import Gradients, autocast_type, pulled_back
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.interpreting import is_loop
@@ -102,15 +102,12 @@ def _gradients(
 
 def _host_reads(run: Callable[[], Values]) -> tuple[Values, list[str]]:
     """The results, and the operators for which the host would have to wait for the device."""
-    found, tags = [], {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    found = []
 
     def watch(_: Any, operator: Any, args: Any, kwargs: Any) -> Any:
         result = operator(*args, **kwargs)
-        is_marked = not tags.isdisjoint(operator.tags)
-        if operator is torch.ops.aten.index.Tensor:
-            is_marked = any(x is not None and x.dtype == torch.bool for x in args[1])
         is_copy = operator.overloadpacket.__name__ in ("_to_copy", "copy_")
-        if is_marked or (
+        if shapes_depend_on_values(operator, args) or (
             is_copy and any(getattr(x, "device", result.device) != result.device for x in args)
         ):
             found.append(operator.name())

@@ -118,7 +118,7 @@ class _Snapshot:
 
 
 @lru_cache(8)
-def _may_skip_dynamo(callback: Any) -> bool:
+def may_skip_dynamo(callback: Any) -> bool:
     return is_inductor(callback) and not wants_one_graph(callback)
 
 
@@ -187,7 +187,7 @@ class WholeModel:
         """The model's results, or NOT_TAKEN if it should go through dynamo."""
         if self._applies is None:
             self._applies = _has_control_flow(self._root, self._graph)
-        if not self._applies or not _may_skip_dynamo(callback):
+        if not self._applies or not may_skip_dynamo(callback):
             return NOT_TAKEN
         try:
             results = self._in_kernel(inputs)

@@ -14,7 +14,7 @@ from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
 
 
-def _geometry(
+def geometry(
     x: Tensor,
     kernel: list[int],
     auto_pad: str,
@@ -77,7 +77,7 @@ def max_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     kernel, rank = kernel_shape, len(kernel_shape)
-    steps, gaps, padding, outer, shortfalls = _geometry(
+    steps, gaps, padding, outer, shortfalls = geometry(
         x, kernel, auto_pad, ceil_mode, dilations, pads, strides
     )
     y = x if x.is_floating_point() else x.float()
@@ -111,7 +111,7 @@ def max_pool_with_indices(
     storage_order: int = 0,
     strides: list[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    steps, gaps, _, outer, shortfalls = _geometry(
+    steps, gaps, _, outer, shortfalls = geometry(
         x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides
     )
     places = torch.arange(x.numel(), device=x.device)
@@ -145,7 +145,7 @@ def average_pool(
     opset: int = 19,
 ) -> Tensor:
     kernel, rank = kernel_shape, len(kernel_shape)
-    steps, gaps, padding, outer, shortfalls = _geometry(
+    steps, gaps, padding, outer, shortfalls = geometry(
         x, kernel, auto_pad, ceil_mode, dilations, pads, strides
     )
     is_short = max(shortfalls) > 0
@@ -188,7 +188,7 @@ def lp_pool(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Tensor:
-    steps, gaps, _, outer, shortfalls = _geometry(
+    steps, gaps, _, outer, shortfalls = geometry(
         x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides
     )
     elements = sliding.windows(sliding.pad(x, outer), kernel_shape, steps, gaps)

@@ -215,6 +215,17 @@ def _parsed(options: str) -> tuple[Geometry, list[Step]]:
     return Geometry(*geometry), [Step(*step) for step in steps]
 
 
+def with_padding(options: str, pairs: Sequence[int]) -> str | None:
+    """Return the options with more zeros around the image, given as `functional.pad` takes them."""
+    geometry, steps = _parsed(options)
+    count = len(geometry.pads)
+    if min(pairs, default=0) < 0 or any(pairs[count:]):
+        return None
+    pairs = [*pairs, *[0] * count][:count]
+    pads = [a + b for a, b in zip(geometry.pads, [*pairs[-2::-2], *pairs[::-2]])]
+    return json.dumps([geometry._replace(pads=pads), steps])
+
+
 def _shape(options: str, tensors: Sequence[Tensor]) -> Sequence[int]:
     (geometry, steps), (x, weight, *operands) = _parsed(options), tensors
     sizes = [axis.result for axis in _axes(geometry, x, weight)]

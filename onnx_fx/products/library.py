@@ -104,15 +104,21 @@ def is_available() -> bool:
     return error is None
 
 
-class _Scratch(threading.local):
-    size = address = 0
+class Memory(threading.local):
+    """Floats of each thread's own, which only grow in number."""
 
-    def grow(self, size: int) -> None:
-        self._floats = torch.zeros(size, dtype=torch.float32, device="cpu")
-        self.size, self.address = size, self._floats.data_ptr()
+    _size, _address = -1, 0
+
+    def reserve(self, size: int) -> int:
+        """Return the address of at least so many."""
+        if self._size < size:
+            with torch.inference_mode(False):
+                self.floats = torch.zeros(size, dtype=torch.float32, device="cpu")
+            self._size, self._address = size, self.floats.data_ptr()
+        return self._address
 
 
-_SCRATCH = _Scratch()
+SCRATCH = Memory()
 
 
 @functools.cache
@@ -133,29 +139,33 @@ class Launch:
         offsets: Sequence[int] = (),
         otherwise: Run | None = None,
         dtype: torch.dtype = torch.float32,
+        is_serial: bool = False,
     ) -> None:
         """`otherwise` takes the calls on which the kernel gives up."""
         self._otherwise, self._dtype = otherwise, dtype
-        self._kernel, self._shape = kernel, tuple(shape)
-        self._plan = struct.pack(f"{len(plan)}q", *plan.values())
-        self._threads = min(torch.get_num_threads(), plan["tasks"])
-        self._scratch = self._threads * plan["scratch"]
+        self._kernel, self.shape = kernel, tuple(shape)
+        self._plan = (ctypes.c_int64 * len(plan))(*plan.values())
+        self._threads = 1 if is_serial else min(torch.get_num_threads(), plan["tasks"])
+        self.scratch = self._threads * plan["scratch"]
         self._tables = (
             ctypes.create_string_buffer(struct.pack(f"{len(offsets)}i", *offsets)),
             ctypes.create_string_buffer(steps + STEP.pack(KINDS.index("end"), 0, 0, 0, 0, 0)),
         )
         self._addresses = tuple(map(ctypes.addressof, self._tables))
 
+    def words(self) -> tuple[int, ...]:
+        """Return the addresses of the kernel and its plan, its threads, and its two tables."""
+        kernel = ctypes.cast(self._kernel, ctypes.c_void_p).value or 0
+        return kernel, ctypes.addressof(self._plan), self._threads, *self._addresses
+
     def into(self, y: Tensor, tensors: Sequence[Tensor]) -> None:
-        if _SCRATCH.size < self._scratch:
-            _SCRATCH.grow(self._scratch)
-        addresses = map(Tensor.data_ptr, tensors)
-        call = _packer(len(tensors))(_SCRATCH.address, *self._addresses, y.data_ptr(), *addresses)
+        scratch, addresses = SCRATCH.reserve(self.scratch), map(Tensor.data_ptr, tensors)
+        call = _packer(len(tensors))(scratch, *self._addresses, y.data_ptr(), *addresses)
         if self._kernel(self._plan, call, self._threads) and self._otherwise:
             y.copy_(self._otherwise(tensors))
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
-        self.into(y := torch.empty(self._shape, dtype=self._dtype, device="cpu"), tensors)
+        self.into(y := torch.empty(self.shape, dtype=self._dtype, device="cpu"), tensors)
         return y
 
 
@@ -205,6 +215,10 @@ def define(
     _OPERATORS.impl(f"{name}.{_OVERLOAD}", planned(plan), "CPU")
     torch.library.register_fake(f"onnx_fx::{name}.{_OVERLOAD}", fake, lib=_OPERATORS)
     return _operator(name)
+
+
+def plan_of(operator: Any, options: str, tensors: Sequence[Tensor]) -> Run:
+    return _PLANNERS[operator.overloadpacket.__name__](options, tensors)
 
 
 def call_into(*arguments: Any, out: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The module that `load` returns."""
 
 import importlib
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,7 +12,8 @@ from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import may_be_fx_tracing
 from onnx_fx.compiler.feed_forward.eager import EagerRoute
 from onnx_fx.compiler.feed_forward.forward import forward_to_compile
-from onnx_fx.compiler.whole_model import NOT_TAKEN, WholeModel
+from onnx_fx.compiler.replay import Replay
+from onnx_fx.compiler.whole_model import NOT_TAKEN, WholeModel, may_skip_dynamo
 from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime import torchscript
@@ -41,6 +43,7 @@ class OnnxModule(Generated):
     _key_changes = KeyChanges({}, ())
     _assumptions: ClassVar[Assumptions]
     _eager_route: ClassVar[EagerRoute]
+    _replay: ClassVar[Replay]
     _token_route: ClassVar[TokenRoute]
     _whole_model: ClassVar[WholeModel]
 
@@ -86,6 +89,7 @@ class OnnxModule(Generated):
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         vars(self).pop("_variants", None)  # see overriding.py
+        self._replay.forget()
         return super()._apply(for_model(self, fn), recurse)
 
     def recompile(self) -> Any:
@@ -94,6 +98,7 @@ class OnnxModule(Generated):
         kind: Any = type(self)
         graph, kind._assumptions = inlined(self)
         kind._eager_route = EagerRoute(graph)
+        kind._replay = Replay(graph, partial(still_hold, assumptions=kind._assumptions))
         kind._token_route = TokenRoute(graph, kind._assumptions)
         kind._forward_to_compile = forward_to_compile(self, graph)
         kind._whole_model = WholeModel(self, graph)
@@ -154,23 +159,30 @@ class OnnxModule(Generated):
             callback = eval_frame_callback()
             if callback and (token := self._token_route.run(self, values, callback)):
                 return token[0]
-            if not callback and (function := self._eager_route.function_for(self, values)):
-                return self._infer(function, values)
+            if inferred := self._infer(values, callback):
+                return inferred[0]
             return self._call_forward(values, callback)
         except Exception as error:
             raise_with_place(error, self._inputs, values)
             raise
 
     @eager_frame
-    def _infer(self, function: Any, values: list[Any]) -> Any:
-        if not (may_bypass_forward(self) and still_hold(self, self._assumptions)):
-            return nn.Module._call_impl(self, *values)
+    def _infer(self, values: list[Any], callback: Any) -> tuple[Any] | None:
+        """The results of a convolutional network in a tuple, or None for the usual route."""
+        function = self._eager_route.function_for(self, values)
+        if not function or not may_bypass_forward(self):
+            return None
+        if callback and not may_skip_dynamo(callback):
+            return None
         try:
-            return function(self, *values)
+            results = self._replay.run(self, function, values, "compiled" if callback else "eager")
+            if results or callback or not still_hold(self, self._assumptions):
+                return results
+            return (function(self, *values),)
         except Exception as error:
             failure = error
         # If the call is at fault, this raises the error of its node.
-        results = nn.Module._call_impl(self, *values)
+        results = (nn.Module._call_impl(self, *values),)
         self._eager_route.give_up(failure)
         return results
 

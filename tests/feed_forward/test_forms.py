@@ -106,7 +106,7 @@ def test_one_short_row_is_left_to_inductor(recorder):
             "MaxPool",
             [(2, 4, 9, 8)],
             {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1},
-            "max_pool2d",
+            "max_pool",
         ),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 
 from onnx_fx.products import library
 from onnx_fx.products.epilogue import Step
+from onnx_fx.products.series import Series
 
 
 def strided(rng, *shape):
@@ -47,12 +48,19 @@ def assert_close(actual, expected):
 
 @contextmanager
 def kernels_run():
-    """Yield the list of the names of the kernels that are called."""
-    names, call = [], library.Launch.into
+    """Yield the list of the names of the kernels that are called, alone or in a series."""
+    names, call, call_all = [], library.Launch.into, Series.run
 
     def recorded(launch, y, tensors):
         names.append(launch._kernel.__name__)
         return call(launch, y, tensors)
 
-    with mock.patch.object(library.Launch, "into", recorded):
+    def all_recorded(series, bases):
+        names.extend(launch._kernel.__name__ for launch in series.launches)
+        return call_all(series, bases)
+
+    with (
+        mock.patch.object(library.Launch, "into", recorded),
+        mock.patch.object(Series, "run", all_recorded),
+    ):
         yield names

@@ -94,12 +94,33 @@ def conv_transpose(layer: Any, x: Tensor) -> Any:
     return y
 
 
+@not_a_frame
+def _windows(
+    x: Tensor,
+    kernel: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> tuple[tuple[int, ...], ...] | None:
+    """Return the strides, dilations and pads of a pool, with any overhang, if a kernel takes it."""
+    if len(kernel) not in (1, 2) or min([*kernel, *(strides or ()), *(dilations or ())]) < 1:
+        return None
+    steps, gaps, _, outer, shortfalls = pooling.geometry(
+        x, kernel, auto_pad, ceil_mode, dilations, pads, strides
+    )
+    if max(shortfalls) > 0 or min(outer) < 0:
+        return None
+    return tuple(steps), tuple(gaps), tuple([int(guard_scalar(n)) for n in outer])  # noqa: C409
+
+
 def _max_pooling(may_take: Callable[[Tensor], bool]) -> Callable[..., Tensor]:
     @not_a_frame
-    def pool(options: str, x: Tensor, kernel_shape: list[int], **settings: Any) -> Tensor:
-        if may_take(x) and x.dim() == len(kernel_shape) + 2:
-            return max_pool(options, [x])
-        return pooling.max_pool(x, kernel_shape, **settings)
+    def pool(x: Tensor, kernel_shape: list[int], **settings: Any) -> Tensor:
+        if not may_take(x) or (geometry := _windows(x, kernel_shape, **settings)) is None:
+            return pooling.max_pool(x, kernel_shape, **settings)
+        return max_pool(_as_text((*geometry, 1), tuple(kernel_shape)), [x])
 
     return pool
 

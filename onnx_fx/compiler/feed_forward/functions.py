@@ -13,6 +13,12 @@ BREAKS = {
     *(indexing.non_zero, indexing.compress, creation.range_, sorting.unique),
     suppression.non_max_suppression,
 }
+# The layers that only compute, though the first of them only outside training mode.
+WITH_MODES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Dropout)
+LAYERS: tuple[type, ...] = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d),
+    *(nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.PReLU, *WITH_MODES),
+)
 
 
 def attribute(root: nn.Module, node: Any) -> Any:

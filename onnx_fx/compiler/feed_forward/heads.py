@@ -79,7 +79,7 @@ def _matrices(a: Tensor, b: Tensor) -> list[Any] | None:
 
 
 def geometry_of(node: fx.Node, rank: int) -> Geometry | None:
-    """Return that of a call of Conv or MaxPool over this many axes, unless its pads may vary."""
+    """Return that of a call of Conv over this many axes, unless its pads may vary."""
     given: dict[str, Any] = dict(node.kwargs)
     if is_same(auto_pad := given.get("auto_pad", "NOTSET")) or rank not in (1, 2):
         return None

@@ -18,17 +18,18 @@ from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler.feed_forward import calls
 from onnx_fx.compiler.feed_forward.conditions import is_plain_mode
-from onnx_fx.compiler.feed_forward.functions import BREAKS, attribute, may_mutate
+from onnx_fx.compiler.feed_forward.functions import (
+    BREAKS,
+    LAYERS,
+    WITH_MODES,
+    attribute,
+    may_mutate,
+)
 from onnx_fx.compiler.feed_forward.repeats import Block, equal_blocks, returned_by
 from onnx_fx.fallbacks import LOG
 from onnx_fx.frames import not_a_frame
 from onnx_fx.subgraphs import Copier, Function, inputs_of
 
-_WITH_MODES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Dropout)
-_LAYERS: tuple[type, ...] = (
-    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d),
-    *(nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.PReLU, *_WITH_MODES),
-)
 # The families of operators that read no tensor's values.
 _FAMILIES = """
     activations arithmetic around_layers attention caching cast compounds convolution creation
@@ -44,7 +45,7 @@ _METHODS = ("__call__", "size", "to")
 
 
 def _is_known(layer: Any) -> bool:
-    return type(layer) in _LAYERS or type(layer).__module__ == "onnx_fx.runtime.quantised"
+    return type(layer) in LAYERS or type(layer).__module__ == "onnx_fx.runtime.quantised"
 
 
 def _description(value: Any) -> tuple[Any, ...] | None:
@@ -104,7 +105,7 @@ def _held(layer: Any, kind: Any, settings: list[Any]) -> list[Tensor] | None:
     """Return the layer's tensors, or None if it has changed or does more than compute."""
     if type(layer) is not kind or has_hooks(layer) or _settings(layer) != settings:
         return None
-    if kind in _WITH_MODES and layer.training:
+    if kind in WITH_MODES and layer.training:
         return None
     return [x for x in (*layer._parameters.values(), *layer._buffers.values()) if x is not None]
 

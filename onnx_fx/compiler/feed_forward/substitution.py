@@ -3,7 +3,6 @@
 In the copy, a layer is read as an attribute and then called, as in a body.
 """
 
-import json
 import operator
 from typing import Any
 
@@ -14,11 +13,12 @@ from onnx_fx.compiler.feed_forward import calls
 from onnx_fx.compiler.feed_forward.chains import fuse_chains
 from onnx_fx.compiler.feed_forward.conditions import are_plain_values, is_compiled_inference
 from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
-from onnx_fx.compiler.feed_forward.heads import Head, float_head, geometry_of
+from onnx_fx.compiler.feed_forward.heads import Head, float_head
 from onnx_fx.compiler.feed_forward.integer_heads import integer_head
 from onnx_fx.ops import activations, compounds, pooling, shape
 
 _FUNCTIONS: dict[Any, Any] = {
+    pooling.max_pool: calls.max_pooling,
     torch.tanh: calls.tanh,
     activations.gelu: calls.gelu,
     compounds.gelu: calls.gelu,
@@ -61,15 +61,6 @@ def _repeated_heads(x: Any) -> tuple[fx.Node | None, fx.Node | None]:
     return None, None
 
 
-def _pooling_options(node: fx.Node) -> str | None:
-    kernel: Any = node.args[1] if len(node.args) == 2 else ()
-    geometry = geometry_of(node, len(kernel))
-    if geometry is None or node.kwargs.get("ceil_mode") or min(geometry.pads) < 0:
-        return None
-    is_valid = min(*kernel, *geometry.strides, *geometry.dilations) > 0
-    return json.dumps([geometry, kernel]) if is_valid else None
-
-
 def _substitute(root: nn.Module, node: fx.Node) -> None:
     if is_layer_call(node) and len(node.args) == 2 and not node.kwargs:
         kind = type(attribute(root, node.args[0]))
@@ -78,8 +69,6 @@ def _substitute(root: nn.Module, node: fx.Node) -> None:
             node.args += (positions,)
         elif kind in calls.TRANSPOSED:
             node.op, node.target = "call_function", calls.conv_transpose
-    elif node.target is pooling.max_pool and (options := _pooling_options(node)):
-        node.target, node.args = calls.max_pooling, (options, *node.args)
     elif node.target is compounds.attend:
         shared = *_repeated_heads(node.args[1]), *_repeated_heads(node.args[2])
         node.target, node.args = calls.attend, (shared, *node.args)
@@ -113,9 +102,8 @@ def _convolution(root: nn.Module, node: fx.Node) -> Head | None:
 def with_eager_stand_ins(root: nn.Module, original: fx.Graph) -> fx.Graph:
     """Its caller has to check the modes."""
     graph = _copied(original)
-    for node in graph.nodes:
-        if node.target is pooling.max_pool and (options := _pooling_options(node)):
-            node.target, node.args = calls.eager_max_pooling, (options, *node.args)
+    for node in graph.find_nodes(op="call_function", target=pooling.max_pool):
+        node.target = calls.eager_max_pooling
     fuse_chains(root, graph, _convolution, are_plain_values)
     return graph
 

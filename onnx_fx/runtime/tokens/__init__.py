@@ -2,7 +2,7 @@
 
 Its products take some tens of microseconds each. So the calls of a compiled graph, with their
 guards, would cost as much again. `cutting` finds the part of the graph that a `program` can run,
-dynamo compiles the little before and after it, and a `snapshot` stands in for dynamo's guards.
+dynamo compiles the little before and after it, and a snapshot stands in for dynamo's guards.
 """
 
 from typing import Any
@@ -13,13 +13,13 @@ from torch import Tensor, fx, nn
 from onnx_fx import fallbacks
 from onnx_fx._torch.dynamo import is_inductor
 from onnx_fx._torch.modes import is_autocast_enabled
+from onnx_fx.compiler.snapshot import Snapshot
 from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.ops import c_kernels
 from onnx_fx.ops.microsoft.grouped_attention import group_query_attention
 from onnx_fx.runtime.inlining import Assumptions, still_hold
 from onnx_fx.runtime.tokens.cutting import Cut, cut
 from onnx_fx.runtime.tokens.program import Program
-from onnx_fx.runtime.tokens.snapshot import Snapshot
 
 
 class TokenRoute:

@@ -7,17 +7,17 @@ from torch import Tensor, nn
 
 from onnx_fx._torch.modules import has_hooks, hook_tables
 
-_FACTS = (Tensor.data_ptr, Tensor.is_contiguous, operator.attrgetter("dtype"), Tensor.numel)
+_FACTS = (Tensor.data_ptr, Tensor.size, Tensor.stride, operator.attrgetter("dtype"))
 
 
 class Snapshot:
     def __init__(self, root: nn.Module) -> None:
-        modules = list(root.modules())
+        self._modules = modules = list(root.modules())
         slots: list[tuple[dict[str, Any], str]] = []
         for module in modules:
             for members in module._modules, module._parameters, module._buffers:
                 slots += [(members, name) for name in members]
-            settings = ("forward", "_digest", *getattr(module, "__constants__", ()))
+            settings = ("forward", "training", "_digest", *getattr(module, "__constants__", ()))
             slots += [(vars(module), name) for name in settings]
         self._holders, self._names = zip(*slots)
         self._members = list(map(dict.get, self._holders, self._names))
@@ -27,10 +27,12 @@ class Snapshot:
         self._facts = self._read()
 
     def _read(self) -> list[Any]:
-        return [any(self._hooks), *(list(map(fact, self._tensors)) for fact in _FACTS)]
+        # The root's hooks include the global ones.
+        of_modules = any(self._hooks), has_hooks(self._modules[0]), list(map(type, self._modules))
+        return [*of_modules, *(list(map(fact, self._tensors)) for fact in _FACTS)]
 
     def holds(self, root: nn.Module) -> bool:
-        if has_hooks(root) and not self.has_hooks:  # a global one
+        if root is not self._modules[0]:
             return False
         members = map(dict.get, self._holders, self._names)
         return all(map(operator.is_, members, self._members)) and self._read() == self._facts
