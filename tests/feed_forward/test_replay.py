@@ -178,8 +178,9 @@ def test_a_value_on_which_a_kernel_gives_up(caplog):
 
 
 def test_inference_mode_and_then_none():
-    module, expected = onnx_fx.load(NETWORK), run_onnxruntime(NETWORK, FEEDS)
+    expected = run_onnxruntime(NETWORK, FEEDS)
     with torch.inference_mode():
+        module = onnx_fx.load(NETWORK)
         assert_same(run_module(module, FEEDS), expected)
     (y,) = run_module(module, FEEDS)
     assert_same([y], expected)
@@ -216,4 +217,11 @@ def test_recordings_come_to_an_end(monkeypatch):
     module = onnx_fx.load(NETWORK)
     for feeds in ([floats(1, 128, 8, width)] for width in (8, 9, 10, 8)):
         assert_same(run_module(module, feeds), run_onnxruntime(NETWORK, feeds))
-    assert len(_programs(module)) == 2 and "recorded 2 times" in module._replay.refusal
+    assert len(_programs(module)) == 2 and "too often" in module._replay.refusal
+
+
+def test_a_model_that_is_refused_is_seldom_recorded():
+    module = onnx_fx.load(_network("y = NonZero(scores)"))
+    for width in range(8, 16):
+        run_module(module, [floats(1, 128, 8, width)])
+    assert list(module._replay.programs.values()) == [None] * 4

@@ -23,8 +23,13 @@ from onnx_fx.loops.purity import is_pure
 
 # A recording costs a few calls. So sizes or weights that keep changing must come to an end of them.
 MAX_RECORDINGS = 64
+# What makes one recording useless mostly does so at all sizes.
+MAX_IN_VAIN = 4
 # So many light calls for each layer may be left to torch. Inductor would take more of them faster.
 MAX_TORCH_CALLS = {"eager": 1.0, "compiled": 0.25}
+
+# The mode, the number of threads, and the shape and type of each input.
+Key = tuple[Any, ...]
 
 
 def _check_node(root: nn.Module, node: fx.Node) -> None:
@@ -56,51 +61,51 @@ class Replay:
     def __init__(self, graph: fx.Graph, still_holds: Callable[[nn.Module], bool]) -> None:
         self._graph, self._still_holds = graph, still_holds
         self._recordings = 0
+        self._in_vain: set[Key] = set()
         self.refusal: str | None = None
         self.forget()
 
     def forget(self) -> None:
         """Let go of the weights."""
         self._snapshot: Snapshot | None = None
-        self.programs: dict[tuple[Any, ...], Program | None] = {}
+        self.programs: dict[Key, Program | None] = {}
 
     def _refuse(self, reason: str) -> None:
         if reason != self.refusal:
             fallbacks.LOG.info("inference is not replayed as one program: %s", reason)
         self.refusal = reason
 
-    def _record(self, root: nn.Module, function: Any, inputs: list[Any], mode: str) -> Program:
+    def _record(self, root: nn.Module, function: Any, inputs: list[Any], key: Key) -> Program:
         weights, constants = _weights_and_constants(root)
         self._snapshot = self._snapshot or Snapshot(root)
         if self._snapshot.has_hooks or not self._still_holds(root) or not can_intercept():
             raise Refused("a module has hooks, or a block was changed")
         for node in self._graph.nodes:
             _check_node(root, node)
-        program = Recorder(weights, constants).program(partial(function, root), inputs)
-        layers = len(self._graph.find_nodes(op="call_module"))
-        if sum(step.cost for step in program.left_to_torch) > layers * MAX_TORCH_CALLS[mode]:
-            name = max(program.left_to_torch, key=lambda step: step.cost).operator.name()
-            raise Refused(f"too much of its work has no kernel, such as {name}")
+        try:
+            program = Recorder(weights, constants).program(partial(function, root), inputs)
+            layers = len(self._graph.find_nodes(op="call_module"))
+            if sum(step.cost for step in program.left_to_torch) > layers * MAX_TORCH_CALLS[key[0]]:
+                name = max(program.left_to_torch, key=lambda step: step.cost).operator.name()
+                raise Refused(f"too much of its work has no kernel, such as {name}")
+        except Refused:
+            self._in_vain.add(key)
+            raise
         return program
 
     def _program_for(
-        self, root: nn.Module, function: Any, inputs: list[Any], mode: str
+        self, root: nn.Module, function: Any, inputs: list[Any], key: Key
     ) -> Program | None:
-        if not all(isinstance(x, Tensor) and x.layout == torch.strided for x in inputs):
-            self._refuse("an input is not a dense tensor")
-            return None
         if self._snapshot is None or not self._snapshot.holds(root):
             self.forget()
-        key = mode, torch.get_num_threads(), *[(x.shape, x.dtype) for x in inputs]
         program = self.programs.get(key)
         if program.is_outdated() if program else key not in self.programs:
-            self.programs.pop(key, None)
-            if self._recordings >= MAX_RECORDINGS:
-                self._refuse(f"it has been recorded {MAX_RECORDINGS} times")
+            if self._recordings >= MAX_RECORDINGS or len(self._in_vain) >= MAX_IN_VAIN:
+                self._refuse("it has been recorded too often")
                 return None
             self._recordings += 1
             try:
-                program, self.refusal = self._record(root, function, inputs, mode), None
+                program, self.refusal = self._record(root, function, inputs, key), None
             except Refused as refusal:
                 program = None
                 self._refuse(str(refusal))
@@ -111,7 +116,11 @@ class Replay:
         self, root: nn.Module, function: Any, inputs: list[Any], mode: str
     ) -> tuple[Any] | None:
         """Return `function(root, *inputs)` in a tuple, or None without a program for it."""
-        if (program := self._program_for(root, function, inputs, mode)) is None:
+        if not all(isinstance(x, Tensor) and x.layout == torch.strided for x in inputs):
+            self._refuse("an input is not a dense tensor")
+            return None
+        key = mode, torch.get_num_threads(), *[(x.shape, x.dtype) for x in inputs]
+        if key in self._in_vain or not (program := self._program_for(root, function, inputs, key)):
             return None
         if (results := program.run(inputs)) is None:
             self._refuse("a kernel gave up on a call's values, or torch has changed a layout")
