@@ -117,7 +117,7 @@ def _trailing(x: Tensor, count: int) -> Tensor:
     return x.reshape(list(x.shape) + [1 for _ in range(count)])
 
 
-def _targets(
+def targets(
     x: Tensor, scales: list[float] | None, sizes: list[int] | None, axes: list[int], policy: str
 ) -> tuple[list[int], list[float] | None]:
     """The output's shape, and the scale of each axis unless it is the ratio of the sizes."""
@@ -141,7 +141,7 @@ def _targets(
     return shape, factors
 
 
-def _fused_mode(
+def fused_mode(
     x: Tensor,
     shape: list[int],
     factors: list[float] | None,
@@ -205,9 +205,9 @@ def resize(
 ) -> Tensor:
     transformation = coordinate_transformation_mode
     chosen = list(range(x.dim())) if axes is None or len(axes) == 0 else axes
-    shape, factors = _targets(x, scales, sizes, chosen, keep_aspect_ratio_policy)
+    shape, factors = targets(x, scales, sizes, chosen, keep_aspect_ratio_policy)
     if mode != "cubic" and not antialias:
-        fused = _fused_mode(x, shape, factors, mode, transformation, nearest_mode)
+        fused = fused_mode(x, shape, factors, mode, transformation, nearest_mode)
         if fused != "":
             corners = (transformation == "align_corners") if fused == "bilinear" else None
             return functional.interpolate(x, shape[2:], mode=fused, align_corners=corners)

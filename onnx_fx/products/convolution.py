@@ -1,6 +1,8 @@
 """A convolution over one or two axes and its epilogue, on the tensors `[x, weight, *operands]`."""
 
+import itertools
 import json
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -23,6 +25,8 @@ _MIN_PIXELS = 64
 _TILE_ROWS, _MAX_TAPS = (8, 7, 6, 4), 5
 # From here on, results that do not fill a vector repay a copy of their windows.
 _MIN_IMAGES, _MIN_FILTERS = 8, 128
+# To leave out the padding, each tap's weights are copied and get a call. These are in products.
+_COPY_COST, _CALL_COST = 100, 3e6
 
 
 class Geometry(NamedTuple):
@@ -139,6 +143,26 @@ def _over_batch(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Ten
     return epilogue.apply(y.movedim(-1, 1), steps, operands)
 
 
+def _is_much_padding(axes: list[Axis], weight: Tensor) -> bool:
+    """Whether to leave it out, as with the wide dilations of segmentation networks."""
+    if len(axes) != 2 or axes[1].dilation == 1 or min(weight.shape[:2]) < _MIN_FILTERS // 2:
+        return False
+    pixels = math.prod(axis.result for axis in axes)
+    met = math.prod(sum(len(n) for _, n, _ in axis.overlaps()) / axis.kernel for axis in axes)
+    return met + _COPY_COST + _CALL_COST / weight.shape[:2].numel() < 0.85 * pixels
+
+
+def _tap_by_tap(axes: list[Axis], steps: Sequence[Step], tensors: Sequence[Tensor]) -> Tensor:
+    """Each tap is a product with just the pixels that it meets."""
+    x, weight, *operands = tensors
+    y = x.new_zeros(x.size(0), weight.size(0), *(axis.result for axis in axes))
+    options = json.dumps([Geometry([1, 1], [1, 1], [0] * 4, 1), []])
+    for (i, rows, down), (j, columns, across) in itertools.product(*map(Axis.overlaps, axes)):
+        sums = convolution(options, [x[:, :, down, across], weight[:, :, i, j, None, None]])
+        y[:, :, rows.start : rows.stop, columns.start : columns.stop].add_(sums)
+    return epilogue.apply(y, steps, operands)
+
+
 def _by_torch(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -> Tensor:
     x, weight, *operands = tensors
     rank, (strides, dilations, pads, groups) = weight.dim() - 2, geometry
@@ -188,6 +212,8 @@ def plan(geometry: Geometry, steps: Sequence[Step], tensors: Sequence[Tensor]) -
     is_many = shape[0] >= _MIN_IMAGES and shape[1] >= _MIN_FILTERS
     if is_tiny and is_many and geometry.groups == 1 and x.is_floating_point():
         return partial(_over_batch, geometry, steps)
+    if geometry.groups == 1 and x.is_floating_point() and _is_much_padding(axes, weight):
+        return partial(_tap_by_tap, axes, steps)
     if is_pointwise:
         pixels = x.as_strided(
             (x.size(0), across.size, x.size(1)), (x.stride(0), across.input_stride, x.stride(1))

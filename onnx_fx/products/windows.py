@@ -24,6 +24,17 @@ class Axis(NamedTuple):
         """How many more positions than results a plane of one phase needs."""
         return (self.kernel - 1) * self.dilation // self.stride
 
+    def overlaps(self) -> list[tuple[int, range, slice]]:
+        """Return each tap that meets the image, the results for which it does, and its pixels."""
+        found = []
+        for tap in range(self.kernel):
+            start, step = tap * self.dilation - self.before, self.stride
+            first, end = max(-(start // step), 0), min(-((start - self.size) // step), self.result)
+            if first < end:
+                pixels = slice(start + first * step, start + (end - 1) * step + 1, step)
+                found.append((tap, range(first, end), pixels))
+        return found
+
     def taps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the phases of the stride that are read, and each tap's phase and shift."""
         shifts, remainders = np.divmod(np.arange(self.kernel) * self.dilation, self.stride)

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 import onnx_fx
+from onnx_fx.products import library
 from onnx_fx.products.attention import attention
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats
 from tests.support.models import node_model, run_module, run_onnxruntime, with_weights
+from tests.support.products import kernels_run
 
 
 def _traced(recorder):
@@ -128,6 +130,40 @@ def test_transposed_convolutions(recorder, kernel, attributes, is_taken):
     inputs = [floats(2, 5, *(6, 7)[: len(kernel)]), floats(5, 3, *kernel), floats(3)]
     model, feeds = node_model("ConvTranspose", inputs, 18, constant=(1, 2), **attributes)
     assert ("convolution" in _check(recorder, model, feeds)) == is_taken
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("targets", "attributes", "is_taken"),
+    [
+        ([np.float32([1, 1, 2, 3])], {}, True),
+        ([np.float32([1, 1, 4, 2])], {"coordinate_transformation_mode": "align_corners"}, True),
+        ([None, np.array([13, 5])], {"axes": [3, 2]}, True),
+        ([np.float32([1, 1, 1.5, 1.5])], {}, False),
+        ([np.float32([1, 1, 2, 2])], {"coordinate_transformation_mode": "asymmetric"}, False),
+        ([None, np.array([2, 3, 2, 3])], {"antialias": 1}, False),
+    ],
+)
+def test_linear_resizing(recorder, targets, attributes, is_taken, dynamic):
+    inputs = [floats(2, 3, 5, 7), None, *targets]
+    model, feeds = node_model("Resize", inputs, 18, constant=(2, 3), mode="linear", **attributes)
+    assert ("bilinear" in _check(recorder, model, feeds, dynamic=dynamic)) == is_taken
+
+
+@pytest.mark.every_torch
+def test_inductor_resizes_to_sizes_that_vary():
+    model = with_weights(
+        """g (float[1, 3, h, w] x, float[1, 3, a, b] skip) => (y) {
+            sizes = Shape(skip)  positive = Relu(x)
+            larger = Resize<mode="linear">(positive, , , sizes)  y = Add(larger, skip)
+        }"""
+    )
+    compiled = torch.compile(onnx_fx.load(model), fullgraph=True)
+    with kernels_run() as names:
+        for height, width in (9, 12), (10, 17), (23, 8):
+            feeds = [floats(1, 3, 5, 7), floats(1, 3, height, width)]
+            assert_same(run_module(compiled, feeds), run_onnxruntime(model, feeds))
+    assert names == ["bilinear"] * 3 * bool(library.lanes())
 
 
 @pytest.mark.parametrize("wild", [False, True])

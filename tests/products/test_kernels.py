@@ -15,6 +15,7 @@ from onnx_fx.products.attention import attention
 from onnx_fx.products.convolution import convolution, max_pool
 from onnx_fx.products.dense import linear
 from onnx_fx.products.epilogue import Step
+from onnx_fx.products.resampling import bilinear
 from tests.support.products import assert_close, kernels_run, random_epilogue, strided
 
 SIZES = (1, 2, 3, 5, 6, 7, 8, 9, 13, 16, 17, 33, 64, 65)
@@ -64,6 +65,31 @@ def _check_convolution(rng, x, weight, strides, dilations, pads, groups):
 
 def _filters(rng, *shape):
     return strided(rng, *shape).div_(math.prod(shape[1:]) ** 0.5)
+
+
+def test_bilinear():
+    rng = random.Random(9)
+    for _ in range(100):
+        x = strided(rng, rng.randint(1, 2), rng.randint(1, 5), *rng.choices(SIZES, k=2))
+        sizes, aligns = rng.choices([*SIZES, 130], k=2), rng.random() < 0.5
+        expected = functional.interpolate(x, sizes, mode="bilinear", align_corners=aligns)
+        assert_close(bilinear(json.dumps([aligns]), [x, torch.empty(sizes)]), expected)
+
+
+@pytest.mark.parametrize(
+    ("strides", "dilations", "pads", "taps"),
+    [
+        ([1, 1], [20, 20], [20] * 4, 9),
+        ([1, 1], [36, 20], [36, 20] * 2, 3),
+        ([2, 1], [35, 24], [41, 24, 50, 30], 9),
+    ],
+)
+def test_taps_that_fall_into_the_padding_are_left_out(strides, dilations, pads, taps):
+    rng = random.Random(taps)
+    x, weight = strided(rng, 2, 140, 30, 33), _filters(rng, 130, 140, 3, 3)
+    with kernels_run() as names:
+        _check_convolution(rng, x, weight, strides, dilations, pads, 1)
+    assert len(names) == taps
 
 
 def test_convolution():

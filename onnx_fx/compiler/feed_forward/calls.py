@@ -13,10 +13,11 @@ from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler.feed_forward.conditions import are_plain_values, is_compiled_inference
 from onnx_fx.frames import not_a_frame
-from onnx_fx.ops import compounds, pooling
+from onnx_fx.ops import compounds, pooling, resize
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.products.attention import attention
 from onnx_fx.products.convolution import convolution, max_pool
+from onnx_fx.products.resampling import bilinear
 
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d)
 
@@ -126,6 +127,40 @@ def _max_pooling(may_take: Callable[[Tensor], bool]) -> Callable[..., Tensor]:
 
 
 max_pooling, eager_max_pooling = _max_pooling(is_compiled_inference), _max_pooling(are_plain_values)
+
+
+@not_a_frame
+def _bilinear_sizes(
+    x: Tensor,
+    _: Tensor | None = None,
+    scales: list[float] | None = None,
+    sizes: list[int] | None = None,
+    **settings: Any,
+) -> list[int] | None:
+    """Return the height and width after Resize, if that is torch's bilinear one."""
+    if settings.get("mode") != "linear" or settings.get("antialias"):
+        return None
+    axes = settings.get("axes") or list(range(x.dim()))
+    policy = settings.get("keep_aspect_ratio_policy", "stretch")
+    shape, factors = resize.targets(x, scales, sizes, axes, policy)
+    transformation = settings.get("coordinate_transformation_mode", "half_pixel")
+    if not resize.fused_mode(x, shape, factors, "linear", transformation, ""):
+        return None
+    return shape[2:] if guard_or_false(shape[2] * shape[3] > 0) else None
+
+
+def _resizing(may_take: Callable[[Tensor], bool]) -> Callable[..., Tensor]:
+    @not_a_frame
+    def resized(x: Tensor, *operands: Any, **settings: Any) -> Tensor:
+        if not may_take(x) or (sizes := _bilinear_sizes(x, *operands, **settings)) is None:
+            return resize.resize(x, *operands, **settings)
+        options = _as_text(settings.get("coordinate_transformation_mode") == "align_corners")
+        return bilinear(options, [x, torch.empty(sizes, dtype=x.dtype, device=x.device)])
+
+    return resized
+
+
+resizing, eager_resizing = _resizing(is_compiled_inference), _resizing(are_plain_values)
 
 
 def _before_sharing(x: Tensor, source: Tensor | None, repeated: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Eager inference of a convolutional network, with the kernels for convolutions and max pooling.
+"""Eager inference of a convolutional network, with the kernels for images.
 
 torch's own reorder the image and the filters at each call, which can cost more than the products.
 """

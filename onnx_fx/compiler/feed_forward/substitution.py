@@ -15,13 +15,18 @@ from onnx_fx.compiler.feed_forward.conditions import are_plain_values, is_compil
 from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
 from onnx_fx.compiler.feed_forward.heads import Head, float_head
 from onnx_fx.compiler.feed_forward.integer_heads import integer_head
-from onnx_fx.ops import activations, compounds, pooling, shape
+from onnx_fx.ops import activations, compounds, pooling, resize, shape
 
 _FUNCTIONS: dict[Any, Any] = {
     pooling.max_pool: calls.max_pooling,
     torch.tanh: calls.tanh,
     activations.gelu: calls.gelu,
     compounds.gelu: calls.gelu,
+    resize.resize: calls.resizing,
+}
+_EAGER_FUNCTIONS: dict[Any, Any] = {
+    pooling.max_pool: calls.eager_max_pooling,
+    resize.resize: calls.eager_resizing,
 }
 
 
@@ -102,8 +107,8 @@ def _convolution(root: nn.Module, node: fx.Node) -> Head | None:
 def with_eager_stand_ins(root: nn.Module, original: fx.Graph) -> fx.Graph:
     """Its caller has to check the modes."""
     graph = _copied(original)
-    for node in graph.find_nodes(op="call_function", target=pooling.max_pool):
-        node.target = calls.eager_max_pooling
+    for node in graph.nodes:
+        node.target = _EAGER_FUNCTIONS.get(node.target, node.target)
     fuse_chains(root, graph, _convolution, are_plain_values)
     return graph
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onnx_fx.products import convolution, dense, elementwise, library
+from onnx_fx.products import convolution, dense, elementwise, library, resampling
 from onnx_fx.products.epilogue import Step
 from onnx_fx.products.library import Launch
 
@@ -172,7 +172,7 @@ class Lowering:
             return None
         if operator is convolution.convolution:
             return self._convolution(*args)
-        if operator is convolution.max_pool:
+        if operator in (convolution.max_pool, resampling.bilinear):
             return _of_ours(operator, *args)
         if operator in _ACTIVATIONS:
             return self._activation(_ACTIVATIONS[operator](*args[1:], **kwargs), args[0])
