@@ -17,9 +17,8 @@ from benchmarks import measures
 from benchmarks.language import Step
 from benchmarks.measures import Row
 from benchmarks.workloads import Workload
-from onnx_fx import toolchain
 from onnx_fx.checking.timing import race
-from onnx_fx.products import library
+from onnx_fx.library import library, toolchain
 from tests.support.cases import assert_same, to_torch
 
 _SUMS, _STEPS = 12, 10**6

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from onnx_fx import graphs
-from onnx_fx.conversion.audit import STRUCTURAL
+from onnx_fx.common import graphs
+from onnx_fx.frontend.conversion.audit import STRUCTURAL
 from onnx_fx.ops import registry, versions
 
 PAGE = Path(__file__).with_name("operators.md")

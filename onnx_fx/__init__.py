@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from onnx_fx.compatibility import convert
     from onnx_fx.deploy.exporting import export
     from onnx_fx.deploy.save import save
-    from onnx_fx.loading import load
+    from onnx_fx.frontend.loading import load
     from onnx_fx.ops.registry import op
     from onnx_fx.pretrained import from_pretrained
 
@@ -36,7 +36,7 @@ _HOMES = {
     "convert": "compatibility",
     "export": "deploy.exporting",
     "from_pretrained": "pretrained",
-    "load": "loading",
+    "load": "frontend.loading",
     "op": "ops.registry",
     "save": "deploy.save",
     "verify": "checking.verification",

@@ -10,9 +10,9 @@ import torch
 from onnx.backend import base
 from onnx_ir import DataType
 
-from onnx_fx import dtypes
+from onnx_fx.common import dtypes
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.loading import load
+from onnx_fx.frontend.loading import load
 from onnx_fx.runtime.module import OnnxModule
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]

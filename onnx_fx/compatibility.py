@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from torch import Tensor, fx
 
-from onnx_fx import graphs
-from onnx_fx.identifiers import Identifiers
-from onnx_fx.loading import build
+from onnx_fx.common import graphs
+from onnx_fx.common.identifiers import Identifiers
+from onnx_fx.frontend.loading import build
+from onnx_fx.frontend.read import Source
 from onnx_fx.pickles import pickled_as
-from onnx_fx.read import Source
 from onnx_fx.runtime.function_module import Operator
 from onnx_fx.runtime.module import OnnxModule
 

@@ -96,7 +96,7 @@ def resolve(name: str) -> Any:
     if name.startswith("torch."):
         return functools.reduce(getattr, name.split(".")[1:], torch)
     if name not in BY_NAME:  # unpickling may be the first use, and classes name themselves
-        for module in "loading", "compatibility":
+        for module in "frontend.loading", "compatibility":
             importlib.import_module(f"onnx_fx.{module}")
     if name not in BY_NAME:
         raise UnsupportedError(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx._torch.dynamo import graph_break
-from onnx_fx.frames import eager_frame, not_a_frame
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.loops.reference import run_as_written
 from onnx_fx.loops.spec import LoopCall, Values
 from onnx_fx.pickles import resolve

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import onnx_fx
-from onnx_fx.identifiers import Identifiers
+from onnx_fx.common.identifiers import Identifiers
 from tests.support.models import parse
 
 

@@ -22,7 +22,7 @@ MODULE_PROTOCOL = {
 
 
 def _order():
-    """As the first table of the architecture page has it."""
+    """As the first tables of the architecture page have it."""
     table = (ROOT / "docs" / "architecture.md").read_text().partition("\n## ")[0]
     cells = re.findall(r"^\| (`.*?) \|", table, re.M)
     return [name for cell in cells for name in re.findall(r"\w+", cell)]
@@ -45,13 +45,12 @@ def _imported_files(tree):
         yield from [file for file in files if file in TREES][:1]
 
 
-def _part(path):
-    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-
-
-def test_each_part_imports_only_from_earlier_ones():
+@pytest.mark.parametrize("folder", [PACKAGE, PACKAGE / "frontend"], ids=["package", "frontend"])
+def test_each_part_imports_only_from_earlier_ones(folder):
     order = [*_order(), "__init__", "__main__"]
-    pairs = {(_part(a), _part(b)) for a, tree in TREES.items() for b in _imported_files(tree)}
+    inside = [path for path in TREES if path.is_relative_to(folder)]
+    parts = {path: path.relative_to(folder).parts[0].removesuffix(".py") for path in inside}
+    pairs = {(parts[a], parts[b]) for a in inside for b in _imported_files(TREES[a]) if b in parts}
     assert {(a, b) for a, b in pairs if order.index(a) < order.index(b)} == set()
 
 

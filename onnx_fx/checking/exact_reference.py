@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from onnx_fx import graphs
-from onnx_fx.read import Source, read
-from onnx_fx.read.protos import messages
-from onnx_fx.read.source import to_own_proto
+from onnx_fx.common import graphs
+from onnx_fx.frontend.read import Source, read
+from onnx_fx.frontend.read.protos import messages
+from onnx_fx.frontend.read.source import to_own_proto
 
 ROUNDS = "onnxruntime rounds activations at the file's accuracy_level"
 SATURATES = "onnxruntime's products of uint8 and int8 saturate on a CPU without VNNI"

@@ -14,15 +14,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_fx import graphs
 from onnx_fx.checking.comparing import Tolerance, compare, outputs_of
 from onnx_fx.checking.exact_reference import exact_form
 from onnx_fx.checking.reference import Reference
+from onnx_fx.common import graphs
+from onnx_fx.common.identifiers import Identifiers
 from onnx_fx.errors import Error
-from onnx_fx.identifiers import Identifiers
-from onnx_fx.loading import load
-from onnx_fx.read import Source, read
-from onnx_fx.read.maps import restore_map
+from onnx_fx.frontend.loading import load
+from onnx_fx.frontend.read import Source, read
+from onnx_fx.frontend.read.maps import restore_map
 from onnx_fx.runtime.module import OnnxModule
 
 # For all loops together.

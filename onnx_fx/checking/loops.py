@@ -17,7 +17,7 @@ from onnx_fx.compiler import routes
 from onnx_fx.compiler.compiled_step import only_tracing
 from onnx_fx.compiler.routes import Route
 from onnx_fx.compiler.sites import run_untraced
-from onnx_fx.conversion.scope import python_type
+from onnx_fx.frontend.conversion.scope import python_type
 from onnx_fx.loops.purity import graphs_in, why_impure
 from onnx_fx.loops.reference import steps_of
 from onnx_fx.loops.spec import LoopCall

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onnx_fx.errors import Error, UnsupportedError
-from onnx_fx.read.source import Source, to_own_proto
+from onnx_fx.frontend.read.source import Source, to_own_proto
 
 # Inputs by name, as NumPy values. An absent optional is None.
 Feeds = Mapping[str, Any]

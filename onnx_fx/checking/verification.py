@@ -20,8 +20,8 @@ from onnx_fx.checking.locating import first_difference
 from onnx_fx.checking.reference import Feeds, NoReference, OutOfTime, Reference, onnxruntime
 from onnx_fx.checking.user_inputs import Inputs, data_sets
 from onnx_fx.errors import InputError
-from onnx_fx.loading import load
-from onnx_fx.read.source import Source, describe
+from onnx_fx.frontend.loading import load
+from onnx_fx.frontend.read.source import Source, describe
 from onnx_fx.runtime.control import Loop
 from onnx_fx.runtime.module import OnnxModule
 

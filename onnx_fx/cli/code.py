@@ -10,7 +10,7 @@ import torch
 from onnx_fx.cli.source import CONSTANTS, WEIGHTS, Source
 from onnx_fx.cli.terminal import Exit, Report, progress
 from onnx_fx.errors import InputError
-from onnx_fx.loading import load
+from onnx_fx.frontend.loading import load
 from onnx_fx.runtime.module import OnnxModule
 
 _INIT = 'from .model import Model, load\n\n__all__ = ["Model", "load"]\n'

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from onnx_fx.common.identifiers import Identifiers
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.identifiers import Identifiers
 from onnx_fx.pickles import name_of, torch_path
 from onnx_fx.runtime.block import BlockList
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_fx import graphs
 from onnx_fx.checking.generating import candidates
 from onnx_fx.checking.loops import Verdict, graph_breaks, loop_verdicts
 from onnx_fx.checking.user_inputs import data_sets
 from onnx_fx.cli.terminal import Exit, Report, one_line, progress, table
 from onnx_fx.cli.verify import wishes
+from onnx_fx.common import graphs
 from onnx_fx.compiler.routes import Route
-from onnx_fx.conversion.types import port
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.loading import load
-from onnx_fx.read import read
-from onnx_fx.read.external import stored_tensors
-from onnx_fx.read.protos import to_ir
-from onnx_fx.read.source import to_own_proto
+from onnx_fx.frontend.conversion.types import port
+from onnx_fx.frontend.loading import load
+from onnx_fx.frontend.read import read
+from onnx_fx.frontend.read.external import stored_tensors
+from onnx_fx.frontend.read.protos import to_ir
+from onnx_fx.frontend.read.source import to_own_proto
 from onnx_fx.runtime.module import OnnxModule
 
 Data = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from onnx_fx.cli.codegen import Code
-from onnx_fx.identifiers import Identifiers
+from onnx_fx.common.identifiers import Identifiers
 
 Size = int | tuple[int, ...]
 

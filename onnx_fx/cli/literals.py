@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.cli.codegen import Code, CodeGenerator
-from onnx_fx.identifiers import Identifiers
+from onnx_fx.common.identifiers import Identifiers
 from onnx_fx.runtime.strings import Strings
 
 _MAX_LITERAL_ITEMS = 4

@@ -17,9 +17,9 @@ from torch import Tensor, fx, nn
 
 from onnx_fx.cli.codegen import LINE_LENGTH, Code, CodeGenerator, path_to, wrapped
 from onnx_fx.cli.expressions import Expression, Expressions, Operand
-from onnx_fx.conversion.attributes import signature_of
-from onnx_fx.conversion.scope import python_type
-from onnx_fx.identifiers import Identifiers
+from onnx_fx.common.identifiers import Identifiers
+from onnx_fx.frontend.conversion.attributes import signature_of
+from onnx_fx.frontend.conversion.scope import python_type
 from onnx_fx.pickles import name_of
 from onnx_fx.runtime.block import Block
 from onnx_fx.runtime.control import If, Loop

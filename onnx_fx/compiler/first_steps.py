@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from onnx_fx import fallbacks
+from onnx_fx.engine.targets.interface import Launch, Stopped
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import Layout
-from onnx_fx.targets.interface import Launch, Stopped
 
 # From a kernel's inputs to its results, with None for one that only kernels have.
 Reference: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]

@@ -15,14 +15,14 @@ from onnx_fx._torch.modes import may_be_transformed, may_use_forward_ad
 from onnx_fx._torch.tracing import can_intercept, is_intercepted
 from onnx_fx.compiler import first_steps
 from onnx_fx.compiler.routes import Suspect, suspecting
+from onnx_fx.engine.language import builder, indices, scalars
+from onnx_fx.engine.lowering.views import SLICE_IS_INSIDE
+from onnx_fx.engine.staging import program
+from onnx_fx.engine.staging.program import Backward, Signature, TensorType, Traced, Unknown
+from onnx_fx.engine.targets import cpu, cuda, interface
+from onnx_fx.engine.targets.interface import Executable, Launch, Stopped, Target
 from onnx_fx.fallbacks import Refused
-from onnx_fx.kernels.language import builder, indices, scalars
-from onnx_fx.kernels.lowering.views import SLICE_IS_INSIDE
-from onnx_fx.kernels.staging import program
-from onnx_fx.kernels.staging.program import Backward, Signature, TensorType, Traced, Unknown
 from onnx_fx.loops.operands import Layout
-from onnx_fx.targets import cpu, cuda, interface
-from onnx_fx.targets.interface import Executable, Launch, Stopped, Target
 
 MAX_KERNELS = 16
 _MAX_REMEMBERED_CALLS = 256

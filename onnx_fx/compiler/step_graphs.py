@@ -14,12 +14,12 @@ from onnx_fx import fallbacks
 from onnx_fx._torch.inductor import is_limit_of_dynamo
 from onnx_fx._torch.tracing import can_intercept, intercepting, shapes_depend_on_values
 from onnx_fx.compiler.regions import Gradients, autocast_type, pulled_back
+from onnx_fx.engine.targets.cuda_graphs import Graphs
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.interpreting import is_loop
 from onnx_fx.loops.operands import FlatLayer, Layout, Packed, unpack
 from onnx_fx.loops.reference import Blocks, Outcome, Step, add_rows
 from onnx_fx.loops.spec import LoopCall, Values
-from onnx_fx.targets.cuda_graphs import Graphs
 
 DEVICE_TYPES = {"cuda"}
 

@@ -8,12 +8,12 @@ from torch import Tensor, fx, nn
 
 from onnx_fx._torch.dynamo import is_inductor, wants_one_graph
 from onnx_fx._torch.modules import has_hooks, hook_tables
+from onnx_fx.common.frames import eager_frame
 from onnx_fx.compiler.eager import HOOKS, run_eagerly
 from onnx_fx.compiler.regions import Region
 from onnx_fx.compiler.routes import MODEL, Recorder, Route, Suspect
 from onnx_fx.compiler.sites import places_inside
 from onnx_fx.fallbacks import Refused
-from onnx_fx.frames import eager_frame
 from onnx_fx.loops import identity
 from onnx_fx.loops.interpreting import BodyRunner, is_branch, is_loop
 from onnx_fx.loops.operands import Layout, Packed, as_list, in_tensors

@@ -14,10 +14,11 @@ import torch
 from onnx import helper
 from torch import nn
 
-from onnx_fx import dtypes, origin
 from onnx_fx._torch.modules import has_hooks
+from onnx_fx.common import dtypes
 from onnx_fx.fallbacks import LOG, Refused
-from onnx_fx.read.protos import messages
+from onnx_fx.frontend import origin
+from onnx_fx.frontend.read.protos import messages
 from onnx_fx.runtime.quantised import QuantisedLinear
 
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits", "DynamicQuantizeMatMul")

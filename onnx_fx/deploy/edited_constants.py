@@ -12,12 +12,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from onnx_fx import dtypes, origin
+from onnx_fx.common import dtypes
+from onnx_fx.common.identifiers import Identifiers
 from onnx_fx.errors import InputError
-from onnx_fx.identifiers import Identifiers
-from onnx_fx.loading import load
-from onnx_fx.origin import constants, contents
-from onnx_fx.read.protos import messages
+from onnx_fx.frontend import origin
+from onnx_fx.frontend.loading import load
+from onnx_fx.frontend.origin import constants, contents
+from onnx_fx.frontend.read.protos import messages
 
 
 def _named_tensors(model: onnx.ModelProto) -> list[tuple[str, onnx.TensorProto]]:

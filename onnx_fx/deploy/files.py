@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 from onnx_fx.errors import InputError
-from onnx_fx.read.source import format_of
+from onnx_fx.frontend.read.source import format_of
 
 # Large tensors start at multiples of this, so that runtimes can map them on any system.
 _ALIGNMENT = 1 << 16

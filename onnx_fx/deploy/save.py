@@ -10,14 +10,14 @@ import onnx
 import onnx_ir as ir
 from torch import nn
 
-from onnx_fx import origin
 from onnx_fx._torch.modules import forward_hooks, uncompiled
 from onnx_fx.deploy.edited_constants import write_back
 from onnx_fx.deploy.files import staging
 from onnx_fx.errors import InputError, UnsupportedError
-from onnx_fx.origin import contents, structure
-from onnx_fx.read.limits import MAX_FILE_BYTES
-from onnx_fx.read.protos import messages
+from onnx_fx.frontend import origin
+from onnx_fx.frontend.origin import contents, structure
+from onnx_fx.frontend.read.limits import MAX_FILE_BYTES
+from onnx_fx.frontend.read.protos import messages
 
 SMALLEST_EXTERNAL_BYTES = 1024
 # Room for the lengths that protobuf writes around a tensor's data, at any depth.

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from onnx_fx.graphs import INTERNAL
+from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import add_channel_bias
 from onnx_fx.ops.guards import guard_or_false, statically_known_true

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx import dtypes
-from onnx_fx.graphs import INTERNAL
+from onnx_fx.common import dtypes
+from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, ignores, op

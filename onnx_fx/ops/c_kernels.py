@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from onnx_fx import fallbacks, toolchain
+from onnx_fx import fallbacks
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import is_exporting, may_be_transformed, may_use_forward_ad
+from onnx_fx.library import toolchain
 
 _FOLDER = Path(__file__).parent
 # On Linux this links to the OpenMP library that torch has loaded, and so shares its threads.

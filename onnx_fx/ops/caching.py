@@ -6,7 +6,7 @@ A count comes as the first size of an empty tensor, a *marker*, so that it is sy
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import INTERNAL
+from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops.registry import op
 
 

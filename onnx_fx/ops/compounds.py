@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn import functional
 
 from onnx_fx._torch.modes import is_exporting, may_use_forward_ad
-from onnx_fx.graphs import INTERNAL
+from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops.activations import hard_swish, softmax, swish
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.registry import op

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnx_fx import dtypes
+from onnx_fx.common import dtypes
 from onnx_fx.ops.logic import where
 from onnx_fx.ops.registry import choices, op
 from onnx_fx.ops.sizes import read_int

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from onnx_fx._torch.operators import check
-from onnx_fx.frames import eager_frame, prefer_graph_break
-from onnx_fx.graphs import INTERNAL
+from onnx_fx.common.frames import eager_frame, prefer_graph_break
+from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.registry import ignores, op
 

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 from onnx_fx.errors import InputError
-from onnx_fx.loading import build
+from onnx_fx.frontend.loading import build
 from onnx_fx.pretrained import settings
 from onnx_fx.pretrained.base import OnnxPreTrainedModel
 from onnx_fx.pretrained.causal import OnnxForCausalLM

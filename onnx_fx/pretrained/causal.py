@@ -11,8 +11,8 @@ from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from onnx_fx._torch.dynamo import eval_frame_callback, graph_break
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.errors import InputError
-from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pretrained.base import OnnxPreTrainedModel, refuse_keywords
 from onnx_fx.pretrained.host import OUTSIDE_THE_GRAPH
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_fx import graphs
+from onnx_fx.common import graphs
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.fallbacks import LOG
+from onnx_fx.frontend.rewrite.editing import Writer, made_by, replace, source
 from onnx_fx.ops.registry import is_standard, is_supplied
-from onnx_fx.rewrite.editing import Writer, made_by, replace, source
 
 # The inputs that the edits add. See `ops/caching.py`.
 PAST_MARKER, LOGITS_MARKER = "onnx_fx_past_tokens", "onnx_fx_kept_logits"

@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from onnx_fx._torch.dynamo import call_under, eval_frame_callback, graph_break
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.errors import InputError, UnsupportedError
-from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pretrained.base import refuse_keywords
 from onnx_fx.pretrained.edits import cache_pairs
 from onnx_fx.pretrained.host import OUTSIDE_THE_GRAPH, Host

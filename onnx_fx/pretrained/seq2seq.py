@@ -11,8 +11,8 @@ from transformers.modeling_outputs import Seq2SeqLMOutput
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
 from onnx_fx._torch.dynamo import call_under, eval_frame_callback, graph_break
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.errors import InputError
-from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pretrained.base import OnnxPreTrainedModel, refuse_keywords
 from onnx_fx.pretrained.decoder import Decoder
 from onnx_fx.pretrained.encoder import Encoder

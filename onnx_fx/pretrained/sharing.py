@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from onnx_fx.origin.structure import tensors_of, walk
+from onnx_fx.frontend.origin.structure import tensors_of, walk
 from onnx_fx.runtime.generated import Generated
 
 

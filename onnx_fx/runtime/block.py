@@ -10,8 +10,8 @@ from torch import fx, nn
 from onnx_fx._torch.dynamo import can_skip_frames, eval_frame_callback
 from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.modules import has_hooks
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.compiler.feed_forward.forward import forward_to_compile
-from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.generated import Body, Generated

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from onnx_fx._torch.dynamo import eval_frame_callback, is_inductor
 from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.operators import may_be_view
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.compiler.eager import run_eagerly
 from onnx_fx.compiler.sites import BUILDS_KERNELS, run_untraced
-from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.loops.spec import LoopCall, Values
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.generated import Body
@@ -31,11 +31,11 @@ class If(nn.Module):
     @not_a_frame
     def forward(self, condition: Tensor | bool, captured: Values) -> Values:
         if is_exporting():
-            from onnx_fx.compiler.exported.calls import export_control
+            from onnx_fx.tracing.exported.calls import export_control
 
             return export_control([self.then_branch, self.else_branch], condition, (captured,))
         if torch.compiler.is_dynamo_compiling() and isinstance(condition, Tensor):
-            from onnx_fx.compiler.traced.calls import trace_branch
+            from onnx_fx.tracing.dynamo.calls import trace_branch
 
             return trace_branch([self.then_branch, self.else_branch], condition, captured)
         results = self.then_branch(*captured) if condition else self.else_branch(*captured)
@@ -77,12 +77,12 @@ class Loop(nn.Module):
         after zero trips, or None where the rows form a sequence and are not stacked.
         """
         if is_exporting():
-            from onnx_fx.compiler.exported.calls import export_control
+            from onnx_fx.tracing.exported.calls import export_control
 
             return export_control([self.body], start, (count, state, scanned, captured, empties))
         call = LoopCall(count, start, state, scanned, captured, empties)
         if torch.compiler.is_dynamo_compiling():
-            from onnx_fx.compiler.traced.calls import trace_loop
+            from onnx_fx.tracing.dynamo.calls import trace_loop
 
             return trace_loop(self.body, call)
         return _run_untraced(eval_frame_callback(), self.body, call)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from onnx_fx._torch.modules import node_at_line
+from onnx_fx.common.frames import eager_frame
 from onnx_fx.errors import Error
-from onnx_fx.frames import eager_frame
 from onnx_fx.runtime.generated import Generated
 from onnx_fx.runtime.signature import Port
 

@@ -11,8 +11,8 @@ import torch
 from torch import fx, nn
 
 from onnx_fx._torch.modules import has_hooks
-from onnx_fx.frames import eager_frame
-from onnx_fx.graphs import INTERNAL
+from onnx_fx.common.frames import eager_frame
+from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops import registry
 from onnx_fx.runtime.block import Block
 

@@ -10,11 +10,11 @@ from torch import fx, nn
 from onnx_fx._torch.dynamo import eval_frame_callback
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import may_be_fx_tracing
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.compiler.feed_forward.eager import EagerRoute
 from onnx_fx.compiler.feed_forward.forward import forward_to_compile
 from onnx_fx.compiler.replay import Replay
 from onnx_fx.compiler.whole_model import NOT_TAKEN, WholeModel, may_skip_dynamo
-from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime import torchscript
 from onnx_fx.runtime.block import ROOT, may_bypass_forward
@@ -149,7 +149,7 @@ class OnnxModule(Generated):
     def _prepare_variant(self, names: tuple[str, ...], training: bool) -> str:
         """Ready a variant, and return its key. Dynamo runs this once, when it traces."""
         # By name, since it builds on all stages of loading.
-        return importlib.import_module("onnx_fx.overriding").prepare(self, names, training)
+        return importlib.import_module("onnx_fx.frontend.overriding").prepare(self, names, training)
 
     @not_a_frame
     def _run(self, values: list[Any]) -> Any:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onnx_fx import dtypes
 from onnx_fx._torch.operators import assert_async
+from onnx_fx.common import dtypes
+from onnx_fx.common.frames import eager_frame
 from onnx_fx.errors import InputError
-from onnx_fx.frames import eager_frame
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.strings import Strings
 

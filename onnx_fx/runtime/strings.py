@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onnx_fx import dtypes
 from onnx_fx._torch.dynamo import graph_break
-from onnx_fx.frames import eager_frame
+from onnx_fx.common import dtypes
+from onnx_fx.common.frames import eager_frame
 from onnx_fx.pickles import pickled_as
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onnx_fx.frames import eager_frame, not_a_frame
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.runtime.signature import Port, in_order, other_keywords
 
 

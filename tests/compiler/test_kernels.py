@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx import toolchain
 from onnx_fx.compiler import routes
 from onnx_fx.compiler.routes import Route
+from onnx_fx.library import toolchain
 from tests.support.cases import CASES, assert_same, check_case, model_path, to_torch
 from tests.support.loop_models import LOOPS, floats
 from tests.support.loops import NotTaken, as_written, in_one_kernel, loops_of, python_calls, taking

@@ -9,8 +9,8 @@ from torch import nn
 import onnx_fx
 from onnx_fx.compiler import kernel_cache, routes
 from onnx_fx.compiler.routes import Route
+from onnx_fx.engine.targets import cpu
 from onnx_fx.loops.hoisting import plan
-from onnx_fx.targets import cpu
 from tests.support.cases import assert_same
 from tests.support.loop_models import LOOPS, floats
 from tests.support.loops import gradients, loops_of, taking

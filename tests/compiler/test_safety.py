@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx import toolchain
 from onnx_fx.compiler import routes
 from onnx_fx.compiler.routes import Route
+from onnx_fx.engine.targets import cpu
+from onnx_fx.library import toolchain
 from onnx_fx.loops.hoisting.schedule import MAX_SOLVED
-from onnx_fx.targets import cpu
 from tests.support.cases import assert_same
 from tests.support.loop_models import LOOPS
 from tests.support.loops import as_written, gradients, loops_of, python_calls, taking

@@ -10,11 +10,11 @@ from unittest import mock
 
 import torch
 
-from onnx_fx import toolchain
 from onnx_fx.compiler import kernel_cache, sites, step_graphs
-from onnx_fx.kernels.printing.cuda_source import Gpu
-from onnx_fx.targets import cuda, cuda_graphs
-from onnx_fx.targets.cuda import driver, packed
+from onnx_fx.engine.printing.cuda_source import Gpu
+from onnx_fx.engine.targets import cuda, cuda_graphs
+from onnx_fx.engine.targets.cuda import driver, packed
+from onnx_fx.library import toolchain
 
 H100 = Gpu(90, 132, 227 * 1024)
 # Few threads run faster here. With little room, buffers and weights go to every kind of memory.

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx import toolchain
+from onnx_fx.engine.targets.cuda import driver, packed
+from onnx_fx.library import toolchain
 from onnx_fx.ops.quantisation.blockwise import PackedWeight
-from onnx_fx.targets.cuda import driver, packed
 from tests.cuda.emulator import H100, emulating
 from tests.cuda.support import BENCHMARKS, PACKED, benchmark, packed_operands
 from tests.support.cases import to_torch
@@ -78,8 +78,8 @@ def test_an_error_of_the_compiler_is_quoted():
 
 _LAUNCH = """
 import types, torch
-from onnx_fx.kernels.printing.cuda_source import Source
-from onnx_fx.targets.cuda import driver
+from onnx_fx.engine.printing.cuda_source import Source
+from onnx_fx.engine.targets.cuda import driver
 driver.build = lambda text, architecture: b'_ELF'  # NVRTC would ask this driver for more
 torch.cuda.current_stream = lambda device: types.SimpleNamespace(cuda_stream=0x55)
 device = driver.Device(torch.device("cuda", 1))

@@ -15,8 +15,8 @@ import onnx_fx
 from onnx_fx import backend
 from onnx_fx.compiler import kernel_cache
 from onnx_fx.compiler.routes import Route
+from onnx_fx.engine.targets.cuda import packed
 from onnx_fx.fallbacks import Refused
-from onnx_fx.targets.cuda import packed
 from tests.cuda.support import (
     BENCHMARKS,
     CHAIN,

@@ -11,8 +11,8 @@ import onnx_fx
 from onnx_fx.compiler import routes
 from onnx_fx.compiler.compiled_step import only_tracing
 from onnx_fx.compiler.routes import Route
-from onnx_fx.targets import cuda
-from onnx_fx.targets.cuda import launching
+from onnx_fx.engine.targets import cuda
+from onnx_fx.engine.targets.cuda import launching
 from tests.cuda.emulator import H100, Sanitised, emulating
 from tests.cuda.support import BENCHMARKS, ENDLESS, LOOK_UP, benchmark
 from tests.support.cases import assert_same, to_torch

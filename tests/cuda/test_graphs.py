@@ -10,8 +10,8 @@ from onnx_fx.compiler import routes, step_graphs
 from onnx_fx.compiler.compiled_step import only_tracing
 from onnx_fx.compiler.routes import Route
 from onnx_fx.compiler.sites import building
+from onnx_fx.engine.targets import cuda
 from onnx_fx.fallbacks import Refused
-from onnx_fx.targets import cuda
 from tests.cuda.emulator import Recorder, emulating
 from tests.cuda.support import CHAIN, chain_inputs
 from tests.support.cases import assert_same, to_torch

@@ -91,7 +91,7 @@ def test_tf32_is_off_inside_and_as_it_was_afterwards():
 
 @pytest.mark.every_torch
 def test_reduce_overhead_leaves_out_the_operators_that_may_wait():
-    from onnx_fx.compiler.traced import operators
+    from onnx_fx.tracing.dynamo import operators
 
     names = ("control", "control_backward", "recurrent", "recurrent_backward", "suppress_boxes")
     found = [getattr(torch.ops.onnx_fx, name).default for name in names]

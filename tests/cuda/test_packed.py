@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from onnx_fx.targets.cuda import packed
+from onnx_fx.engine.targets.cuda import packed
 from tests.cuda.emulator import H100, emulating
 from tests.cuda.support import PACKED, assert_packed_product, packed_operands
 

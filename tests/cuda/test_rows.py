@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.kernels.language import indices
-from onnx_fx.targets import cuda
+from onnx_fx.engine.language import indices
+from onnx_fx.engine.targets import cuda
 from tests.cuda.emulator import emulating
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats, integers

@@ -249,7 +249,7 @@ def test_the_source_is_not_needed(external, path):
 def test_a_model_too_large_for_one_file(case, path, monkeypatch):
     monkeypatch.setattr("onnx_fx.deploy.save.MAX_FILE_BYTES", 0)
     monkeypatch.setattr("onnx_fx.deploy.save.SMALLEST_EXTERNAL_BYTES", 0)
-    monkeypatch.setattr("onnx_fx.origin.contents._BLOCK_ELEMENTS", 2)
+    monkeypatch.setattr("onnx_fx.frontend.origin.contents._BLOCK_ELEMENTS", 2)
     module = onnx_fx.load(model_path(f"reported/{case}"))
     change_weights(module)
     onnx_fx.save(module, path)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.layers.layout import Grid
+from onnx_fx.frontend.layers.layout import Grid
+from onnx_fx.frontend.read.protos import messages
 from onnx_fx.ops.quantisation.linear import dequantize_linear
-from onnx_fx.read.protos import messages
 from tests.support import real_models
 from tests.support.cases import CASES, assert_same, data_sets, model_path
 from tests.support.models import run_module, run_onnxruntime

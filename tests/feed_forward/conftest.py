@@ -3,7 +3,7 @@ import torch
 from torch._dynamo.testing import EagerAndRecordGraphs
 
 from onnx_fx.compiler.feed_forward import conditions
-from onnx_fx.products import library
+from onnx_fx.library import library
 
 
 @pytest.fixture(autouse=True)

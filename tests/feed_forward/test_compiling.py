@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounter
 
 import onnx_fx
 from onnx_fx.compiler.feed_forward import partitioning
-from onnx_fx.products import library
+from onnx_fx.library import library
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import floats, integers
 from tests.support.models import run_module, run_onnxruntime, with_weights

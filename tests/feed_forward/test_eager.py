@@ -11,9 +11,8 @@ from torch import fx, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import onnx_fx
-from onnx_fx import toolchain
 from onnx_fx.compiler.feed_forward import eager
-from onnx_fx.products import library
+from onnx_fx.library import library, toolchain
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats
 from tests.support.models import run_module, run_onnxruntime, with_weights

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import onnx_fx
-from onnx_fx.products import library
-from onnx_fx.products.attention import attention
+from onnx_fx.library import library
+from onnx_fx.library.attention import attention
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats
 from tests.support.models import node_model, run_module, run_onnxruntime, with_weights

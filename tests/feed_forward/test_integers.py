@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.products import integer, library
+from onnx_fx.library import integer, library
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats, integers
 from tests.support.models import run_module, with_weights

@@ -12,8 +12,8 @@ import onnx_fx
 from onnx_fx.compiler.replay import placing
 from onnx_fx.compiler.replay.recorder import Recorder
 from onnx_fx.fallbacks import Refused
-from onnx_fx.products import library
-from onnx_fx.products.convolution import convolution
+from onnx_fx.library import library
+from onnx_fx.library.convolution import convolution
 from tests.support.cases import as_outputs, assert_same, to_torch
 from tests.support.node_suite import as_numpy, one_node_tests
 from tests.support.products import kernels_run, strided

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 import onnx_fx
 from onnx_fx.compiler import replay
-from onnx_fx.products import library
+from onnx_fx.library import library
 from tests.support.cases import assert_same
 from tests.support.loop_models import floats
 from tests.support.models import run_module, run_onnxruntime, with_weights

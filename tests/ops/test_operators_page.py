@@ -3,7 +3,7 @@
 import onnx
 
 from docs import generate_operators
-from onnx_fx.conversion.audit import STRUCTURAL
+from onnx_fx.frontend.conversion.audit import STRUCTURAL
 from onnx_fx.ops import registry
 
 

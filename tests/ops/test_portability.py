@@ -10,10 +10,10 @@ from onnx import numpy_helper
 from onnx_ir import DataType
 
 import onnx_fx
-from onnx_fx import dtypes
-from onnx_fx.conversion.attributes import signature_of
-from onnx_fx.graphs import CONTROL_FLOW
-from onnx_fx.identifiers import snake_case
+from onnx_fx.common import dtypes
+from onnx_fx.common.graphs import CONTROL_FLOW
+from onnx_fx.common.identifiers import snake_case
+from onnx_fx.frontend.conversion.attributes import signature_of
 from onnx_fx.ops import registry
 from tests.support.cases import as_outputs, to_torch
 from tests.support.node_suite import as_numpy, check_outputs, feeds_of, one_node_tests

@@ -16,7 +16,7 @@ from torch import fx
 
 import onnx_fx
 import onnx_fx.compatibility  # classes name themselves when they are imported
-import onnx_fx.loading
+import onnx_fx.frontend.loading
 from onnx_fx import pickles
 from tests.portable import samples
 from tests.support.models import run_module

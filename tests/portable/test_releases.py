@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 import onnx_fx
-from onnx_fx import conversion, pickles
+from onnx_fx import pickles
 from onnx_fx.compiler import routes
+from onnx_fx.frontend import conversion
 from onnx_fx.ops import shape
 from tests.portable import samples
 from tests.portable.freeze import RELEASED, parameters, recorded_names
@@ -61,7 +62,7 @@ def test_every_name_is_recorded():
 
 def test_every_function_that_conversion_calls_has_a_name():
     found = []
-    for info in pkgutil.iter_modules(conversion.__path__, "onnx_fx.conversion."):
+    for info in pkgutil.iter_modules(conversion.__path__, "onnx_fx.frontend.conversion."):
         source = importlib.import_module(info.name)
         for node in ast.walk(ast.parse(inspect.getsource(source))):
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from onnx_fx import toolchain
+from onnx_fx.library import toolchain
 from onnx_fx.ops import c_kernels
 from onnx_fx.ops.quantisation import blockwise
 from onnx_fx.ops.quantisation.blockwise import block_linear, dequantise_blocks

@@ -6,9 +6,9 @@ import torch
 from onnx import helper
 
 import onnx_fx
-from onnx_fx import graphs
-from onnx_fx.read import read
-from onnx_fx.read.external import stored_tensors
+from onnx_fx.common import graphs
+from onnx_fx.frontend.read import read
+from onnx_fx.frontend.read.external import stored_tensors
 from tests.support.models import check_model, parse
 
 X = torch.tensor([1.0, -2.0])

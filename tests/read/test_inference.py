@@ -6,8 +6,8 @@ import torch
 from onnx_ir import DataType
 
 import onnx_fx
-from onnx_fx import graphs
-from onnx_fx.read import read
+from onnx_fx.common import graphs
+from onnx_fx.frontend.read import read
 from tests.support.cases import CASES, data_sets, model_path
 from tests.support.models import check_model, parse
 

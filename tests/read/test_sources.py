@@ -11,7 +11,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_fx
-from onnx_fx.read import read, to_proto
+from onnx_fx.frontend.read import read, to_proto
 from tests.support.models import check_model, parse
 
 X = torch.tensor([1.0, 2.0])

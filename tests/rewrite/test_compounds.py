@@ -7,7 +7,7 @@ import torch
 from onnx import numpy_helper
 
 import onnx_fx
-from onnx_fx import loading
+from onnx_fx.frontend import loading
 from onnx_fx.loops.purity import calls_in
 from onnx_fx.ops import activations, compounds
 from tests.support.cases import assert_same, to_torch

@@ -7,7 +7,7 @@ import onnx
 import torch
 from onnx import numpy_helper
 
-from onnx_fx import dtypes
+from onnx_fx.common import dtypes
 
 ROOT = Path(__file__).parents[1] / "cases"
 _ALL = sorted(path.parent.relative_to(ROOT).as_posix() for path in ROOT.glob("*/*/model.onnx"))

@@ -29,8 +29,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import onnx_fx
 from onnx_fx.compiler import eager as eager_routes
 from onnx_fx.compiler import routes
+from onnx_fx.engine.targets import cpu
 from onnx_fx.loops.hoisting import chunks
-from onnx_fx.targets import cpu
 from tests.support.cases import as_outputs, assert_same, to_torch
 from tests.support.loops import NotTaken, in_one_kernel
 from tests.support.promises import checking_backend

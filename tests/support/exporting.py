@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import onnx_fx
-from onnx_fx.read.protos import messages
+from onnx_fx.frontend.read.protos import messages
 from tests.support import real_models
 from tests.support.cases import as_outputs, assert_same, data_sets, model_path, to_torch
 from tests.support.models import run_module, run_onnxruntime

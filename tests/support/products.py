@@ -6,9 +6,9 @@ from unittest import mock
 
 import torch
 
-from onnx_fx.products import library
-from onnx_fx.products.epilogue import Step
-from onnx_fx.products.series import Series
+from onnx_fx.library import library
+from onnx_fx.library.epilogue import Step
+from onnx_fx.library.series import Series
 
 
 def strided(rng, *shape):

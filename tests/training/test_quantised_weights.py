@@ -10,7 +10,7 @@ from ml_dtypes import int4
 from onnx import numpy_helper
 
 import onnx_fx
-from onnx_fx.layers import quantised
+from onnx_fx.frontend.layers import quantised
 from tests.support.cases import assert_same, data_sets, model_path, to_torch
 from tests.support.models import run_module, run_onnxruntime, run_reference
 from tests.support.weights import normal, with_weights

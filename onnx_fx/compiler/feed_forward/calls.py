@@ -11,13 +11,13 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modules import has_hooks
+from onnx_fx.common.frames import not_a_frame
 from onnx_fx.compiler.feed_forward.conditions import are_plain_values, is_compiled_inference
-from onnx_fx.frames import not_a_frame
+from onnx_fx.library.attention import attention
+from onnx_fx.library.convolution import convolution, max_pool
+from onnx_fx.library.resampling import bilinear
 from onnx_fx.ops import compounds, pooling, resize
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
-from onnx_fx.products.attention import attention
-from onnx_fx.products.convolution import convolution, max_pool
-from onnx_fx.products.resampling import bilinear
 
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d)
 

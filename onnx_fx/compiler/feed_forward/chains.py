@@ -8,12 +8,12 @@ from typing import Any
 from torch import fx, nn
 
 from onnx_fx._torch.modules import has_hooks
+from onnx_fx.common.frames import not_a_frame
+from onnx_fx.common.subgraphs import Copier, Function, inputs_of
 from onnx_fx.compiler.feed_forward.epilogues import BATCH_NORMS, Epilogue, epilogue_of
 from onnx_fx.compiler.feed_forward.functions import attribute, form_of, may_mutate
 from onnx_fx.compiler.feed_forward.heads import Head
-from onnx_fx.frames import not_a_frame
-from onnx_fx.products.epilogue import BYTES, Step
-from onnx_fx.subgraphs import Copier, Function, inputs_of
+from onnx_fx.library.epilogue import BYTES, Step
 
 Finder = Callable[[nn.Module, fx.Node], Head | None]
 # Whether a kernel may take these tensors. Without any, whether the call may use kernels at all.

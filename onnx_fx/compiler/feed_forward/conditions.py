@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from onnx_fx._torch.dynamo import traces_for_inductor
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import is_autocast_enabled, may_be_transformed, may_use_forward_ad
-from onnx_fx.frames import not_a_frame
-from onnx_fx.products import library
+from onnx_fx.common.frames import not_a_frame
+from onnx_fx.library import library
 
 
 @not_a_frame

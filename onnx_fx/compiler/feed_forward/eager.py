@@ -11,13 +11,13 @@ from torch import Tensor, fx, nn
 from onnx_fx import fallbacks
 from onnx_fx._torch.modes import has_function_mode
 from onnx_fx._torch.tracing import is_intercepted
+from onnx_fx.common.subgraphs import Function
 from onnx_fx.compiler.feed_forward.conditions import is_plain_mode
 from onnx_fx.compiler.feed_forward.functions import attribute
 from onnx_fx.compiler.feed_forward.partitioning import partitioned
 from onnx_fx.compiler.feed_forward.substitution import with_eager_stand_ins
+from onnx_fx.library import library
 from onnx_fx.ops import convolution
-from onnx_fx.products import library
-from onnx_fx.subgraphs import Function
 
 # Smaller models would not repay the seconds that the kernels take to build.
 MIN_WEIGHTS = 2**17

@@ -9,9 +9,9 @@ from onnx_ir import DataType
 from torch import fx, nn
 
 from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
+from onnx_fx.library.epilogue import Step
 from onnx_fx.ops import activations, compounds, convolution
 from onnx_fx.ops.quantisation.linear import dequantize_linear, quantize_linear
-from onnx_fx.products.epilogue import Step
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 

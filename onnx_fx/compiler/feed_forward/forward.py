@@ -6,11 +6,11 @@ from typing import Any
 from torch import fx, nn
 
 from onnx_fx._torch.lookup import constant_result
+from onnx_fx.common.frames import eager_frame, not_a_frame
+from onnx_fx.common.subgraphs import Function
 from onnx_fx.compiler.feed_forward.partitioning import partitioned
 from onnx_fx.compiler.feed_forward.regions import share_equal_blocks
 from onnx_fx.compiler.feed_forward.substitution import with_stand_ins
-from onnx_fx.frames import eager_frame, not_a_frame
-from onnx_fx.subgraphs import Function
 
 
 def forward_to_compile(root: nn.Module, graph: fx.Graph) -> Function:

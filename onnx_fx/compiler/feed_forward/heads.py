@@ -8,13 +8,13 @@ from torch import Tensor, fx, nn
 
 from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
+from onnx_fx.library import epilogue
+from onnx_fx.library.convolution import Geometry, convolution
+from onnx_fx.library.dense import linear
+from onnx_fx.library.epilogue import Step
 from onnx_fx.ops import convolution as onnx_convolution
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.sliding import is_same, per_axis
-from onnx_fx.products import epilogue
-from onnx_fx.products.convolution import Geometry, convolution
-from onnx_fx.products.dense import linear
-from onnx_fx.products.epilogue import Step
 
 # Up to here, calling a kernel for one row costs more than the sums that inductor writes.
 _MAX_FUSED_WEIGHTS = 2**16

@@ -10,14 +10,14 @@ from onnx_fx._torch.modules import has_hooks
 from onnx_fx.compiler.feed_forward.epilogues import grid_of, is_rounding, is_scaling
 from onnx_fx.compiler.feed_forward.functions import attribute, is_layer_call
 from onnx_fx.compiler.feed_forward.heads import Head, geometry_of
+from onnx_fx.library.convolution import convolution
+from onnx_fx.library.dense import linear
+from onnx_fx.library.epilogue import BYTES, Step
+from onnx_fx.library.integer import dynamic_linear
+from onnx_fx.library.pairs import pairs
 from onnx_fx.ops import convolution as onnx_convolution
 from onnx_fx.ops import linear_algebra
 from onnx_fx.ops.guards import guard_or_false
-from onnx_fx.products.convolution import convolution
-from onnx_fx.products.dense import linear
-from onnx_fx.products.epilogue import BYTES, Step
-from onnx_fx.products.integer import dynamic_linear
-from onnx_fx.products.pairs import pairs
 
 # 32 bits hold a sum of this many products of levels.
 _MAX_DEPTH = 2**31 // 255**2

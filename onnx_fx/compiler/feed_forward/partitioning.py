@@ -11,11 +11,11 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from onnx_fx.common.frames import eager_frame
+from onnx_fx.common.subgraphs import Copier, Function, inputs_of, outputs_of
 from onnx_fx.compiler.feed_forward import calls
 from onnx_fx.compiler.feed_forward.functions import BREAKS
-from onnx_fx.frames import eager_frame
 from onnx_fx.ops import convolution, linear_algebra
-from onnx_fx.subgraphs import Copier, Function, inputs_of, outputs_of
 
 MAX_PARTITION_NODES = 200
 

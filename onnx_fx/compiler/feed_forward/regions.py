@@ -16,6 +16,8 @@ from torch import Tensor, fx, nn
 from onnx_fx._torch.dynamo import traces_for_inductor
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modules import has_hooks
+from onnx_fx.common.frames import not_a_frame
+from onnx_fx.common.subgraphs import Copier, Function, inputs_of
 from onnx_fx.compiler.feed_forward import calls
 from onnx_fx.compiler.feed_forward.conditions import is_plain_mode
 from onnx_fx.compiler.feed_forward.functions import (
@@ -27,8 +29,6 @@ from onnx_fx.compiler.feed_forward.functions import (
 )
 from onnx_fx.compiler.feed_forward.repeats import Block, equal_blocks, returned_by
 from onnx_fx.fallbacks import LOG
-from onnx_fx.frames import not_a_frame
-from onnx_fx.subgraphs import Copier, Function, inputs_of
 
 # The families of operators that read no tensor's values.
 _FAMILIES = """

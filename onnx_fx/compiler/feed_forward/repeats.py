@@ -7,8 +7,8 @@ from itertools import groupby
 import numpy as np
 from torch import Tensor, fx
 
+from onnx_fx.common.subgraphs import inputs_of, outputs_of
 from onnx_fx.compiler.feed_forward.functions import form_of
-from onnx_fx.subgraphs import inputs_of, outputs_of
 
 Block = list[fx.Node]
 

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from onnx_fx.products.library import Launch
-from onnx_fx.products.series import Address
+from onnx_fx.library.library import Launch
+from onnx_fx.library.series import Address
 
 
 class Layout(NamedTuple):

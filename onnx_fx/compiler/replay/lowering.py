@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from onnx_fx.products import convolution, dense, elementwise, library, resampling
-from onnx_fx.products.epilogue import Step
-from onnx_fx.products.library import Launch
+from onnx_fx.library import convolution, dense, elementwise, library, resampling
+from onnx_fx.library.epilogue import Step
+from onnx_fx.library.library import Launch
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ import torch
 
 from onnx_fx.compiler.replay.calls import Buffer, Call
 from onnx_fx.fallbacks import Refused
-from onnx_fx.products.library import pitch_of
+from onnx_fx.library.library import pitch_of
 
 # In floats. Each thread keeps the arena of its largest program.
 MAX_ARENA = 2**24

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from onnx_fx.compiler.replay.calls import Buffer, Call, View, layout_of, views_in
 from onnx_fx.compiler.replay.placing import placed
-from onnx_fx.products import library
-from onnx_fx.products.series import Address, Series
+from onnx_fx.library import library
+from onnx_fx.library.series import Address, Series
 
 _ARENA = library.Memory()
 # A call of torch's costs about as much as writing so many elements does.

@@ -15,14 +15,14 @@ import sympy
 import torch
 from torch import Tensor
 
-from onnx_fx import graphs
 from onnx_fx._torch import pytree
+from onnx_fx.common import graphs
 from onnx_fx.deploy.exporting.example import eagerly
 from onnx_fx.deploy.exporting.opaque_values import is_opaque
 from onnx_fx.deploy.exporting.piece import OtherCalls, Piece, resized
 from onnx_fx.deploy.exporting.tracing import Axis, Guard, Trace
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.loading import load
+from onnx_fx.frontend.loading import load
 
 # Limits of a probe, unless the example itself is near them.
 _LONGEST_AXIS = 2050

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from onnx_fx import graphs
+from onnx_fx.common import graphs
 from onnx_fx.deploy.exporting.opaque_values import is_opaque
 from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.deploy.exporting.tracing import Trace

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_fx import graphs
+from onnx_fx.common import graphs
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.ops import registry
 from onnx_fx.ops.versions import is_reviewed

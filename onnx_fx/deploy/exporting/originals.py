@@ -10,15 +10,15 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from torch import nn
 
-from onnx_fx import dtypes
 from onnx_fx._torch.modules import has_hooks
+from onnx_fx.common import dtypes
 from onnx_fx.deploy.adapters import written_beside
 from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
 from onnx_fx.deploy.save import save
 from onnx_fx.errors import Error
-from onnx_fx.origin import constants, structure
-from onnx_fx.read.external import attach_external_data
-from onnx_fx.read.protos import to_ir
+from onnx_fx.frontend.origin import constants, structure
+from onnx_fx.frontend.read.external import attach_external_data
+from onnx_fx.frontend.read.protos import to_ir
 from onnx_fx.runtime.module import OnnxModule
 from onnx_fx.runtime.quantised import QuantisedLinear
 

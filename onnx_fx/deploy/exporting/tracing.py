@@ -9,17 +9,18 @@ import torch
 from onnx_ir.passes import common
 from torch.export import Dim
 
-from onnx_fx import graphs
+from onnx_fx import errors
 from onnx_fx._torch.exporting import first_symbol, for_onnx, to_onnx
-from onnx_fx.compiler.exported.branches import guards_are_checked
+from onnx_fx.common import graphs
 from onnx_fx.deploy.exporting.opsets import TORCH_OPSET
 from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.runtime.module import OnnxModule
+from onnx_fx.tracing.exported.branches import guards_are_checked
 
 # What `_AsModule`, `torch.compile` and checkpointing add to the user's paths.
 _WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
-_LIBRARIES = (Path(torch.__file__).parent, Path(graphs.__file__).parent)
+_LIBRARIES = (Path(torch.__file__).parent, Path(errors.__file__).parent)
 
 
 class Guard(NamedTuple):

@@ -26,9 +26,9 @@ from onnx_fx.deploy.exporting.tracing import Trace
 from onnx_fx.deploy.files import Staging, staging
 from onnx_fx.deploy.save import SMALLEST_EXTERNAL_BYTES, save
 from onnx_fx.errors import Error, UnsupportedError
-from onnx_fx.read import to_proto
-from onnx_fx.read.external import replace_tensors, stored_tensors
-from onnx_fx.read.limits import MAX_FILE_BYTES
+from onnx_fx.frontend.read import to_proto
+from onnx_fx.frontend.read.external import replace_tensors, stored_tensors
+from onnx_fx.frontend.read.limits import MAX_FILE_BYTES
 from onnx_fx.runtime.module import OnnxModule
 
 # The share of a file's 2 GB that tensors may fill. The nodes need the rest.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx import dtypes
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common import dtypes
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.quantisation.blockwise import block_linear
 from onnx_fx.ops.quantisation.linear import dequantise, spread
 from onnx_fx.ops.quantisation.packed import unpack_bits

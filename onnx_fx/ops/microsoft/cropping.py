@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, fixed, op

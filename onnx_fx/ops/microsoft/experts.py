@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnx_fx._torch.modes import is_exporting, may_be_transformed
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import c_kernels, opaque
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.quantisation.blockwise import block_linear

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import creation, indexing, rearranging, sampling
 from onnx_fx.ops.registry import op
 

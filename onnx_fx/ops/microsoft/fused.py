@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import activations, sliding
 from onnx_fx.ops.convolution import conv
 from onnx_fx.ops.linear_algebra import gemm

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.activations import kept_from_fusing
 from onnx_fx.ops.attention import join_heads, share_heads, split_heads
 from onnx_fx.ops.microsoft import decoding

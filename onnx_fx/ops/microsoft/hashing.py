@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.registry import fixed, op
 
 _WORD = 2**32 - 1

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.quantisation.integer import rescale
 from onnx_fx.ops.quantisation.linear import quantise_to_range, to_levels
 from onnx_fx.ops.quantisation.products import level_matmul, like_product

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import linear_attention as standard
 from onnx_fx.ops.attention import share_heads
 from onnx_fx.ops.precision import at_least_float32

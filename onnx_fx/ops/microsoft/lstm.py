@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.operators import assert_async
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import opaque
 from onnx_fx.ops.microsoft.integer import dynamic_quantize_matmul
 from onnx_fx.ops.recurrent.cells import Activation, lstm_step

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.registry import choices, op
 from onnx_fx.ops.widening import precise, restored
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.quantisation.linear import dequantise
 from onnx_fx.ops.registry import fixed, ignores, op

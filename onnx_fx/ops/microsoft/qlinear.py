@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import activations, pooling, sliding
 from onnx_fx.ops.quantisation import integer, linear
 from onnx_fx.ops.registry import choices, fixed, op, prepared_by

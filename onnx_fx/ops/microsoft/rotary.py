@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import attention
 from onnx_fx.ops.registry import choices, fixed, ignores, op, prepared_by
 

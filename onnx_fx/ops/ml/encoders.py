@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onnx_fx import dtypes
 from onnx_fx._torch.operators import assert_async
+from onnx_fx.common import dtypes
 from onnx_fx.ops.ml import ml_op
 from onnx_fx.ops.registry import Exact, prepared_by
 from onnx_fx.ops.text_codes import coded_by, codes_of, find

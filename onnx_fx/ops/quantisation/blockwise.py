@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import c_kernels, opaque
 from onnx_fx.ops.c_kernels import OPERATORS, address, threads_for
 from onnx_fx.ops.quantisation.linear import dequantise

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import MICROSOFT
+from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import c_kernels, opaque
 from onnx_fx.ops.quantisation.integer import rescale
 from onnx_fx.ops.quantisation.linear import dequantise, quantise_to_range

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onnx_fx.graphs import INTERNAL
+from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import add_channel_bias
 from onnx_fx.ops.quantisation.linear import spread, to_levels

@@ -6,8 +6,8 @@ import torch
 from onnx_ir import DataType
 from torch import Tensor
 
-from onnx_fx import dtypes
-from onnx_fx.graphs import INTERNAL
+from onnx_fx.common import dtypes
+from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops.cast import integer_limits, small_float, to_small_float
 from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.precision import at_least_float32

@@ -10,13 +10,13 @@ from torch import Tensor
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.operators import int8_matmul
+from onnx_fx.library import integer, library
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import conv, weigh_windows
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.quantisation.linear import spread
 from onnx_fx.ops.sizes import product
 from onnx_fx.ops.sliding import per_axis
-from onnx_fx.products import integer, library
 
 _CPU = torch.cpu.get_capabilities()
 # Without these instructions torch's 8-bit product is a plain loop, far slower than float64.

@@ -13,8 +13,8 @@ from torch import Tensor, fx, nn
 from onnx_fx import fallbacks
 from onnx_fx._torch.dynamo import is_inductor
 from onnx_fx._torch.modes import is_autocast_enabled
+from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.compiler.snapshot import Snapshot
-from onnx_fx.frames import eager_frame, not_a_frame
 from onnx_fx.ops import c_kernels
 from onnx_fx.ops.microsoft.grouped_attention import group_query_attention
 from onnx_fx.runtime.inlining import Assumptions, still_hold

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
+from onnx_fx.common.frames import eager_frame
+from onnx_fx.common.subgraphs import Copier, inputs_of, outputs_of
 from onnx_fx.fallbacks import Refused
-from onnx_fx.frames import eager_frame
 from onnx_fx.ops import activations, caching, rearranging, shape
 from onnx_fx.ops.microsoft import blocks, grouped_attention, normalisation
 from onnx_fx.runtime.quantised import BlockQuantisedLinear
-from onnx_fx.subgraphs import Copier, inputs_of, outputs_of
 
 # These are always steps. The others are where they read a step's result.
 _HEAVY = (

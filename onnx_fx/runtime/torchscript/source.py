@@ -14,8 +14,8 @@ import numpy as np
 from torch import Tensor, fx, nn
 
 from onnx_fx._torch.modules import forward_hooks
+from onnx_fx.common.identifiers import Identifiers
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.identifiers import Identifiers
 from onnx_fx.loops.reference import NO_LIMIT
 from onnx_fx.ops import sequence
 from onnx_fx.pickles import torch_path

@@ -1,0 +1,234 @@
+"""Give each value a buffer, and turn the graph into statements.
+
+Where a value is taken whole for the last time, two buffers swap their memory and nothing is copied.
+That one rule carries a loop's state, writes a row in place, and appends to a cache.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from onnx_fx.engine.language import graph, indices, scalars
+from onnx_fx.engine.language import statements as s
+from onnx_fx.engine.language.graph import Block, Formula, Node, Program, Slot, Value
+from onnx_fx.engine.language.scalars import Expr, Size
+from onnx_fx.engine.passes.ownership import computed_in_place, last_uses
+
+Statements = Iterator[s.Statement]
+
+
+def _keeps_order(value: Value, axis: int) -> bool:
+    """Whether more rows on this axis go after all present elements."""
+    return value.outermost == axis or (value.outermost == 0 and {*value.shape[:axis]} <= {1})
+
+
+def _tells_apart(position: Expr, axis: Expr, axes: list[Expr]) -> bool:
+    """Whether two points that differ on an axis always have different positions."""
+    stride = indices.stride_of(position, axis)
+    return isinstance(stride, int) and stride != 0 and position.symbols & {*axes} == {axis}
+
+
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self.kernel = s.Kernel(program.numbers)
+        self._buffers: dict[Value, s.Buffer] = {}
+        self._last = last_uses(program.block, {value for value, _ in program.inputs})
+        self._loops: list[tuple[graph.Loop, Expr]] = []
+        self._arguments = 0
+        for value, storage in program.inputs:
+            self._buffers[value] = self._argument(storage)
+        outputs = [x for x in graph.nodes_in(program.block) if isinstance(x, graph.Output)]
+        known = [x for x in outputs if scalars.symbols_of(*x.formula.shape) <= {*program.numbers}]
+        self._results = {node: self._argument(node.storage) for node in known}
+        own = [x for x in known if x.part_of is None and x in program.block.nodes]
+        self._in_place = computed_in_place(program.block, own)
+        self._buffers |= {value: self._results[node] for node, value in self._in_place.items()}
+
+    def _new(self, storage: torch.dtype, count: int | None) -> s.Buffer:
+        self.kernel.buffers.append(s.Buffer(storage, count))
+        return self.kernel.buffers[-1]
+
+    def _argument(self, storage: torch.dtype) -> s.Buffer:
+        buffer = self._new(storage, None)
+        buffer.argument, self._arguments = self._arguments, self._arguments + 1
+        return buffer
+
+    def _buffer(self, value: Value) -> s.Buffer:
+        if value not in self._buffers:
+            count = indices.typical(indices.product(value.shape)) if value.is_static else None
+            storage = scalars.I32 if value.dtype == scalars.BOOL else value.dtype
+            self._buffers[value] = self._new(storage, count)
+        return self._buffers[value]
+
+    def _on_memory(self, expr: Size) -> Expr:
+        def change(x: Expr) -> Expr | None:
+            if x.op != "load":
+                return None
+            address = scalars.lift(graph.address_of(x))
+            return scalars.make("load", x.dtype, (address,), self._buffer(x.data))
+
+        return indices.transform(scalars.lift(expr), change)
+
+    def _room(self, value: Value, shape: graph.Shape, kept: Size = 0) -> Statements:
+        if not value.is_static and self._buffer(value).argument is None:
+            yield s.Reserve(self._buffer(value), shape, kept)
+
+    def _store(
+        self, value: Value, formula: Formula, index: Sequence[Size] | None = None
+    ) -> s.Store:
+        address = value.address(graph.index_of(formula.shape) if index is None else index)
+        return s.Store(formula.axes, self._buffer(value), address, self._on_memory(formula.expr))
+
+    def _can_swap(self, a: Value, b: Value) -> bool:
+        is_alike = a.outermost == b.outermost and a.is_static == b.is_static
+        buffers = self._buffer(a), self._buffer(b)
+        return is_alike and all(x.argument is None and not x.is_small for x in buffers)
+
+    def _swap(self, a: Value, b: Value) -> s.Swap:
+        first, second = self._buffer(a), self._buffer(b)
+        first.is_swapped = second.is_swapped = True
+        return s.Swap(first, second)
+
+    def _move(self, target: Value, source: Value, is_last: bool) -> Statements:
+        """Leaves the target's own sizes alone, which the source's shape may still mention."""
+        if is_last and self._can_swap(target, source):
+            yield self._swap(target, source)
+            return
+        yield from self._room(target, source.shape)
+        seen_as = Value(source.shape, source.dtype, outermost=target.outermost)
+        self._buffers[seen_as] = self._buffer(target)
+        yield self._store(seen_as, source.whole())
+
+    def _fill(
+        self, slots: Sequence[Value], sources: list[Value], owner: Node | Block
+    ) -> Statements:
+        for i, (slot, source) in enumerate(zip(slots, sources)):
+            yield from self._move(slot, source, (owner, i) in self._last)
+        yield self._sizes(slots, sources)
+
+    @staticmethod
+    def _sizes(slots: Sequence[Value], sources: Sequence[Value]) -> s.Assign:
+        pairs = [(a, b) for a, b in zip(slots, sources) if isinstance(a, Slot)]
+        lift = scalars.lift
+        return s.Assign([(lift(a.shape[i]), lift(b.shape[i])) for a, b in pairs for i in a.free])
+
+    def _carry(self, loop: graph.Loop) -> Statements:
+        """All results become the state at once, so one that is a state is set aside first."""
+        body, moves = loop.blocks[0], []
+        for i, (slot, source) in enumerate(zip(loop.state, body.results)):
+            is_last = (body, i) in self._last
+            if source is not slot and source in loop.state:
+                spare = Value(source.shape, source.dtype, outermost=source.outermost)
+                yield from self._move(spare, source, is_last)
+                source, is_last = spare, True
+            if source is not slot:
+                moves.append((slot, source, is_last))
+        for move in moves:
+            yield from self._move(*move)
+        yield self._sizes(loop.state, body.results)
+
+    def _loop(self, loop: graph.Loop) -> Statements:
+        yield from self._fill(loop.state, loop.operands, loop)
+        for rows in loop.outputs[len(loop.state) :] if loop.is_counted else ():
+            yield from self._room(rows, rows.shape)
+        self._loops.append((loop, done := indices.symbol(indices.Range(0, 1))))
+        body = [*self.block(loop.blocks[0]), *self._carry(loop)]
+        self._loops.pop()
+        yield s.Repeat(loop.step, loop.count, None if loop.is_counted else done, body)
+        for final, slot in zip(loop.outputs, loop.state):
+            self._buffers[final] = self._buffer(slot)
+        yield self._sizes(loop.outputs, loop.state)
+        if not loop.is_counted:
+            yield s.Assign([(scalars.lift(loop.trips), loop.step)])
+
+    def _collect(self, node: graph.Collect) -> Statements:
+        loop, row = self._loops[-1][0], node.formula
+        if not loop.is_counted:
+            kept = loop.step * indices.product(row.shape)
+            yield from self._room(node.rows, (loop.step + 1, *row.shape), kept)
+        yield self._store(node.rows, row, [loop.step, *graph.index_of(row.shape)])
+
+    def _concat(self, node: graph.Concat) -> Statements:
+        output, first = node.outputs[0], node.formula.copied
+        is_append = (
+            first is not None
+            and (node, 0) in self._last
+            and _keeps_order(output, node.axis)
+            and not output.is_static
+            and self._can_swap(output, first)
+        )
+        if first is not None and is_append:
+            yield self._swap(output, first)
+        kept = indices.product(node.formula.shape) if is_append else 0
+        yield from self._room(output, output.shape, kept)
+        offset: Size = 0
+        for position, part in enumerate(node.formulas):
+            index = graph.index_of(part.shape)
+            index[node.axis] += offset
+            offset += part.shape[node.axis]
+            if position or not is_append:
+                yield self._store(output, part, index)
+
+    def _scatter(self, node: graph.Scatter) -> Statements:
+        output = node.outputs[0]
+        yield from self._move(output, node.operands[0], (node, 0) in self._last)
+        new, *index = self._on_memory(node.formula.expr).args
+        address, buffer = output.address(list(map(scalars.as_size, index))), self._buffer(output)
+        axes = node.formula.axes
+        apart = [axis for axis in axes if any(_tells_apart(i, axis, axes) for i in index)]
+        yield s.Store(axes, buffer, address, new, None, node.combine, is_scatter=True, apart=apart)
+
+    def _map(self, node: graph.Map) -> Statements:
+        output, source = node.outputs[0], node.formula.reshaped
+        if source is not None and (node, 0) in self._last and self._can_swap(output, source):
+            yield self._swap(output, source)
+            return
+        yield from self._room(output, output.shape)
+        yield self._store(output, node.formula)
+
+    def _reduce(self, node: graph.Reduce) -> Statements:
+        output = node.outputs[0]
+        yield from self._room(output, output.shape)
+        store = self._store(output, node.formula, graph.index_of(node.formula.shape)[:-1])
+        store.over, store.combine = store.axes.pop(), node.combine
+        yield store
+
+    def _output(self, node: graph.Output) -> Statements:
+        (shape, index), kernel = node.part_of or (node.formula.shape, None), self.kernel
+        value = Value(shape, node.formula.expr.dtype)
+        if node in self._results:
+            self._buffers[value] = self._results[node]
+            kernel.results.append(s.Result(shape, None))
+        else:
+            self._buffers[value] = buffer = self._new(node.storage, None)
+            kernel.results.append(s.Result(shape, kernel.report_words))
+            yield from (s.Reserve(buffer, shape), s.Report(kernel.report_words, buffer, shape))
+            kernel.report_words += 1 + len(shape)
+        if node not in self._in_place:
+            yield self._store(value, node.formula, index)
+
+    def _node(self, node: Node) -> Statements:
+        if isinstance(node, graph.Check):
+            self.kernel.reasons.append(node.reason)
+            holds = self._on_memory(node.formula.expr)
+            yield s.Guard(node.formula.axes, holds, len(self.kernel.reasons) - 1)
+        elif isinstance(node, graph.Let | graph.Until):
+            symbol = node.symbol if isinstance(node, graph.Let) else self._loops[-1][1]
+            yield s.Assign(
+                [(symbol, scalars.cast(self._on_memory(node.formula.expr), scalars.I64))]
+            )
+        elif isinstance(node, graph.If):
+            sides = [[*self.block(b), *self._fill(node.outputs, b.results, b)] for b in node.blocks]
+            yield s.Branch(self._on_memory(node.formula.expr), sides)
+        else:
+            yield from getattr(self, f"_{type(node).__name__.lower()}")(node)
+
+    def block(self, block: Block) -> Statements:
+        for node in block.nodes:
+            yield from self._node(node)
+
+
+def assign_memory(program: Program) -> s.Kernel:
+    writer = _Writer(program)
+    writer.kernel.body = list(writer.block(program.block))
+    return writer.kernel

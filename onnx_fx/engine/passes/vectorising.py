@@ -1,0 +1,157 @@
+"""Choose the axis of a nest that fills a CPU's vectors, and the tile that stays in its registers.
+
+Costs are rough cycles. They only have to rank the choices for one nest.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from onnx_fx.engine.language import indices, scalars
+from onnx_fx.engine.language.scalars import F32, I32, Expr, Size
+
+MIN_LANES = 4
+# Every type has these as vector instructions.
+VECTOR_OPS = {"add", "sub", "mul", "product", "div", "neg", "fma", "abs", "and", "or", "xor", "not"}
+VECTOR_OPS |= {"max", "min", "larger", "smaller", "shl", "shr", "select", "cast", "bitcast"}
+VECTOR_OPS |= {*scalars.COMPARISONS, "sqrt", "copysign", "round_to", "from_bits", "to_bits"}
+# float32 has these as polynomials.
+APPROXIMATED = {"exp", "expm1", "tanh", "log", "log1p", "erf", "erfc", "sin", "cos"}
+APPROXIMATED |= {"rint", "floor", "ceil", "trunc"}
+
+
+class Machine(NamedTuple):
+    vector_bytes: int
+    registers: int
+    threads: int
+
+
+class Nest(NamedTuple):
+    axes: list[Expr]
+    over: Expr | None
+    expr: Expr
+    stored_at: Size
+    address: Callable[[Expr], Size]  # of a load
+
+    def count(self, axes: list[Expr] | None = None) -> int:
+        """The typical number of points of these axes, or of all."""
+        chosen = [*self.axes, *[self.over] * (self.over is not None)] if axes is None else axes
+        return math.prod(max(1, indices.typical(indices.extent(axis))) for axis in chosen)  # type: ignore[arg-type]
+
+
+class Choice(NamedTuple):
+    cost: float
+    axis: Expr | None
+    lanes: int
+
+
+class Tile(NamedTuple):
+    rows: Expr | None  # their axis
+    height: int
+    width: int
+
+
+def is_counter(x: Expr) -> bool:
+    """Whether it is an index as int32, which needs no 64-bit lanes."""
+    return x.op == "cast" and x.dtype == I32 and x.args[0].op in ("symbol", "polynomial")
+
+
+def in_lanes(expr: Expr, axis: Expr | None) -> list[Expr]:
+    """The parts of an expression that differ along an axis, less the addresses of its loads."""
+    varies = lambda x: axis is None or axis in x.symbols  # noqa: E731
+    is_leaf = lambda x: x.op in ("load", "polynomial") or is_counter(x)  # noqa: E731
+    return list(filter(varies, scalars.walk(expr, lambda x: varies(x) and not is_leaf(x))))
+
+
+def full_lanes(nest: Nest, axis: Expr, machine: Machine) -> int:
+    widest = max(x.dtype.itemsize for x in (nest.expr, *in_lanes(nest.expr, axis)))
+    return machine.vector_bytes // max(widest, 4)
+
+
+def scattered_loads(nest: Nest, axis: Expr) -> list[Expr]:
+    loads = [x for x in in_lanes(nest.expr, axis) if x.op == "load"]
+    return [x for x in loads if indices.stride_of(nest.address(x), axis) not in (0, 1)]
+
+
+def _operation_cost(x: Expr, lanes: int) -> float:
+    if x.op in APPROXIMATED and x.dtype == F32:
+        return 8
+    if x.op in VECTOR_OPS or x.op in ("load", "symbol", "polynomial"):
+        return 0.4
+    return 0 if x.op == "const" else 20 * lanes
+
+
+def cost(nest: Nest, axis: Expr | None, lanes: int, are_packed: bool = False) -> float:
+    each = 0.3 + sum(_operation_cost(x, lanes) for x in in_lanes(nest.expr, axis))
+    if axis is None:
+        return nest.count() * each
+    for load in [] if are_packed else scattered_loads(nest, axis):
+        is_strided = indices.stride_of(nest.address(load), axis) is not None
+        each += lanes * (0.7 if is_strided else 2)
+    length, outputs = nest.count([axis]), nest.count(nest.axes)
+    if axis is nest.over:
+        return outputs * ((length // lanes + length % lanes) * each + 4)
+    stores = 0 if indices.stride_of(nest.stored_at, axis) == 1 else outputs * 0.8
+    return nest.count() / length * -(-length // lanes) * each + stores
+
+
+def choices(nest: Nest, machine: Machine) -> Iterator[Choice]:
+    """The scalar choice, and one for each axis that is long enough. Inner axes come first."""
+    yield Choice(cost(nest, None, 1), None, 1)
+    for axis in [*nest.axes[::-1], *[nest.over] * (nest.over is not None)]:
+        assert axis is not None
+        lanes, longest = full_lanes(nest, axis, machine), indices.bounds(indices.extent(axis))[1]
+        while lanes > longest:
+            lanes //= 2
+        if lanes >= MIN_LANES:
+            yield Choice(cost(nest, axis, lanes), axis, lanes)
+
+
+def transposed_axes(nest: Nest, machine: Machine) -> tuple[Expr, Expr, int] | None:
+    """For a copy that reads along one axis and writes along another, those and the lanes."""
+    if nest.over is not None or nest.expr.loads != (nest.expr,):
+        return None
+    lanes = min(8, machine.vector_bytes // nest.expr.dtype.itemsize)
+    long = [x for x in nest.axes if isinstance(n := indices.extent(x), int) and n >= lanes]
+    read, written = (
+        [x for x in long if indices.stride_of(address, x) == 1]
+        for address in (nest.address(nest.expr), nest.stored_at)
+    )
+    is_turned = read and written and read[0] is not written[0] and lanes >= MIN_LANES
+    return (read[0], written[0], lanes) if is_turned else None
+
+
+def _row_axis(nest: Nest, columns: Expr | None) -> Expr | None:
+    """The axis along which a tile's rows share the most of what its columns load."""
+    loads = [x for x in nest.expr.loads if columns in x.symbols]
+
+    def merit(axis: Expr) -> tuple[int, int]:
+        return sum(axis not in x.symbols for x in loads), min(nest.count([axis]), 12)
+
+    return max((axis for axis in nest.axes[::-1] if axis is not columns), key=merit, default=None)
+
+
+def tile(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> Tile:
+    """How many rows, and how many vectors of columns, of a reduction to work on together."""
+    axis = _row_axis(nest, columns)
+    rows, vectors = nest.count([] if axis is None else [axis]), -(-nest.count([columns]) // lanes)
+    is_shared = all(axis not in x.symbols for x in nest.expr.loads if columns in x.symbols)
+    most = machine.registers - 2 if nest.expr.op == "product" else 4
+
+    def fits(shape: Tile) -> bool:
+        held = shape.height * shape.width
+        return held <= most and held + shape.width * (shape.height > 1) < machine.registers
+
+    def cycles(shape: Tile) -> tuple[float, int]:
+        _, height, width = shape
+        tiles, loads = (
+            -(-rows // height) * -(-vectors // width),
+            height + width * (is_shared or height),
+        )
+        # Two multiply-adds and two loads start in a cycle, and a sum waits four for the last.
+        each = max(height * width / 2, loads * 0.55, 4) + 0.5
+        return tiles * each * (1.05 if vectors % width else 1), height * width
+
+    shapes = itertools.product(range(1, min(rows, 12) + 1), range(1, min(vectors, 12) + 1))
+    return min(filter(fits, (Tile(axis, *shape) for shape in shapes)), key=cycles)

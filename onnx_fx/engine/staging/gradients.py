@@ -1,0 +1,205 @@
+"""Branches and loops that autograd can go through. Each backward pass is a branch or a loop too.
+
+It computes the body again, and has autograd differentiate that one step. So every operator keeps
+torch's own rule for its gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_fx.engine.language import builder, graph, indices
+from onnx_fx.engine.language.scalars import Expr, Size
+from onnx_fx.engine.lowering import sizes
+from onnx_fx.engine.lowering.tensors import TRACES, Staged
+from onnx_fx.engine.staging import control, forms, sequences
+from onnx_fx.engine.staging.control import StepResults, Traced
+from onnx_fx.engine.staging.totals import Total
+from onnx_fx.fallbacks import Refused
+from onnx_fx.loops.operands import Layout, Packed, unpack
+from onnx_fx.loops.spec import Values
+
+Gradients = Sequence[Tensor | None]
+# From the step number, the state and the captured values.
+Step = Callable[[Any, Values, Values], StepResults]
+
+# To save a larger table at each step that writes one row of it would take quadratic memory.
+MAX_SAVED_TABLE = 2**12
+
+
+class Operands(Packed):
+    """Keeps a condition on sizes open, where dynamo's trace has to decide it."""
+
+    def _pack_condition(self, value: Any) -> Layout:
+        self.numbers.append(value)
+        return ("number",)
+
+    def given(self, tensors: Sequence[Tensor]) -> Any:
+        return unpack(self.layout, tensors, self.numbers)
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Any, pull_back: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.pull_back = pull_back
+        return tuple(run(tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> Gradients:
+        return (None, None, *ctx.pull_back(seeds))
+
+
+def _wants_gradients(tensors: Sequence[Tensor]) -> list[bool]:
+    return [torch.is_grad_enabled() and x.requires_grad for x in tensors]
+
+
+def leaves_like(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    return [x.detach().requires_grad_(want) for x, want in zip(tensors, wanted, strict=True)]
+
+
+def pulled_back(results: Sequence[Any], seeds: Gradients, leaves: Sequence[Tensor]) -> Gradients:
+    """The gradient of each leaf, or None where it wants none or nothing depends on it."""
+    pairs = [
+        (y, g) for y, g in zip(results, seeds, strict=True) if g is not None and y.requires_grad
+    ]
+    wanted = [x for x in leaves if x.requires_grad]
+    if not pairs or not wanted:
+        return [None] * len(leaves)
+    for y, g in pairs:
+        list(map(sizes.assume_equal, y.dims, sequences.dims(g.shape)))
+    ends, starts = zip(*((y, g.expand(y.shape)) for y, g in pairs))
+    with torch.autocast(TRACES[-1].device.type, enabled=False):
+        found = iter(torch.autograd.grad(ends, wanted, starts, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in leaves]
+
+
+def branch(condition: Expr, runs: Sequence[Callable[..., Values]], captured: Values) -> Values:
+    operands = Operands(captured)
+    common: list[forms.Form] = []
+    reached: set[int] = set()
+    wanted = _wants_gradients(operands.tensors)
+
+    def run(tensors: Sequence[Tensor]) -> list[Staged]:
+        traced = control.branch(condition, [partial(r, *operands.given(tensors)) for r in runs])
+        common[:] = traced.forms
+        return traced.tensors
+
+    def side(run: Callable[..., Values], seeds: Gradients) -> Values:
+        with torch.enable_grad():
+            leaves = leaves_like(operands.tensors, wanted)
+            results = forms.all_flattened(run(*operands.given(leaves)), common)
+        grads = pulled_back(results, seeds, leaves)
+        reached.update(i for i, grad in enumerate(grads) if grad is not None)
+        pairs = zip(grads, leaves, wanted)
+        return tuple(torch.zeros_like(x) if g is None else g for g, x, want in pairs if want)
+
+    def pull_back(seeds: Gradients) -> Gradients:
+        found = iter(control.branch(condition, [partial(side, r, seeds) for r in runs]).tensors)
+        pairs = zip(wanted, operands.tensors)
+        grads = [next(found).expand(x.shape) if want else None for want, x in pairs]
+        return [grad if i in reached else None for i, grad in enumerate(grads)]
+
+    tensors = (
+        _Call.apply(run, pull_back, *operands.tensors) if any(wanted) else run(operands.tensors)
+    )
+    return forms.all_rebuilt(common, tensors)
+
+
+def _check_saving(before: Sequence[Any], after: Sequence[Any]) -> None:
+    for old, new in zip(before, after):
+        if isinstance(new.value.node, graph.Scatter):
+            is_small = indices.at_most(indices.product(old.dims), MAX_SAVED_TABLE)
+            if is_small.is_false:
+                raise Refused("the backward pass would save a whole table for each row written")
+            builder.assume(is_small, "a table that each step writes to is small enough to save")
+
+
+class _Loop:
+    """One call of a loop. Its forward pass saves the state that each step starts from."""
+
+    def __init__(self, count: Size | None, step: Step, state: Values, captured: Values) -> None:
+        self._count, self._step, self._state = count, step, state
+        self._captured = Operands(captured)
+        self._wanted = _wants_gradients(self._captured.tensors)
+        # A first trace, of which nothing is kept, shows the forms and which shapes vary.
+        with torch.no_grad(), builder.writing(graph.Block()):
+            probe = control.loop(count, state, lambda i, state: step(i, state, captured))
+        self.forms = probe.forms
+        self._initial = forms.all_flattened(state, self.forms)
+        self._varies = [bool(x.value.free) for x in probe.tensors[: len(self._initial)]]  # type: ignore[attr-defined]
+        self._ends: list[Tensor] = []
+        self._saved: list[Any] = []
+        self._trips: Any = 0
+
+    def call(self) -> Sequence[Tensor]:
+        return _Call.apply(self._run, self._pull_back, *self._initial, *self._captured.tensors)
+
+    def _flat_step(self, number: Any, state: Sequence[Tensor], tensors: Any) -> StepResults:
+        given = forms.all_rebuilt(self.forms, state), self._captured.given(tensors)
+        results = self._step(number, *given)
+        return results._replace(state=tuple(forms.all_flattened(results.state, self.forms)))
+
+    def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        count, varies = len(self._initial), self._varies
+
+        def saving(number: Any, state: Values) -> StepResults:
+            before, lists = state[:count], iter(state[count:])
+            go_on, after, rows = self._flat_step(number, before, tensors[count:])
+            longer = [sequences.insert(next(lists), x) for x, v in zip(before, varies) if v]
+            steady = [x for x, v in zip(before, varies) if not v]
+            return StepResults(go_on, (*after, *longer), (*steady, *rows))
+
+        traced = control.loop(self._count, (*tensors[:count], *[[]] * sum(varies)), saving)
+        remaining = iter(traced.tensors)
+        state = [forms.rebuilt(form, remaining) for form in traced.forms]
+        lists = iter(state[count:])
+        self._saved = [next(lists) if v else next(remaining) for v in varies]
+        self._ends, self._trips = state[:count], sizes.to_torch(traced.trips)
+        return [*self._ends, *remaining]
+
+    def _pull_back(self, seeds: Gradients) -> Gradients:
+        count, captured = len(self._initial), self._captured.tensors
+        floats = [x.is_floating_point() for x in self._initial]
+        totals = {i: Total(x) for i, x in enumerate(captured) if self._wanted[i]}
+
+        def back(number: Any, carried: Values) -> StepResults:
+            number, remaining = self._trips - 1 - number, iter(carried)
+            state_seeds = [next(remaining) if is_float else None for is_float in floats]
+            row_seeds = [None if g is None else g.select(0, number) for g in seeds[count:]]
+            before = [sequences.at(saved, number) for saved in self._saved]
+            with torch.enable_grad():
+                leaves = leaves_like([*before, *captured], [*floats, *self._wanted])
+                _, after, rows = self._flat_step(number, leaves[:count], leaves[count:])
+            _check_saving(before, after)
+            grads = pulled_back([*after, *rows], [*state_seeds, *row_seeds], leaves)
+            pairs = zip(grads, before, floats)
+            earlier = [torch.zeros_like(x) if g is None else g for g, x, keep in pairs if keep]
+            sums = [total.added(next(remaining), grads[count + i]) for i, total in totals.items()]
+            factors = [x for total in totals.values() for x in total.factors]
+            return StepResults(True, (*earlier, *sums), tuple(factors))
+
+        triples = zip(seeds, self._ends, floats)
+        starts = [torch.zeros_like(x) if g is None else g for g, x, keep in triples if keep]
+        starts += [total.start() for total in totals.values()]
+        found = iter(control.loop(sizes.from_torch(self._trips), tuple(starts), back).tensors)
+        first = [
+            next(found).expand(x.shape) if keep else None for x, keep in zip(self._initial, floats)
+        ]
+        sums = {i: next(found) for i in totals}
+        grads = {i: total.finished(sums[i], found) for i, total in totals.items()}
+        return [*first, *map(grads.get, range(len(captured)))]
+
+
+def loop(count: Size | None, step: Step, state: Values, captured: Values) -> tuple[Values, Values]:
+    """The last state and the stacked rows of a loop of at least one step."""
+    if any(_wants_gradients(Operands((state, captured)).tensors)):
+        call = _Loop(count, step, state, captured)
+        traced = Traced(call.call(), call.forms)  # type: ignore[arg-type]
+    else:
+        traced = control.loop(count, state, lambda number, state: step(number, state, captured))
+    remaining = iter(traced.tensors)
+    return tuple(forms.rebuilt(form, remaining) for form in traced.forms), tuple(remaining)

@@ -1,0 +1,166 @@
+"""Run a graph on staged tensors, so that it and the bodies inside it become one program."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from onnx_fx.engine.language import builder, indices
+from onnx_fx.engine.language.scalars import Size, apply
+from onnx_fx.engine.lowering import dropout, reductions
+from onnx_fx.engine.lowering.sizes import from_torch, to_torch
+from onnx_fx.engine.lowering.tensors import TRACES, truth_of
+from onnx_fx.engine.staging import gradients, sequences
+from onnx_fx.engine.staging.control import FirstStepDiffers, RowsVary, StepResults
+from onnx_fx.engine.staging.gradients import Step
+from onnx_fx.fallbacks import Refused
+from onnx_fx.loops.interpreting import BodyRunner
+from onnx_fx.loops.operands import Stacked
+from onnx_fx.loops.spec import LoopCall, Values
+from onnx_fx.ops import opaque, sizes, sorting
+
+# Under autocast, a change of type can take a step to pass from one carried value to the next.
+MAX_PEELED_STEPS = 2
+
+
+def _top_k(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    if from_torch(k) == 1:
+        return sorting.top_k(x, k, axis, largest)
+    positions = reductions.best_positions(x, from_torch(k), axis, largest)
+    return x.gather(axis, positions), positions
+
+
+def _choose(condition: Any, a: Any, b: Any) -> Any:
+    return to_torch(indices.choose(truth_of(condition), *map(from_torch, (a, b))))
+
+
+def _with_rows_as_state(step: Step, call: LoopCall, position: int, peeled: int) -> Values:
+    """Rows that differ in shape become a sequence that the loop carries and appends to."""
+
+    def appending(number: Any, state: Values, captured: Values) -> StepResults:
+        go_on, after, rows = step(number, state[:-1], captured)
+        longer = sequences.insert(state[-1], rows[position])
+        return StepResults(go_on, (*after, longer), rows[:position] + rows[position + 1 :])
+
+    empties, count = call.empties[:position] + call.empties[position + 1 :], len(call.state)
+    changed = call._replace(state=(*call.state, []), empties=empties)
+    results = list(_at_least_once(appending, changed, peeled))
+    rows = results.pop(count)
+    is_sequence = call.empties[position] is None
+    results.insert(count + position, rows if is_sequence else sequences.concat(rows, 0, True))
+    return tuple(results)
+
+
+def _with_first_step_apart(step: Step, call: LoopCall, peeled: int) -> Values:
+    go_on, state, rows = step(0, call.state, call.captured)
+    firsts = [row.unsqueeze(0) for row in rows]
+    empties = tuple(None if e is None else x[:0] for x, e in zip(firsts, call.empties))
+    count = None if call.count is None else call.count - 1
+    rest = call._replace(count=count, start=go_on, state=state, empties=empties)
+    results = _loop(lambda number, *args: step(number + 1, *args), rest, peeled + 1)
+    joined = [
+        sequences.extend(first, later) if empty is None else torch.cat([first, later])
+        for first, later, empty in zip(firsts, results[len(state) :], empties)
+    ]
+    return (*results[: len(state)], *joined)
+
+
+def _at_least_once(step: Step, call: LoopCall, peeled: int) -> Values:
+    count: Size | None = None if call.count is None else from_torch(call.count)
+    try:
+        state, rows = gradients.loop(count, step, call.state, call.captured)
+    except RowsVary as error:
+        return _with_rows_as_state(step, call, error.args[0], peeled)
+    except FirstStepDiffers as error:
+        if peeled == MAX_PEELED_STEPS:
+            raise Refused(str(error)) from None
+        return _with_first_step_apart(step, call, peeled)
+    return (*state, *(Stacked(x) if e is None else x for x, e in zip(rows, call.empties)))
+
+
+def _loop(step: Step, call: LoopCall, peeled: int = 0) -> Values:
+    starts = truth_of(call.start)
+    if call.count is not None:
+        starts = apply("and", starts, indices.at_most(1, from_torch(call.count)))
+    if starts.op == "const":
+        return _at_least_once(step, call, peeled) if starts.data else call.without_steps()
+    sides = (
+        lambda *given: _at_least_once(step, LoopCall(*given), peeled),
+        lambda *given: LoopCall(*given).without_steps(),
+    )
+    return gradients.branch(starts, sides, tuple(call))
+
+
+class Stager(BodyRunner):
+    stand_ins = BodyRunner.stand_ins | sequences.STAND_INS
+    stand_ins |= {sorting.top_k: _top_k, sizes.choose: _choose}
+
+    def __init__(self, autocast: torch.dtype | None) -> None:
+        self._autocast = autocast
+
+    @contextmanager
+    def running(self, stream: Any, number: Any = 0) -> Iterator[None]:
+        """The context of a body, which is the same when a backward pass computes it again."""
+        device, is_on = TRACES[-1].device.type, self._autocast is not None
+        # A cached cast could belong to another block.
+        autocast = torch.autocast(device, self._autocast, is_on, cache_enabled=False)
+        with (
+            autocast,
+            dropout.drawing_from(stream, from_torch(number)),
+            opaque.scanning(self._scan),
+        ):
+            yield
+
+    @staticmethod
+    def as_tensor(result: Any) -> Tensor:
+        """A result as an operator returns it, with a sequence stacked."""
+        whole = sequences.in_tensors(result) if isinstance(result, list) and result else result
+        if not isinstance(whole, Stacked | Tensor):
+            raise Refused("a sequence has no elements, or ones that may differ in shape")
+        return whole.rows if isinstance(whole, Stacked) else whole
+
+    def branch(self, first: Any, second: Any, condition: Any, captured: Values) -> Values:
+        stream, holds = dropout.next_stream(), truth_of(condition)
+
+        def side(body: fx.GraphModule) -> Callable[..., Values]:
+            def run(*given: Any) -> Values:
+                with self.running(stream):
+                    return self.run(body, *given)
+
+            return run
+
+        if holds.op == "const":
+            return side(first if holds.data else second)(*captured)
+        return gradients.branch(holds, [side(first), side(second)], captured)
+
+    def loop(self, body: fx.GraphModule, call: LoopCall) -> Values:
+        return self._repeat(lambda *args: self.run(body, *args), call)
+
+    def _repeat(self, body: Callable[..., Values], call: LoopCall) -> Values:
+        stream, split = dropout.next_stream(), len(call.scanned)
+
+        def step(number: Any, state: Values, given: Values) -> StepResults:
+            rows = [sequences.at(rows, number) for rows in given[:split]]
+            with self.running(stream, number):
+                go_on, *results = body(number, *state, *rows, *given[split:])
+            return StepResults(go_on, tuple(results[: len(state)]), tuple(results[len(state) :]))
+
+        count = sizes.read_int(call.count) if isinstance(call.count, Tensor) else call.count
+        captured = (*call.scanned, *call.captured)
+        return _loop(step, call._replace(count=count, scanned=(), captured=captured))
+
+    def _scan(self, step: opaque.Step, state: Any, scanned: Any, captured: Any) -> Any:
+        """A loop that an operator makes, such as LSTM."""
+        first, second = len(state), len(state) + len(scanned)
+
+        def body(_: Any, *given: Any) -> Values:
+            after, rows = step([*given[:first]], [*given[first:second]], [*given[second:]])
+            return (True, *after, *rows)
+
+        steps = scanned[0].size(0)
+        builder.assume(indices.at_most(1, from_torch(steps)), "a recurrent layer has steps")
+        call = LoopCall(steps, True, tuple(state), tuple(scanned), tuple(captured), (None,))
+        *last, rows = self._repeat(body, call)
+        return last, [sequences.concat(rows, 0, True)]

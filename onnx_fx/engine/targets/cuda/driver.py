@@ -1,0 +1,134 @@
+"""Every call of NVRTC and of CUDA's driver. Both come with torch's CUDA build.
+
+The tests run the rest of the target without a GPU, with an emulator in place of `Device`.
+"""
+
+import ctypes
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onnx_fx.engine.printing.cuda_source import Gpu, Source
+from onnx_fx.fallbacks import Refused
+from onnx_fx.library import toolchain
+
+# Takes the number of blocks, and the words of the call, where a tensor stands for its address.
+Function = Callable[[int, Sequence[Tensor | int]], None]
+
+# A wait spins for this long. It then sleeps, so that a long kernel leaves the core to others.
+_SPIN_SECONDS, _SLEEP_SECONDS = 0.02, 0.001
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    """The bindings return a status, and then the results."""
+    status, *results = returned
+    if status:
+        raise RuntimeError(f"CUDA returned {status.name}")
+    return results[0] if results else None
+
+
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import driver, nvrtc
+    except ImportError as error:
+        raise Refused("the package cuda-bindings is missing") from error
+    return driver, nvrtc
+
+
+def build(text: str, architecture: int) -> bytes:
+    """The machine code of a source. This needs no GPU."""
+    nvrtc = _bindings()[1]
+    # `a * b + c` rounds twice, as in eager mode, unless the source asks for a fused multiply-add.
+    options = [b"--gpu-architecture=sm_%d" % architecture, b"--fmad=false", b"--std=c++17"]
+
+    def write(path: Path) -> None:
+        program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], []))
+        try:
+            if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+                log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+                _checked(nvrtc.nvrtcGetProgramLog(program, log))
+                raise toolchain.BuildError(f"NVRTC failed: {log.decode(errors='replace')[:2000]}")
+            image = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+            _checked(nvrtc.nvrtcGetCUBIN(program, image))
+            path.write_bytes(image)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    return toolchain.cached((text, options, nvrtc.nvrtcVersion()[1:]), ".cubin", write).read_bytes()
+
+
+class Device:
+    """One GPU. All work goes on the stream that is current for it in torch."""
+
+    def __init__(self, device: torch.device) -> None:
+        if torch.version.hip:
+            raise Refused("kernels are not built for ROCm")
+        self._device, self._driver = device, (driver := _bindings()[0])
+        _checked(driver.cuInit(0))
+        handle = _checked(driver.cuDeviceGet(device.index))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
+
+        def attribute(name: str) -> int:
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return _checked(driver.cuDeviceGetAttribute(key, handle))
+
+        self.gpu = Gpu(
+            10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+            attribute("MULTIPROCESSOR_COUNT"),
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+
+    @contextmanager
+    def _current(self) -> Iterator[Any]:
+        """torch's own context, which a thread may not have used yet, or not last."""
+        _checked(self._driver.cuCtxPushCurrent(self._context))
+        try:
+            yield self._driver
+        finally:
+            _checked(self._driver.cuCtxPopCurrent())
+
+    def load(self, source: Source) -> Function:
+        image = build(source.text, self.gpu.architecture)
+        with self._current() as driver:
+            module = _checked(driver.cuModuleLoadData(image))
+            function = _checked(driver.cuModuleGetFunction(module, b"run"))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(function, limit, source.shared_bytes))
+
+        def launch(blocks: int, words: Sequence[Tensor | int]) -> None:
+            values = [x.data_ptr() if isinstance(x, Tensor) else x for x in words]
+            call = (ctypes.c_int64 * len(values))(*values)
+            parameters = (ctypes.c_void_p * 1)(ctypes.addressof(call))
+            sizes = blocks, 1, 1, source.threads, 1, 1, source.shared_bytes
+            stream = torch.cuda.current_stream(self._device).cuda_stream
+            with self._current() as driver:
+                address = ctypes.addressof(parameters)
+                _checked(driver.cuLaunchKernel(function, *sizes, stream, address, 0))
+
+        return launch
+
+    def mailbox(self, words: int) -> Tensor:
+        """Zeros in the host's memory, which the GPU reaches at the same address."""
+        return torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self._device):
+            return torch.cuda.is_current_stream_capturing()
+
+    def wait(self) -> None:
+        """Wait for the work so far. Unlike `synchronize`, this lets signal handlers run."""
+        event, start = torch.cuda.current_stream(self._device).record_event(), time.perf_counter()
+        while not event.query():
+            if time.perf_counter() - start > _SPIN_SECONDS:
+                time.sleep(_SLEEP_SECONDS)
+
+
+@cache
+def device_at(device: torch.device) -> Device:
+    return Device(device)

@@ -1,0 +1,78 @@
+"""What the compiler asks of a target."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from onnx_fx.engine.language import graph, indices
+from onnx_fx.engine.language import statements as s
+from onnx_fx.engine.language.graph import Program, Reason
+from onnx_fx.engine.passes.batching import batch_products
+from onnx_fx.engine.passes.fusion import fuse
+from onnx_fx.engine.passes.invariants import hoist_invariants
+from onnx_fx.engine.passes.ownership import lay_out_growing
+from onnx_fx.engine.passes.pruning import prune
+from onnx_fx.engine.printing import control_code
+
+# Takes the program's inputs, each dense in the order of its trace, and gives its results.
+Launch = Callable[[Sequence[Tensor]], list[Tensor]]
+
+TOO_LARGE = Reason("its tensors fit in memory", is_error=False)
+NO_MEMORY = Reason("its inputs have their elements in memory", is_error=False)
+CAPTURED = Reason("the host can wait for it, which no captured graph allows", is_error=False)
+
+
+class Stopped(Exception):
+    """A kernel gave up. It has changed nothing, so another route can start afresh."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.text)
+        self.reason = reason
+
+
+class Executable(Protocol):
+    def bind(self, numbers: Sequence[int]) -> Launch:
+        """Prepare all that depends only on the values of the program's numbers."""
+
+
+class Target(Protocol):
+    def compile(
+        self, program: Program, dtypes: list[torch.dtype], device: torch.device
+    ) -> Executable:
+        """`dtypes` are those of the results. Raises `Refused` if another route is better."""
+
+
+def optimise(program: Program, batches: bool = True) -> None:
+    """The passes that serve every target. Batches repay only one that tiles its products."""
+    prune(program.block)
+    hoist_invariants(program.block)
+    fuse(program.block)
+    if batches:
+        batch_products(program.block)
+        fuse(program.block)
+    lay_out_growing(program.block)
+
+
+def heaviest_step(block: graph.Block) -> int:
+    """The most points that one pass through a block visits, where a loop counts as one step."""
+    total = 0
+    for node in block.nodes:
+        total += sum(graph.typical_count(formula.shape) for formula in node.formulas)
+        total += max(map(heaviest_step, node.blocks), default=0)
+    return total
+
+
+def reason_for(status: int, kernel: s.Kernel) -> Reason:
+    is_check = status >= control_code.FIRST_REASON
+    return kernel.reasons[status - control_code.FIRST_REASON] if is_check else TOO_LARGE
+
+
+def result_shapes(kernel: s.Kernel, numbers: Sequence[int]) -> list[list[int] | None]:
+    """None for a result whose shape only the run will tell."""
+    value_of = dict(zip(kernel.numbers, numbers)).__getitem__
+    return [
+        [indices.evaluate(size, value_of) for size in result.shape] if result.word is None else None
+        for result in kernel.results
+    ]

@@ -1,0 +1,1 @@
+"""From a file to a module, in the stages that `loading` lists."""

@@ -1,0 +1,223 @@
+"""Stage 3: settle the module tree.
+
+The root of the tree owns every weight and layer, under one `state_dict` key each. Bodies own none:
+they are handed what they use on each call. In the graph this stage leaves two kinds of node, both
+in the internal domain and with a `path` attribute:
+
+- `Weight() -> value` reads the parameter or buffer at `path`. `meta["is_table"]` marks a buffer
+  that may keep the file's dtype, as a constant may.
+- `Layer(*inputs) -> outputs` calls the module at `path`. An omitted input is passed as None, and a
+  node with several outputs unpacks a tuple.
+
+Initializers that remain are constants: the converter may fold them or write them as literals.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Hashable
+from typing import NamedTuple
+
+import onnx_ir as ir
+from torch import Tensor, nn
+
+from onnx_fx.common import graphs
+from onnx_fx.frontend.layers import (
+    convolutions,
+    dense,
+    layer_norms,
+    naming,
+    norms,
+    quantised_linear,
+    recurrent,
+    tree,
+)
+from onnx_fx.frontend.layers.fixed import Judge
+from onnx_fx.frontend.layers.layout import Layout
+from onnx_fx.frontend.layers.matching import Context, Match, Matcher
+from onnx_fx.frontend.layers.quantised import thaw
+from onnx_fx.frontend.layers.stored import Stored
+from onnx_fx.frontend.read.external import stored_tensors
+from onnx_fx.frontend.rewrite.editing import readers, replace
+from onnx_fx.ops.registry import is_standard
+from onnx_fx.runtime.migration import KeyChanges
+
+# A larger tensor that does not train is a buffer, so that `save` needs no copy of it.
+_LARGEST_CONSTANT = 1024
+
+_MATCHERS: dict[str, Matcher] = {
+    "BatchNormalization": norms.batch_norm,
+    "Conv": convolutions.conv,
+    "ConvTranspose": convolutions.conv_transpose,
+    "Dropout": dense.dropout,
+    "Gather": dense.embedding,
+    "Gemm": dense.gemm,
+    "GroupNormalization": norms.group_norm,
+    "InstanceNormalization": norms.instance_norm,
+    "LayerNormalization": layer_norms.operator,
+    "MatMul": dense.matmul,
+    "PRelu": dense.prelu,
+    "RMSNormalization": layer_norms.operator,
+    "Sqrt": layer_norms.spelled_out,
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), recurrent.recurrent),
+}
+
+
+Members = dict[str, nn.Module | Tensor]
+
+
+class Tree(NamedTuple):
+    root: nn.Module
+    # The file's tensors that the tree holds, and how.
+    held: list[tuple[ir.TensorProtocol, Layout]]
+    key_changes: KeyChanges
+    # The keys of the parameters for which the file gives no evidence that they were trained.
+    guessed: list[str]
+
+
+def _identity(match: Match) -> Hashable:
+    """Equal for matches that are calls of one layer."""
+    if not match.views:
+        return match.node
+    options = frozenset(match.build.keywords.items())
+    return (
+        match.build.func,
+        match.build.args,
+        options,
+        *match.tensors.items(),
+        *match.stacks.items(),
+    )
+
+
+def _choose(context: Context, graph: ir.Graph) -> list[list[Match]]:
+    """For each layer, its calls. A tensor goes to the first layer that wants it."""
+    layers: dict[Hashable, list[Match]] = {}
+    taken: set[Stored] = set()
+    for node in graphs.all_nodes(graph):
+        if node.op_type not in _MATCHERS or not is_standard(node, node.op_type):
+            continue
+        for match in _MATCHERS[node.op_type](context, node):
+            wanted = {view.stored for view in match.views}
+            is_free = len(wanted) == len(match.views) and taken.isdisjoint(wanted)
+            if is_free or _identity(match) in layers:
+                layers.setdefault(_identity(match), []).append(match)
+                taken |= wanted
+                break
+    return [calls for calls in layers.values() if _alone_reads_gates(context, calls)]
+
+
+def _alone_reads_gates(context: Context, calls: list[Match]) -> bool:
+    """No other node can read a tensor whose gates a layer has reordered."""
+    nodes = Counter(match.node for match in calls)
+    return all(
+        context.final_readers(gates.view.stored) == nodes for gates in calls[0].stacks.values()
+    )
+
+
+def _place_layers(
+    layers: list[list[Match]], namer: naming.Namer, judge: Judge, members: Members
+) -> dict[Stored, tuple[Layout, tuple[int, ...]]]:
+    """Make the layers and call them. Returns how, and in which shape, they hold each tensor."""
+    places = {}
+    replacements = []
+    for calls, path in zip(layers, namer.layers):
+        match = calls[0]
+        views = match.tensors.items()
+        fixed = [name for name, view in views if not judge.trains_in_layer(view.stored, match.kind)]
+        members[path] = tree.make_layer(match, fixed)
+        for attribute, view in views:
+            places[view.stored] = Layout((f"{path}.{attribute}",), view.transposed), view.shape
+        for attributes, gates in match.stacks.items():
+            keys = tuple(f"{path}.{attribute}" for attribute in attributes)
+            places[gates.view.stored] = Layout(keys, gates=gates.order), gates.view.stored.shape
+        replacements += [pair for call in calls for pair in tree.call_layer(call, path)]
+    for old, new in replacements:
+        replace(old, new)
+    return places
+
+
+def _place_quantised(
+    layers: list[list[Match]],
+    loose: dict[Stored, str],
+    changes: KeyChanges,
+    members: Members,
+    places: dict[Stored, tuple[Layout, tuple[int, ...]]],
+) -> KeyChanges:
+    """Make the layers, take their tensors out of `loose`, and note which keys that changes."""
+    owned = [quantised_linear.owned(calls) for calls in layers]
+    before = {view.stored: loose.pop(view.stored, None) for own in owned for view in own.values()}
+    moved: dict[str, str] = {}
+    added = []
+    paths = naming.Paths([], [])
+    for path in members:
+        paths.take(tuple(path.split(".")))
+    placed = quantised_linear.place(layers, paths)
+    # A tensor makes way for a layer, as a bias does that a fused operator reads.
+    for stored, path in loose.items():
+        loose[stored] = paths.take(tuple(path.split(".")))
+        moved |= {} if loose[stored] == path else {path: loose[stored]}
+    for (path, layer), (match, *_), own in zip(placed, layers, owned):
+        members[path] = layer
+        for name, view in match.tensors.items():
+            key = f"{path}.{name}"
+            if name in own:
+                places[view.stored] = Layout((key,)), view.shape
+            if (former := before.get(view.stored)) is None:
+                added.append(key)
+            elif former != key:
+                moved[former] = key
+    released = {former: moved.pop(path, path) for former, path in changes.moved.items()}
+    return KeyChanges(released | moved, (*[moved.get(key, key) for key in changes.added], *added))
+
+
+def _first_reader(stored: Stored) -> ir.Node | None:
+    used = next(filter(graphs.is_used, stored.values))
+    return next(filter(None, readers(used)), None)
+
+
+def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) -> Tree:
+    graph = model.graph
+    in_file = list(stored_tensors(original))
+    thawed = {id(item.floats): item for item in thaw(graph, in_file, trainable)}
+    context = Context(graph, [*in_file, *(item.floats for item in thawed.values())], trainable)
+    judge = Judge(graph, original, context.rule, context.stored)
+    layers = _choose(context, graph)
+    namer = naming.Namer(
+        [(match.kind, match.node, [view.name for view in match.views]) for match, *_ in layers],
+        [tensor.name or "" for tensor in in_file],
+    )
+    members: Members = {}
+    places = _place_layers(layers, namer, judge, members)
+    graphs.drop_dead_nodes(graph)
+
+    used = [s for s in dict.fromkeys(context.stored.values()) if any(map(graphs.is_used, s.values))]
+    loose = [stored for stored in used if stored not in places]
+    weights = set(filter(context.rule.looks_like_weight, loose))
+    paths = {
+        stored: namer.tensor(stored.name, _first_reader(stored))
+        for stored in loose
+        if stored in weights or (stored.has_place and stored.tensor.size > _LARGEST_CONSTANT)
+    }
+    trained = {s for s in loose if (judge.trains if s in weights else judge.trains_after_all)(s)}
+    added = {
+        stored: namer.new_tensor(stored.name, _first_reader(stored))
+        for stored in loose
+        if stored in trained and stored not in paths
+    }
+    loose_paths = paths | added
+    changes = KeyChanges(namer.former, (*added.values(),))
+    if quantised := quantised_linear.find(context, graph, trained):
+        changes = _place_quantised(quantised, loose_paths, changes, members, places)
+        graphs.drop_dead_nodes(graph)
+    for stored, path in loose_paths.items():
+        members[path] = nn.Parameter(stored.read()) if stored in trained else stored.read()
+        places[stored] = Layout((path,)), stored.shape
+    for stored in filter(places.__contains__, used):
+        tree.read_from_tree(stored, *places[stored], stored in weights and stored not in trained)
+    graphs.drop_dead_nodes(graph)
+    held = []
+    for stored, (layout, _) in places.items():
+        if item := thawed.get(id(stored.tensor)):
+            held.append((item.levels, layout._replace(grid=tuple(item.grid))))
+        else:
+            held.append((stored.tensor, layout))
+    guessed = [places[stored][0].keys[0] for stored in loose if stored in judge.guessed]
+    return Tree(tree.assemble(members), held, changes, guessed)

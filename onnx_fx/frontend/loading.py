@@ -1,0 +1,78 @@
+"""The way through the stages."""
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from onnx_fx.frontend import origin
+from onnx_fx.frontend.batching import free_batch
+from onnx_fx.frontend.blocks import record, split_into_blocks
+from onnx_fx.frontend.conversion import onnx2torch_fallback
+from onnx_fx.frontend.conversion.audit import audit
+from onnx_fx.frontend.conversion.graph import to_module
+from onnx_fx.frontend.layers import build_tree
+from onnx_fx.frontend.read import read
+from onnx_fx.frontend.read.source import Source, describe
+from onnx_fx.frontend.rewrite import fuse_compounds, rewrite
+from onnx_fx.runtime.module import OnnxModule
+
+
+def load(
+    source: Source,
+    *,
+    outputs: Sequence[str] | None = None,
+    trainable: Sequence[str] = (),
+    blocks: bool = False,
+    dynamic_batch: bool = False,
+) -> OnnxModule:
+    """Turn an ONNX model into a `torch.fx.GraphModule`, in eval mode.
+
+    Args:
+        source: A path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`. It is only read.
+        outputs: Names of values to return instead of the graph's outputs. What they do not need is
+            dropped, inputs included.
+        trainable: Names of stored tensors to make parameters, beside those that look like weights.
+        blocks: Whether the authors' blocks are modules that are called, and not one flat graph.
+        dynamic_batch: Whether to rewrite a file for a batch of 1 so that it takes any batch on
+            axis 0, and gives each row what it gives that row alone.
+
+    Raises:
+        ModelError: The source is not a valid model.
+        UnsupportedError: The model needs something that onnx_fx lacks. All of it is listed.
+    """
+    return build(source, outputs, trainable, blocks=blocks, dynamic_batch=dynamic_batch)
+
+
+def build(
+    source: Source,
+    outputs: Sequence[str] | None,
+    trainable: Sequence[str],
+    adapt: Callable[[OnnxModule, ir.Graph], None] | None = None,
+    *,
+    blocks: bool = False,
+    edit: Callable[[ir.Graph], None] | None = None,
+    dynamic_batch: bool = False,
+) -> OnnxModule:
+    """`adapt` may change the module, given the graph it came from, before its state is recorded."""
+    original, model = read(source, outputs)
+    if edit is not None:  # it changes what the module computes, but not what `save` writes
+        edit(model.graph)
+    onnx2torch_fallback.borrow(model.graph)
+    audit(model.graph, describe(source))
+    if dynamic_batch:
+        model = free_batch(original, outputs)
+    recorded = record(model.graph) if blocks else None
+    rewrite(model)
+    tree = build_tree(model, original, trainable)
+    fuse_compounds(model.graph)
+    unsavable = onnx2torch_fallback.install(model.graph, tree.root)
+    module = to_module(model.graph, tree.root)
+    if recorded is not None:
+        split_into_blocks(module, recorded)
+    module._accept_former_keys(tree.key_changes)
+    if adapt is not None:
+        adapt(module, model.graph)
+    cut_like = None if outputs is None else model.graph
+    module._origin = origin.record(module, original, tree.held, cut_like, unsavable)  # type: ignore[assignment]
+    vars(module)["_origin"]["guessed"] = tree.guessed
+    return module

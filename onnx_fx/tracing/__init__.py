@@ -1,0 +1,1 @@
+"""What dynamo, inductor and `torch.export` see of loops and branches."""

@@ -1,0 +1,172 @@
+"""The operator `onnx_fx::control`, its shapes and its gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+from onnx_fx._torch import fakes
+from onnx_fx._torch.modes import ordinary_dispatch
+from onnx_fx._torch.operators import storage_id
+from onnx_fx.compiler.routes import Route, Suspect
+from onnx_fx.compiler.sites import SITES, Site
+from onnx_fx.fallbacks import Refused
+from onnx_fx.loops.operands import unpack
+from onnx_fx.loops.spec import Values
+from onnx_fx.ops.traits import MAY_WAIT
+from onnx_fx.tracing.dynamo.shapes import ShapeFinder
+
+
+def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+    """An operator's results must alias nothing, and have the strides that its fake promises."""
+    taken, fresh = set(map(storage_id, given)), []
+    for result in results:
+        storage = storage_id(result)
+        is_own = storage not in taken and result.is_contiguous() and not result.storage_offset()
+        fresh.append(result if is_own else result.clone(memory_format=torch.contiguous_format))
+        taken.add(storage)
+    return fresh
+
+
+def _fake_results(site: Site, env: ShapeEnv, tensors: list[Tensor], numbers: list[int]) -> Values:
+    autocast, device = site.key.autocast, tensors[0].device.type
+    with (
+        env.ignore_fresh_unbacked_symbols(),
+        ordinary_dispatch() if autocast else torch.no_grad(),  # type: ignore[union-attr]
+        torch.autocast(device, autocast, autocast is not None, cache_enabled=False),
+        torch.no_grad(),
+    ):
+        return site.run_with(ShapeFinder(env), unpack(site.layout, tensors, numbers))
+
+
+def _without_rows(site: Site, position: int, tensors: list[Tensor], numbers: list[int]) -> Tensor:
+    """No row shows the shape that was promised for the elements of a sequence."""
+    with fakes.fake_mode(env := ShapeEnv()) as mode:
+        given = [mode.from_tensor(tensor.detach()) for tensor in tensors]
+        like = _fake_results(site, env, given, numbers)[position]
+    return torch.empty([0, *like.shape[1:]], dtype=like.dtype, device=like.device)
+
+
+def _run(name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool]) -> list[Tensor]:
+    site = SITES[name]
+    autocast, made = site.key.autocast, []
+
+    def in_kernel() -> Values:
+        made.extend(site.in_kernel(tensors, numbers, autocast, wanted)[0])
+        return ()
+
+    # A kernel that is ready needs none of the contexts, which a short loop would notice.
+    may_be_ready = site.key.for_inductor and not site.has_seed
+    if may_be_ready and (ready := site.kernels.run_if_ready(tensors, numbers, autocast)):
+        site.recorder.note(Route.KERNEL)
+        return ready
+    with ordinary_dispatch(), torch.no_grad(), site.replaying(tensors, autocast):  # type: ignore[union-attr]
+        args = unpack(site.layout, tensors, numbers)
+        results = site.first_route(in_kernel if site.key.for_inductor else None, lambda: args)
+        stacked = [
+            (torch.stack(x) if x else _without_rows(site, i, tensors, numbers))
+            if isinstance(x, list)
+            else x
+            for i, x in enumerate(results)
+        ]
+    return made or _fresh(stacked, tensors)
+
+
+def _shapes(name: str, tensors: list[Tensor], numbers: list[int], *_: Any) -> list[Tensor]:
+    context, env = torch.library.get_ctx(), fakes.shape_env_of(tensors[0])
+    outer = set(env.var_to_range)
+    try:
+        results = _fake_results(SITES[name], env, tensors, numbers)
+        if not all(isinstance(result, Tensor) for result in results):
+            raise TypeError("a result is not a tensor")
+    except Exception as error:
+        # The call then runs between two graphs, where it still gets its kernels.
+        raise fakes.breaks_graph(control_without_gradients) from error
+    unknown: dict[Any, Any] = {}
+
+    def promised(size: Any) -> Any:
+        if outer.issuperset(free_unbacked_symbols(size)):
+            return size
+        if size.node.expr not in unknown:
+            least = env.bound_sympy(size.node.expr).lower
+            unknown[size.node.expr] = context.new_dynamic_size(min=1 if least > 0 else 0)
+        return unknown[size.node.expr]
+
+    return [result.new_empty([promised(size) for size in result.shape]) for result in results]
+
+
+control = torch.library.custom_op("onnx_fx::control", _run, mutates_args=(), tags=MAY_WAIT)
+control.register_fake(_shapes)
+
+
+def _run_without_gradients(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    return _run(name, tensors, numbers, [])
+
+
+# The same without the layers of Python that `custom_op` adds.
+_BARE = "onnx_fx::control_without_gradients"
+torch.library.define(
+    _BARE, torch.library.infer_schema(_run_without_gradients, mutates_args=()), tags=MAY_WAIT
+)
+torch.library.impl(_BARE, "default", _run_without_gradients)
+torch.library.register_fake(_BARE, _shapes)
+control_without_gradients = torch.ops.onnx_fx.control_without_gradients.default
+
+
+def _was_drawn_by_kernel(
+    site: Site, tensors: list[Tensor], numbers: list[int], wanted: Any
+) -> bool | None:
+    """Which route the forward pass took, which follows from its arguments. None if not a kernel."""
+    try:
+        return site.in_kernel(tensors, numbers, site.key.autocast, wanted)[1].is_random
+    except (Refused, Suspect):
+        return None
+
+
+@torch.library.custom_op("onnx_fx::control_backward", mutates_args=(), tags=MAY_WAIT)
+def _gradients(
+    name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool], grads: list[Tensor]
+) -> list[Tensor]:
+    site = SITES[name]
+    with ordinary_dispatch(), torch.no_grad():  # type: ignore[union-attr]
+        may_use_kernel, is_drawn = site.key.for_inductor, False
+        if site.has_seed and may_use_kernel:
+            drawn = _was_drawn_by_kernel(site, tensors, numbers, wanted)
+            may_use_kernel, is_drawn = drawn is not None, bool(drawn)
+        seeds = [grad if grad.is_floating_point() else None for grad in grads]
+        found = site.gradients(
+            tensors, numbers, site.key.autocast, wanted, seeds, None, may_use_kernel, is_drawn
+        )
+        triples = zip(found, tensors, wanted)
+        results = [
+            x.new_zeros(x.shape) if g is None else g.detach() for g, x, want in triples if want
+        ]
+        return _fresh(results, tensors + grads)
+
+
+@_gradients.register_fake
+def _gradient_shapes(
+    name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool], grads: list[Tensor]
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, want in zip(tensors, wanted) if want]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.site, tensors, ctx.numbers, ctx.wanted = inputs
+    ctx.floats = [result.is_floating_point() for result in output]
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    tensors = list(ctx.saved_tensors)
+    absent = tensors[0].new_empty([0], dtype=torch.bool)
+    seeds = [grad if is_float else absent for grad, is_float in zip(grads, ctx.floats)]
+    found = iter(_gradients(ctx.site, tensors, ctx.numbers, ctx.wanted, seeds))
+    # torch takes an empty list for a list of tensors.
+    numbers = None if ctx.numbers else []  # type: ignore[var-annotated]
+    return None, [next(found) if want else None for want in ctx.wanted], numbers, None
+
+
+control.register_autograd(_backward, setup_context=_remember)
