@@ -69,7 +69,7 @@ def build(
     module = to_module(model.graph, tree.root)
     if recorded is not None:
         split_into_blocks(module, recorded)
-    module._accept_former_keys(tree.key_changes)
+    module._key_changes = tree.key_changes
     if adapt is not None:
         adapt(module, model.graph)
     cut_like = None if outputs is None else model.graph

@@ -12,9 +12,9 @@ from onnx_fx.runtime.printing import folded
 _ADVICE = "onnx_fx.load(..., blocks=True) makes the authors' blocks modules that are called"
 
 
-def _warn(consequence: str) -> None:
+def _warn(consequence: str, depth: int = 3) -> None:
     message = f"this module only holds layers and is never called, so {consequence}; {_ADVICE}"
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, stacklevel=depth)
 
 
 @pickled_as("Container")
@@ -26,6 +26,14 @@ class Container(nn.Module):
 
     def __repr__(self) -> str:
         return folded(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_replacement(self, name, value)
+        super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        check_replacement(self, name, module)
+        super().add_module(name, module)
 
     def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
         _warn("the hook will not fire")
@@ -53,11 +61,17 @@ class ContainerList(Container, nn.ModuleList):
     """A container whose children are named 0, 1, 2 and so on."""
 
 
-def _warn_of_replacement(owner: nn.Module, name: str, new: nn.Module | None) -> None:
-    is_lost = isinstance(owner._modules.get(name), Container) and not isinstance(new, Container)
-    if is_lost and type(new) not in (nn.Module, nn.ModuleList):
-        _warn(f"the `forward` of what replaces {name!r} will not run")
-
-
-# The owner may be any module, so only a global hook sees every assignment.
-nn.modules.module.register_module_module_registration_hook(_warn_of_replacement)
+def check_replacement(owner: nn.Module, name: str, new: object) -> None:
+    """Object to a module that takes a container's place, since nothing would call it."""
+    old = vars(owner).get("_modules", {}).get(name)
+    if not isinstance(old, Container) or not isinstance(new, nn.Module):
+        return
+    if isinstance(new, Container) or type(new) in (nn.Module, nn.ModuleList):
+        return
+    if old not in new.modules():
+        raise InputError(
+            f"{name!r} only holds layers and is never called, so the `forward` of a "
+            f"{type(new).__name__} in its place would not run; {_ADVICE}"
+        )
+    # Tools such as peft wrap it, and pass the layers through.
+    _warn(f"the `forward` of what wraps {name!r} will not run", depth=4)

@@ -7,6 +7,7 @@ from torch import fx, nn
 
 from onnx_fx.loops import identity
 from onnx_fx.pickles import name_of, pickled_as, reduced
+from onnx_fx.runtime.containers import check_replacement
 from onnx_fx.runtime.graph_records import from_records, to_records
 from onnx_fx.runtime.printing import folded
 
@@ -45,6 +46,14 @@ class Generated(fx.GraphModule):
     def _generated_forwards(self) -> list[tuple["Generated", Any]]:
         """The functions that fx wrote for this module, each with the holder of its graph."""
         return [(self, type(self).forward)]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_replacement(self, name, value)
+        super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        check_replacement(self, name, module)
+        super().add_module(name, module)
 
     def __repr__(self) -> str:
         return folded(self)

@@ -71,21 +71,9 @@ class OnnxModule(Generated):
         """The ONNX names of the outputs, in order."""
         return [port.name for port in self._outputs]
 
-    def _accept_former_keys(self, changes: KeyChanges) -> None:
-        """Let paths and `state_dict`s of earlier releases work as they did."""
-        if any(changes):
-            self._key_changes = changes
-            changes.keep_attributes(self)
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
         self._key_changes.migrate(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def get_buffer(self, target: str) -> torch.Tensor:
-        return super().get_buffer(self._key_changes.present(target))
-
-    def set_submodule(self, target: str, *args: Any, **kwargs: Any) -> None:
-        super().set_submodule(self._key_changes.present(target), *args, **kwargs)
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         vars(self).pop("_variants", None)  # see overriding.py

@@ -158,8 +158,13 @@ def test_a_flat_model_says_that_its_containers_are_not_called():
     assert caught[0].filename == __file__
     with pytest.raises(onnx_fx.InputError, match="blocks=True"):
         module.blocks[0](torch.ones(1, 2, 8))
-    with pytest.warns(UserWarning, match="will not run.*blocks=True"):
-        module.blocks[0] = nn.Identity()
+    for owner, name in (module, "layer1"), (module.blocks, "0"):
+        for replace in owner.__setattr__, owner.add_module, owner.set_submodule:
+            with pytest.raises(onnx_fx.InputError, match="would not run.*blocks=True"):
+                replace(name, nn.Identity())
+    with pytest.warns(UserWarning, match="will not run.*blocks=True") as caught:
+        module.layer1 = nn.Sequential(module.layer1)
+    assert caught[0].filename == __file__
 
 
 def merged(folder):

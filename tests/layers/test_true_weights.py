@@ -68,6 +68,11 @@ def test_a_checkpoint_from_before_a_scalar_trained_loads(tmp_path):
     )
     module = onnx_fx.load(path)
     released = {key: x + 1 for key, x in module.state_dict().items() if key != "logit_scale"}
+    module.logit_scale.data.fill_(7)
+    module.load_state_dict({"token": released["token"]}, strict=False)
+    assert module.logit_scale.item() == 7
+    module.load_state_dict(released, strict=True, assign=True)
+    module.logit_scale.data.fill_(7)
     module.load_state_dict(released, strict=True)
     assert module.token.equal(released["token"]) and module.logit_scale.item() == pytest.approx(2.6)
     with pytest.raises(RuntimeError, match="Missing.*token"):

@@ -220,4 +220,7 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
         else:
             held.append((stored.tensor, layout))
     guessed = [places[stored][0].keys[0] for stored in loose if stored in judge.guessed]
-    return Tree(tree.assemble(members), held, changes, guessed)
+    root = tree.assemble(members)
+    state = root.state_dict() if changes.added else {}
+    changes = changes._replace(sources={key: state[key].clone() for key in changes.added})
+    return Tree(root, held, changes, guessed)
