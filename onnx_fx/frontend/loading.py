@@ -20,6 +20,7 @@ from onnx_fx.runtime.module import OnnxModule
 def load(
     source: Source,
     *,
+    inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     trainable: Sequence[str] = (),
     blocks: bool = False,
@@ -29,6 +30,8 @@ def load(
 
     Args:
         source: A path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`. It is only read.
+        inputs: Names of values to take as the inputs. What computed them is dropped. Any of the
+            graph's own inputs that is still needed comes after them.
         outputs: Names of values to return instead of the graph's outputs. What they do not need is
             dropped, inputs included.
         trainable: Names of stored tensors to make parameters, beside those that look like weights.
@@ -40,7 +43,9 @@ def load(
         ModelError: The source is not a valid model.
         UnsupportedError: The model needs something that onnx_fx lacks. All of it is listed.
     """
-    return build(source, outputs, trainable, blocks=blocks, dynamic_batch=dynamic_batch)
+    return build(
+        source, outputs, trainable, inputs=inputs, blocks=blocks, dynamic_batch=dynamic_batch
+    )
 
 
 def build(
@@ -49,12 +54,15 @@ def build(
     trainable: Sequence[str],
     adapt: Callable[[OnnxModule, ir.Graph], None] | None = None,
     *,
+    inputs: Sequence[str] | None = None,
     blocks: bool = False,
     edit: Callable[[ir.Graph], None] | None = None,
     dynamic_batch: bool = False,
 ) -> OnnxModule:
     """`adapt` may change the module, given the graph it came from, before its state is recorded."""
-    original, model = read(source, outputs)
+    original, model = read(source, outputs, inputs)
+    if inputs is not None:
+        outputs = [value.name or "" for value in model.graph.outputs]
     if edit is not None:  # it changes what the module computes, but not what `save` writes
         edit(model.graph)
     onnx2torch_fallback.borrow(model.graph)

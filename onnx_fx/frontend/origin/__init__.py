@@ -64,7 +64,8 @@ def _cut(graph: ir.Graph, like: ir.Graph) -> bool:
         value.shape = next((shape for shape in shapes if shape is not None), None)
         graph.outputs.append(value)
     graphs.drop_dead_nodes(graph)
-    used = [value for value in graph.inputs if graphs.is_used(value)]
+    kept = {value.name for value in like.inputs}
+    used = [value for value in graph.inputs if graphs.is_used(value) or value.name in kept]
     graph.inputs.clear()
     graph.inputs.extend(used)
     return True

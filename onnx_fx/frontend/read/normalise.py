@@ -18,6 +18,9 @@ from onnx_fx.frontend.read.inference import infer
 from onnx_fx.frontend.read.inlining import inlined
 from onnx_fx.frontend.read.schemas import check_nodes
 
+# In the `meta` of a file's graph: the inputs that `inputs=` names, which no cut drops.
+NAMED_INPUTS = "named_inputs"
+
 
 def normalised(original: ir.Model, outputs: Sequence[str] | None) -> ir.Model:
     model = inlined(original)
@@ -28,7 +31,7 @@ def normalised(original: ir.Model, outputs: Sequence[str] | None) -> ir.Model:
         raise ModelError(f"the graph has a cycle, at or before {_first_early(graph)}") from error
     preview.attach_gradient_bodies(graph)
     if outputs is not None:
-        _cut(graph, outputs)
+        _cut(graph, outputs, original.graph.meta.get(NAMED_INPUTS, ()))
     graphs.drop_dead_nodes(graph)
     check_nodes(graph)
     # By name, since rewrites replace the values.
@@ -52,27 +55,33 @@ def _first_early(graph: ir.Graph) -> str:
     return "a body that reads its own node's output"
 
 
-def _values(graph: ir.Graph) -> dict[str, ir.Value]:
+def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
     produced = [value for node in graph for value in node.outputs]
     return {v.name: v for v in [*graph.initializers.values(), *produced, *graph.inputs] if v.name}
 
 
-def _cut(graph: ir.Graph, names: Sequence[str]) -> None:
+def find_values(graph: ir.Graph, names: Sequence[str], option: str) -> list[ir.Value]:
+    """The values of the main graph that an option of `load` names."""
     is_list = isinstance(names, Sequence) and not isinstance(names, str)
     if not (is_list and names and all(isinstance(name, str) for name in names)):
-        raise InputError(f"outputs must be a list of one or more names, not {names!r}")
-    values = _values(graph)
+        raise InputError(f"{option} must be a list of one or more names, not {names!r}")
+    values = values_by_name(graph)
     for name in names:
         if name in values:
             continue
-        if any(name in _values(body) for body in graphs.all_graphs(graph)):
-            raise InputError(f"{name!r} is inside a body; outputs must be in the main graph")
+        if any(name in values_by_name(body) for body in graphs.all_graphs(graph)):
+            raise InputError(f"{name!r} is inside a body; {option} must be in the main graph")
         similar = difflib.get_close_matches(name, values)
         advice = f"; similar names are {similar}" if similar else ""
         raise InputError(f"there is no value named {name!r}{advice}")
+    return [values[name] for name in names]
+
+
+def _cut(graph: ir.Graph, names: Sequence[str], kept: Sequence[str]) -> None:
+    outputs = find_values(graph, names, "outputs")
     graph.outputs.clear()
-    graph.outputs.extend(values[name] for name in names)
+    graph.outputs.extend(outputs)
     graphs.drop_dead_nodes(graph)
-    used = [value for value in graph.inputs if graphs.is_used(value)]
+    used = [value for value in graph.inputs if graphs.is_used(value) or value.name in kept]
     graph.inputs.clear()
     graph.inputs.extend(used)
