@@ -102,6 +102,7 @@ def save(module: nn.Module, path: str | os.PathLike[str]) -> None:
     _check_training_info(model)
     write_back(model, record, module)
     held, places = contents.held_tensors(module), contents.places(model)
+    contents.refuse_new_nan(record, held)
     total = len(record["model"]) + sum(_size(t) + _BYTES_AROUND_TENSOR for t in places.values())
     external = record["external"] or total > MAX_FILE_BYTES
     # onnx does not look for external data in the defaults of a function's attributes.

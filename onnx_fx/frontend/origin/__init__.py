@@ -13,6 +13,7 @@ It is plain data, because pickles keep it and every later release must read them
 - `guessed`: the keys of parameters that the file does not say were trained. It may be missing.
 - `structure`: what `structure.describe` said of the module.
 - `constants`: the values of the buffers outside the `state_dict`, by path. Absent in 0.1.0.
+- `with_nan`: the keys of the tensors in which the file itself has NaN. Absent up to 0.2.1.
 """
 
 from collections.abc import Iterable
@@ -20,13 +21,14 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-from torch import nn
+from torch import Tensor, nn
 
 from onnx_fx.common import graphs
 from onnx_fx.frontend.layers.layout import Layout
 from onnx_fx.frontend.origin import constants, structure
 from onnx_fx.frontend.read import to_proto
 from onnx_fx.frontend.read.external import replace_tensors, stored_tensors
+from onnx_fx.ops.widening import widened
 
 VERSION = 1
 # Larger tensors stay out of the ModelProto, which cannot exceed 2 GB.
@@ -37,6 +39,11 @@ def index_of(tensor: onnx.TensorProto) -> int | None:
     """Where `tensors` says how to fill this tensor, if it is empty."""
     is_empty = tensor.external_data and tensor.external_data[0].key == graphs.INTERNAL
     return int(tensor.external_data[0].value) if is_empty else None
+
+
+def has_nan(tensor: Tensor) -> bool:
+    """The maximum tells, without a mask of the tensor's size."""
+    return tensor.is_floating_point() and tensor.numel() > 0 and bool(widened(tensor).max().isnan())
 
 
 def _emptied(tensor: ir.TensorProtocol, index: int) -> ir.TensorProtocol:
@@ -103,4 +110,5 @@ def record(
         "borrowed": borrowed,
         "structure": structure.describe(module),
         "constants": constants.snapshot(module),
+        "with_nan": [key for key, tensor in module.state_dict().items() if has_nan(tensor)],
     }

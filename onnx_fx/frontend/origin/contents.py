@@ -41,6 +41,18 @@ def _weight(key: str, tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # FSDP's shards
 
 
+def refuse_new_nan(record: dict[str, Any], held: dict[str, Tensor]) -> None:
+    """Raise if a tensor that the file has without NaN has some now."""
+    keys = [key for entry in record["tensors"] for key in entry.get("keys", ())]
+    allowed = set(record.get("with_nan", keys))
+    for key in keys:
+        if key not in allowed and origin.has_nan(_weight(key, held[key])):
+            raise InputError(
+                f"{key!r} has NaN, which it did not have in the file, so nothing was written; if "
+                "training diverged, lower the learning rate, and keep the weights in float32"
+            )
+
+
 def blocks(key: str, tensor: Tensor, dtype: ir.DataType) -> Iterator[bytes]:
     """The tensor's bytes in the file's type, a few rows at a time."""
     tensor = torch.atleast_1d(tensor)
