@@ -17,7 +17,7 @@ import torch
 
 from onnx_fx._torch.modules import qualified_name
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.ops import creation, precision, registry, sequence, sizes, text_codes
+from onnx_fx.ops import cast, creation, precision, registry, sequence, sizes, text_codes
 
 VERSION = 1
 
@@ -28,6 +28,7 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "as_optional_list": sequence.as_optional_list,
     "broadcast_choose": sizes.where,
     "broadcast_combine": sizes.combine,
+    "cast_and_round": cast.cast_and_round,
     "choose": sizes.choose,
     "common_length": sizes.common_length,
     "common_size": sizes.common_size,

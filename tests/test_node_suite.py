@@ -22,7 +22,7 @@ KNOWN_FAILURES = {
     },
     **{
         f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{form}": IMPRECISE
-        for bits in (16, 32, 64)
+        for bits in (32, 64)
         for axis in (0, 1, -1)
         for form in ("", "_ver18")
     },

@@ -14,6 +14,7 @@ from onnx_fx.frontend.layers import build_tree
 from onnx_fx.frontend.read import read
 from onnx_fx.frontend.read.source import Source, describe
 from onnx_fx.frontend.rewrite import fuse_compounds, rewrite
+from onnx_fx.frontend.rewrite.float16 import widen_float16
 from onnx_fx.runtime.module import OnnxModule
 
 
@@ -73,6 +74,7 @@ def build(
     rewrite(model)
     tree = build_tree(model, original, trainable)
     fuse_compounds(model.graph)
+    widen_float16(model.graph, tree.root)
     unsavable = onnx2torch_fallback.install(model.graph, tree.root)
     module = to_module(model.graph, tree.root)
     if recorded is not None:

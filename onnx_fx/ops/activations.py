@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onnx_fx._torch.modes import is_exporting
 from onnx_fx.ops import opaque
 from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.registry import choices, op
@@ -156,8 +155,7 @@ def kept_from_fusing(probabilities: Tensor) -> Tensor:
     step, as exporters write them, it then fails, or computes something else.
     """
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
-        # An exported program may yet go through AOTInductor.
-        if opaque.is_needed() or (is_exporting() and not opaque.is_writing_onnx()):
+        if opaque.may_reach_inductor():
             return probabilities.clamp(min=0)
     return probabilities
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from onnx_fx.common import dtypes
+from onnx_fx.ops import opaque
+from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.registry import choices, op
 from onnx_fx.ops.widening import precise, reinterpreted
 
@@ -91,6 +93,23 @@ def convert(
         if x.is_floating_point():  # Out of range is undefined; ONNX's reference gives 0.
             return torch.where((integral < low) | (integral > high), 0, integral).to(dtype)
         return (((integral - low) & (high - low)) + low).to(dtype)
+    return x.to(dtype)
+
+
+@torch.jit.unused
+def _nearest_float16(x: Tensor) -> Tensor:
+    """The values that a cast to float16 gives, in the type of `x` and with a gradient of 1."""
+    values = x.detach()
+    spacing = torch.exp2(values.abs().log2().floor().clamp(-14, 15) - 10)
+    rounded = (values / spacing).round() * spacing
+    return torch.where(rounded.abs() > 65504, values * float("inf"), x + (rounded - values))
+
+
+def cast_and_round(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A cast that rounds on every route. Inductor skips one to float16 inside a kernel."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
+        if dtype == torch.float16 and x.dtype != dtype and opaque.may_reach_inductor():
+            x = _nearest_float16(at_least_float32(x))
     return x.to(dtype)
 
 

@@ -67,6 +67,12 @@ def is_writing_onnx() -> bool:
     return is_exporting() and torch.onnx.is_in_onnx_export()
 
 
+@torch.jit.unused
+def may_reach_inductor() -> bool:
+    """Whether a compiler is tracing, or an export that may yet go through AOTInductor."""
+    return is_needed() or (is_exporting() and not is_writing_onnx())
+
+
 def unknown_size(x: Tensor) -> int:
     """A size that an exporter takes to depend on values."""
     return x.new_empty([2**31]).nonzero().size(0)

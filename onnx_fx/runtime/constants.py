@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 
 from onnx_fx.ops.precision import narrowed
@@ -10,6 +11,7 @@ from onnx_fx.ops.widening import is_float8
 from onnx_fx.pickles import pickled_as
 
 Change = Callable[[Tensor], Tensor]
+_ANCHORS = {torch.float16: "like_float16", torch.bfloat16: "like_bfloat16"}
 
 
 def changed_buffer(change: Change, tensor: Tensor, keeps_dtype: bool) -> Tensor:
@@ -24,6 +26,16 @@ def changed_buffer(change: Change, tensor: Tensor, keeps_dtype: bool) -> Tensor:
     return narrowed(tensor, changed.dtype) if are_floats else changed
 
 
+def _changed_pinned(change: Change, tensor: Tensor, exact: nn.Module | None) -> Tensor:
+    """Pinned floats keep their type, but those of 16 bits become float32 if the model widens.
+
+    The code must then widen too, which it does where `exact` has a buffer to tell it the type.
+    """
+    kept = changed_buffer(change, tensor, True)
+    may_widen = hasattr(exact, _ANCHORS.get(tensor.dtype, ""))
+    return kept.float() if may_widen and change(tensor.new_empty(0)).element_size() > 2 else kept
+
+
 def for_model(model: nn.Module, fn: Change) -> Change:
     """What `.to()` or `.half()` makes of each of a model's tensors."""
     fixed = set(getattr(model, "_fixed_buffers", ()))
@@ -32,7 +44,9 @@ def for_model(model: nn.Module, fn: Change) -> Change:
     def change(tensor: Tensor) -> Tensor:
         if tensor not in keeps_dtype:
             return fn(tensor)
-        return changed_buffer(fn, tensor, keeps_dtype[tensor])
+        if keeps_dtype[tensor]:
+            return _changed_pinned(fn, tensor, model._modules.get("_exact"))
+        return changed_buffer(fn, tensor, False)
 
     return change
 
@@ -47,4 +61,4 @@ class ExactConstants(nn.Module):
     """Its floats keep the file's dtype, because sizes and counters are computed from them."""
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
-        return super()._apply(lambda tensor: changed_buffer(fn, tensor, True), recurse)
+        return super()._apply(lambda tensor: _changed_pinned(fn, tensor, self), recurse)

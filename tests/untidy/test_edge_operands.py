@@ -77,15 +77,12 @@ def _does_not_fit(variant):
 
 def _known_failure(variant):
     name, x = variant.node.op_type, variant.inputs[0]
-    if name in ("GRU", "LSTM", "RNN") and x.dtype == "float16" and abs(x).max() > 1:
-        return "gates that overflow float16"
     if name.startswith("Conv") and variant.has_weights and 0 in x.shape[2:]:
         return "a layer of torch's refuses an image without pixels"
     return None
 
 
 KNOWN_FAILURES = [
-    ("RNN", "float16", "gates that overflow float16"),
     ("ConvTranspose", "empty", "a layer of torch's refuses an image without pixels"),
 ]
 

@@ -48,6 +48,9 @@ class Evaluator(Scope):
         assert isinstance(symbol, Constant)
         return symbol.value()
 
+    def dtype(self, dtype: ir.DataType) -> Any:
+        return dtypes.torch_dtype(dtype)
+
     def device(self) -> Any:
         return "cpu"
 

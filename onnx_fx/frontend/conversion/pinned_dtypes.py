@@ -4,6 +4,9 @@ Exporters compute sizes, counters and positions in floats, and in bfloat16 257 i
 floats into an integer, a truth value, a size or an angle is pinned, and so is all that leads up to
 it, as far back as it is free of weights and of the inputs' real numbers. The converter casts where
 a value and its reader differ, so any choice made here gives a graph whose dtypes fit.
+
+In a float16 file, the squares and sums that `rewrite/float16.py` marks are pinned too, and so is
+the arithmetic after them, up to the next product. That lets `.half()` narrow the weights safely.
 """
 
 from collections import defaultdict
@@ -22,6 +25,7 @@ Edge = tuple[ir.Node | ir.Graph, int]
 _SIZE_READERS = ("SequenceLength", "Shape", "Size")
 # What the rewrites write in place of operators on sequences.
 _MOVING = ("Chunk", "PadRows", "SequenceCopy", "SequenceExtend", "SequenceInsertInPlace")
+_PRODUCTS = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
 _WHOLE = ("Ceil", "Floor", "Round")
 # Where a size may meet a real number, as in `floor(width * ratio)` or `step < limit`.
 _ARITHMETIC = (
@@ -49,6 +53,17 @@ def _is_typed(value: ir.Value | None) -> bool:
     kind = None if value is None else value.type
     kind = kind.elem_type if isinstance(kind, ir.SequenceType) else kind
     return isinstance(kind, ir.TensorType) and kind.dtype != ir.DataType.UNDEFINED
+
+
+def _is_half(value: ir.Value) -> bool:
+    return value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def _pin(node: ir.Node | None) -> None:
+    assert node is not None
+    node.meta["pinned"] = True
+    for output in node.outputs:
+        output.meta["pinned"] = True
 
 
 def _may_hold_floats(value: ir.Value | None) -> bool:
@@ -146,8 +161,20 @@ class _Analysis:
 
     def mark(self) -> None:
         for value in _closure(self._demands(), self._keep):
-            if value.is_graph_input() and self._is_free(value):
+            # A call would round a pinned input of 16 bits, even after `.float()`.
+            if value.is_graph_input() and self._is_free(value) and not _is_half(value):
                 value.meta["pinned"] = True
+        large = self._wide(node.outputs[0] for node in self._nodes if node.meta.get("needs_range"))
+        for value in _closure(large, lambda value: self._wide(self._next[value])):
+            _pin(value.producer())
+
+    def _wide(self, values: Iterable[ir.Value]) -> Iterator[ir.Value]:
+        """Those that may stay float32 when the weights are narrowed."""
+        for value in values:
+            node = value.producer()
+            is_arithmetic = node in self._plain and not is_standard(node, *_PRODUCTS)
+            if is_arithmetic and value.type == ir.TensorType(ir.DataType.FLOAT):
+                yield value
 
     def _sources(self, value: ir.Value) -> list[ir.Value | None]:
         if value in self._slot_of:
@@ -217,9 +244,7 @@ class _Analysis:
         is_sized = self._is_inert_arithmetic(node) and not self._counted.isdisjoint(operands)
         if not is_sized and not all(map(self._is_free, operands)):
             return []
-        node.meta["pinned"] = True
-        for output in node.outputs:
-            output.meta["pinned"] = True
+        _pin(node)
         return operands
 
     def _demands(self) -> Iterator[ir.Value | None]:

@@ -135,9 +135,7 @@ class Scope:
 
     def dtype(self, dtype: DataType) -> fx.Node | torch.dtype:
         """The torch dtype for an ONNX type. Floats follow the module."""
-        if dtype not in dtypes.FLOATS or self.pinned:
-            return dtypes.torch_dtype(dtype)
-        return self._followed(dtype)
+        return self._dtype(dtype, self.pinned)
 
     def value(self, symbol: Symbol) -> fx.Node | None:
         """The symbol as operators see it: a tensor, a list of them or None."""
@@ -154,7 +152,7 @@ class Scope:
         """Floats in the file's dtype, or else in the one that the module has made of it."""
 
         def cast() -> fx.Node:
-            to = dtypes.torch_dtype(dtype) if pinned else self._followed(dtype)
+            to = self._dtype(dtype, pinned)
             if python_type(floats) == list[Tensor]:
                 return self.call(precision.each_narrowed, floats, to, returns=list[Tensor])
             return self.call("to" if pinned else precision.narrowed, floats, to)
@@ -198,13 +196,16 @@ class Scope:
             self._known[key] = make()
         return self._known[key]
 
-    def _followed(self, dtype: DataType) -> fx.Node:
-        return self.call(getattr, self._anchor(dtype), "dtype", returns=torch.dtype)
+    def _dtype(self, dtype: DataType, pinned: bool) -> fx.Node | torch.dtype:
+        # `.float()` widens even the pinned floats of 16 bits.
+        if dtype not in dtypes.FLOATS or (pinned and dtype.bitwidth > 16):
+            return dtypes.torch_dtype(dtype)
+        return self.call(getattr, self._anchor(dtype, pinned), "dtype", returns=torch.dtype)
 
-    def _anchor(self, dtype: DataType) -> fx.Node:
+    def _anchor(self, dtype: DataType, pinned: bool = False) -> fx.Node:
         """An empty buffer, from which code learns what `.to()` has done to the module."""
-        anchor = torch.empty(0, dtype=dtypes.torch_dtype(dtype))
-        return self.root._once(anchor.dtype, lambda: self._store(f"like_{dtype.name}", anchor))
+        anchor, name = torch.empty(0, dtype=dtypes.torch_dtype(dtype)), f"like_{dtype.name}"
+        return self.root._once((anchor.dtype, pinned), lambda: self._store(name, anchor, pinned))
 
     def _store(self, name: str | None, value: Tensor | np.ndarray, pinned: bool = False) -> fx.Node:
         root = self.root

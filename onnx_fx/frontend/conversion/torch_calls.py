@@ -13,7 +13,7 @@ import torch
 from onnx_ir import DataType
 from torch import fx
 
-from onnx_fx.common import dtypes
+from onnx_fx.common import dtypes, graphs
 from onnx_fx.frontend.conversion.attributes import read_attributes
 from onnx_fx.frontend.conversion.binder import call_operator
 from onnx_fx.frontend.conversion.scope import Scope
@@ -25,7 +25,8 @@ from onnx_fx.frontend.conversion.symbols import (
     literals,
     scalars,
 )
-from onnx_fx.ops import creation, precision, sequence
+from onnx_fx.frontend.rewrite.editing import readers
+from onnx_fx.ops import cast, creation, precision, sequence
 from onnx_fx.ops.registry import is_standard
 
 _WIDE = dtypes.FLOATS | {DataType.INT64, DataType.INT32}
@@ -123,11 +124,12 @@ def _cast(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:
     if source not in _ORDINARY or to not in _ORDINARY or set(node.attributes) != {"to"}:
         return None
     tensor = scope.tensor(inputs[0])
-    return (
-        tensor
-        if source == to and to not in dtypes.FLOATS
-        else scope.call("to", tensor, scope.dtype(to))
-    )
+    if source == to and to not in dtypes.FLOATS:
+        return tensor
+    # What leaves a graph is stored, and so it is rounded in any case.
+    stays = any(n and not any(graphs.bodies(n)) for n in readers(node.outputs[0]))
+    rounds = to == DataType.FLOAT16 and stays
+    return scope.call(cast.cast_and_round if rounds else "to", tensor, scope.dtype(to))
 
 
 def _gather(scope: Scope, node: ir.Node, inputs: list[Symbol]) -> fx.Node | None:

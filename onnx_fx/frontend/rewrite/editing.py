@@ -26,13 +26,13 @@ class Writer:
         return cls(node.graph, node, node)
 
     @classmethod
-    def after(cls, node: ir.Node) -> "Writer":
+    def after(cls, node: ir.Node, origin: ir.Node | None = None) -> "Writer":
         graph = node.graph
         assert graph is not None
         # A node that nothing reads, to write before. It goes with the other dead nodes.
         marker = ir.node("Identity", [None], version=_OPSET)
         graph.insert_after(node, marker)
-        return cls(graph, marker, node)
+        return cls(graph, marker, origin or node)
 
     def node(
         self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any
