@@ -35,6 +35,7 @@ class Traits:
     choices: dict[str, Collection[Any]] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     prepare: Function | None = None
+    check: Callable[[ir.Node], None] | None = None
     first_output: Function | None = None
     random: bool = False
     fixed: Collection[range] = ()
@@ -116,6 +117,11 @@ def prepared_by(prepare: Function) -> Callable[[F], F]:
     It may raise `ModelError` or `UnsupportedError`; the caller adds the place.
     """
     return _trait(prepare=prepare)
+
+
+def checked_by(check: Callable[[ir.Node], None]) -> Callable[[F], F]:
+    """Show `check` each node at load. It raises `UnsupportedError` for inputs that cannot serve."""
+    return _trait(check=check)
 
 
 def first_output_by(cheaper: Function) -> Callable[[F], F]:

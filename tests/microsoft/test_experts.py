@@ -98,3 +98,18 @@ def test_one_graph_gives_the_same_results_and_gradients(name):
 def test_refusals(attributes):
     with pytest.raises(onnx_fx.UnsupportedError, match=next(iter(attributes))):
         onnx_fx.load(microsoft_model("QMoE", packed_operands(4), **attributes)[0])
+
+
+def test_weights_in_the_shape_for_cuda_are_refused_at_load():
+    inputs = packed_operands(4, 32)
+    for index, depth in (2, HIDDEN), (5, INNER):
+        inputs[index] = inputs[index].reshape(EXPERTS, depth, -1)
+    with pytest.raises(onnx_fx.UnsupportedError, match="prepacked for CUDA"):
+        onnx_fx.load(microsoft_model("QMoE", inputs, constant=range(2, 8), **SWIGLU)[0])
+
+
+def test_float_experts_in_the_older_shape(check_operator):
+    inputs = float_operands(True)
+    for index, depth in (2, HIDDEN), (4, INNER):
+        inputs[index] = inputs[index].reshape(EXPERTS, depth, -1)
+    check_operator("MoE", inputs, **SWIGLU)

@@ -112,6 +112,8 @@ def read_attributes(node: ir.Node) -> dict[str, Any]:
             if value not in allowed:
                 listed = ", ".join(map(str, allowed))
                 raise UnsupportedError(f"{name}={value!r} is not one of {listed}")
+    if traits.check:
+        traits.check(node)
     if traits.prepare:
         arguments = _match(values, signature_of(traits.prepare), traits.ignored)
         try:

@@ -3,17 +3,19 @@
 import json
 from typing import NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from onnx_fx._torch.modes import is_exporting, may_be_transformed
 from onnx_fx.common.graphs import MICROSOFT
+from onnx_fx.errors import UnsupportedError
 from onnx_fx.ops import c_kernels, opaque
 from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.quantisation.blockwise import block_linear
 from onnx_fx.ops.quantisation.packed import unpack_bits
-from onnx_fx.ops.registry import choices, fixed, ignores, op
+from onnx_fx.ops.registry import checked_by, choices, fixed, ignores, op
 from onnx_fx.ops.traits import MAY_WAIT
 
 _SHARED_CHOICES = {
@@ -41,10 +43,15 @@ def _project(
     weights, scales, zeros, biases = tensors[4 * layer : 4 * layer + 4]
     assert weights is not None
     if weights.is_floating_point():
-        y = functional.linear(x, weights[expert])
+        # Older files declare the last two axes swapped, for the same order in memory.
+        y = functional.linear(x, weights[expert].reshape([-1, x.size(1)]))
     else:
         if scales is None:
             raise ValueError("packed experts need scales")
+        if scales.size(1) != weights.size(1):
+            raise ValueError(
+                "the experts' weights are prepacked for CUDA, or do not fit their scales"
+            )
         bits, columns, depth = options.bits[layer], weights.size(1), x.size(1)
         scale, zero = scales[expert], None if zeros is None else zeros[expert]
         if scale.dim() == 1:  # one for each row, which equal blocks stand in for
@@ -175,7 +182,19 @@ def mixture_of_experts(
     return _mix(input, chosen, shares, tensors, options)
 
 
+def _refuse_prepacked(node: ir.Node) -> None:
+    """CUDA's layout needs no attribute. Its weights have a row for each input, not each output."""
+    for pair in node.inputs[2:4], node.inputs[5:7], node.inputs[8:10]:
+        rows = [x.shape[1] for x in pair if x is not None and x.shape and len(x.shape) > 1]
+        if all(isinstance(count, int) for count in rows) and len(set(rows)) > 1:
+            raise UnsupportedError(
+                f"the experts have {rows[0]} rows for {rows[1]} scales, as weights that are "
+                "prepacked for CUDA do; build for the CPU, or with qmoe_weights_prepacked=0"
+            )
+
+
 @op("QMoE", MICROSOFT)
+@checked_by(_refuse_prepacked)
 @choices(
     **_SHARED_CHOICES,
     **{f"{prefix}expert_weight_bits": _BITS for prefix in ("", "fc1_", "fc2_", "fc3_")},
