@@ -39,7 +39,8 @@ def _graph(folder: Folder, file: str, with_past: bool, config: PreTrainedConfig)
     head_size = head_size or getattr(text, "head_dim", None)
 
     def edit(graph: ir.Graph) -> None:
-        found.append(for_decoding(graph, file, with_past, head_size))
+        second_table = settings.second_rotary_table(folder)
+        found.append(for_decoding(graph, file, with_past, head_size, second_table))
 
     return Graph(_load(folder, file, edit), found[0])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 from transformers.utils import WEIGHTS_NAME
@@ -19,14 +20,19 @@ from onnx_fx.errors import InputError, UnsupportedError
 from onnx_fx.pretrained.decoder import Decoder, Step
 from onnx_fx.pretrained.folder import Folder
 from onnx_fx.pretrained.host import Host
-from onnx_fx.pretrained.settings import GENERATION_CONFIG, generation_config
+from onnx_fx.pretrained.settings import GENERATION_CONFIG, fixed_rotary_length, generation_config
 from onnx_fx.pretrained.sharing import link_decoders
 from onnx_fx.runtime.module import OnnxModule
 
 # Keywords that transformers passes to every model, and that ask for nothing of the graph.
 _HARMLESS = ("return_dict", "num_items_in_batch", "shift_labels", "cache_position", "num_frames")
 # Their original models count positions along the mask even outside `generate`.
-_POSITIONS_FROM_MASK = ("biogpt", "opt")
+_POSITIONS_FROM_MASK = ("biogpt", "bloom", "opt")
+# They look positions up in a table, so a sequence cannot be shifted as it can with rotary ones.
+_ABSOLUTE_POSITIONS = (
+    *("biogpt", "ctrl", "gpt2", "gpt_bigcode", "gpt_neo", "imagegpt", "openai-gpt", "opt"),
+    *("whisper", "xglm"),
+)
 
 
 def refuse_keywords(keywords: dict[str, Any]) -> None:
@@ -37,6 +43,7 @@ def refuse_keywords(keywords: dict[str, Any]) -> None:
 
 class OnnxPreTrainedModel(Host, PreTrainedModel):
     supports_gradient_checkpointing = True
+    _fixed_rotary_length: int | None = None
 
     def __init__(self, config: PreTrainedConfig, folder: Folder, decoder: Decoder) -> None:
         config._attn_implementation = "eager"
@@ -45,10 +52,13 @@ class OnnxPreTrainedModel(Host, PreTrainedModel):
         self._loaded_generation_config = copy.deepcopy(self.generation_config)
         self._decoder, self._companions = decoder, folder.companions
         first, *others = modules = [graph.module for graph in decoder.graphs]
-        self._adopt(modules, [link for later in others for link in link_decoders(later, first)])
+        links, strays = link_decoders(others[0], first) if others else ([], [])
+        decoder.strays = tuple(strays)
+        self._adopt(modules, links)
         # A merged decoder's first branch has all its weights.
         names = filter(None, [folder.decoder, folder.decoder_with_past])
         self._files: dict[str, OnnxModule] = dict(zip(names, modules))
+        self._fixed_rotary_length = fixed_rotary_length(config)
         self._is_stateful = bool(decoder.first.roles.states)
         self.all_tied_weights_keys: dict[str, str] = {}
         if decoder.later is None:
@@ -113,6 +123,11 @@ class OnnxPreTrainedModel(Host, PreTrainedModel):
             generation_config.use_cache = False
         if model_kwargs.get("cache") is None and generation_config.use_cache is not False:
             model_kwargs["cache"] = self._new_cache()
+        if isinstance(cache := model_kwargs.get("cache"), Cache) and self._decoder.later:
+            # The layers must be there when a search announces that it may take tokens back.
+            self._decoder.layers(getattr(cache, "self_attention_cache", cache))
+            if generation_config.is_assistant:
+                cache.activate_past_recording()
 
     def _cache_for(self, cache: Cache | None, use_cache: bool | None, labels: Any) -> Cache | None:
         if cache is not None and not isinstance(cache, Cache):
@@ -148,19 +163,44 @@ class OnnxPreTrainedModel(Host, PreTrainedModel):
                 f"the attention mask must have the shape {[batch, past + length]}, for {past} "
                 f"cached and {length} new tokens, not {[*mask.shape]}"
             )
-        mask, roles = mask.long(), self._decoder.first.roles
-        if positions is None and (
-            roles.pads_right or self.config.model_type in _POSITIONS_FROM_MASK
-        ):
-            positions = (mask.cumsum(1)[:, past:] - 1).clamp(min=0)
-        elif positions is None:
-            positions = torch.arange(past, past + length, device=ids.device)
-        elif length > 1 and not self._decoder.takes("position_ids"):
-            neighbours = mask[:, past + 1 :] * mask[:, past:-1]
-            if ((positions.diff() != 1) * neighbours).any():
-                raise InputError("the graph counts positions itself, so they must be consecutive")
+        mask = mask.long()
+        reach = self._reach(positions, past + length)
+        positions = self._positions(positions, mask, past)
         positions = positions.expand(*positions.shape[:-2], batch, length)
-        return Step(ids, mask, positions, min(kept or length, length), encoded, callback)
+        return Step(ids, mask, positions, min(kept or length, length), encoded, callback, reach)
+
+    def _reach(self, positions: Tensor | None, total: int) -> int:
+        """The length by which the original model would choose its rotary frequencies."""
+        switch, limit = self._decoder.first.roles.switch, self._fixed_rotary_length
+        reach = total if positions is None or not (switch or limit) else int(positions.max()) + 1
+        if switch is None and limit is not None and reach > limit:
+            raise InputError(
+                f"the original model changes its rotary frequencies after {limit} tokens, but the "
+                "graph holds only the first ones; onnxruntime-genai's builder writes both of "
+                "LongRoPE's"
+            )
+        return reach
+
+    def _positions(self, given: Tensor | None, mask: Tensor, past: int) -> Tensor:
+        """The positions of the new tokens. Raises if the graph would count them otherwise."""
+        if given is not None and self._decoder.takes("position_ids"):
+            return given
+        kind = self.config.model_type
+        own = torch.arange(past, mask.size(1), device=mask.device)
+        other = (mask.cumsum(1)[:, past:] - 1).clamp(min=0)
+        if self._decoder.first.roles.pads_right or kind in _POSITIONS_FROM_MASK:
+            own, other = other, own
+        if given is None or not ((given != own) * mask[:, past:]).any():
+            return own
+        # The two ways to count differ by the padding in front, which shifts a whole sequence.
+        is_unbroken = (functional.pad(mask, [1, 0]).diff() == 1).sum(1).max() <= 1
+        is_shifted = not ((given != other) * mask[:, past:]).any() and is_unbroken
+        if kind in _ABSOLUTE_POSITIONS or not is_shifted:
+            raise InputError(
+                "the graph has no input for position_ids and counts consecutive ones itself, but "
+                "these differ; run sequences without padding, or export with position_ids"
+            )
+        return own
 
     def save_pretrained(  # type: ignore[override]
         self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **trainer: Any
@@ -176,7 +216,9 @@ class OnnxPreTrainedModel(Host, PreTrainedModel):
             return
         root = Path(save_directory)
         if (state := trainer.get("state_dict")) is not None:
-            self.load_state_dict(state)  # gathered from all ranks
+            (twin := copy.deepcopy(self)).load_state_dict(state)
+            twin.save_pretrained(root, state_dict=None)
+            return
         for host in self._hosts():
             host._follow()
         for name in [*self._files, *self._companions]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -63,6 +64,7 @@ class OnnxForCausalLM(OnnxPreTrainedModel, GenerationMixin):
         step = self._step(
             callback, ids, mask, positions, cache, kept if isinstance(kept, int) else 0
         )
+        step = step if embeds is None else replace(step, is_embedded=True)
         with self._ready(), nullcontext() if embeds is None else self._looking_up(embeds):
             logits = self._decoder.logits(step, cache, None)
         logits, loss = logits if isinstance(kept, int) else logits[:, kept], None

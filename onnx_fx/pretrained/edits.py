@@ -11,9 +11,9 @@ from onnx_fx.errors import UnsupportedError
 from onnx_fx.fallbacks import LOG
 from onnx_fx.frontend.rewrite.editing import Writer, made_by, replace, source
 from onnx_fx.ops.registry import is_standard, is_supplied
+from onnx_fx.pretrained import markers
+from onnx_fx.pretrained.positions import constant_int, let_window_slide, take_over_switch
 
-# The inputs that the edits add. See `ops/caching.py`.
-PAST_MARKER, LOGITS_MARKER = "onnx_fx_past_tokens", "onnx_fx_kept_logits"
 _SWITCH = "use_cache_branch"
 _GIVEN = {
     *("input_ids", "attention_mask", "decoder_attention_mask", "position_ids", "cache_position"),
@@ -45,6 +45,10 @@ class Roles:
     pads_right: bool = False
     # The branches of a merged decoder are loaded one by one.
     is_merged: bool = False
+    # The window of each layer whose cache may drop rows, by the layer's place in `past`.
+    windows: tuple[int | None, ...] = ()
+    # The last length at which the short one of two rotary tables serves.
+    switch: int | None = None
 
 
 def _set(values: MutableSequence[ir.Value], kept: list[ir.Value]) -> None:
@@ -126,14 +130,8 @@ def _roles(graph: ir.Graph, file: str, head_size: int | None) -> Roles:
     return roles
 
 
-def _marker(graph: ir.Graph, name: str) -> ir.Value:
-    graph.inputs.append(marker := ir.val(name, ir.DataType.BOOL, ir.Shape([None, 0])))
-    return marker
-
-
 def _is_grouped_attention(node: ir.Node | None) -> bool:
-    kind = node and (node.domain, node.op_type)
-    return kind == (graphs.MICROSOFT, "GroupQueryAttention") and not is_supplied(node)  # type: ignore[arg-type]
+    return markers.is_contrib(node, "GroupQueryAttention")
 
 
 def _appender(past: ir.Value, present: ir.Value) -> ir.Node | None:
@@ -156,14 +154,16 @@ def _write_in_place(graph: ir.Graph, roles: Roles) -> bool:
         return False
     dropped = {present for _, present in names}
     _set(graph.outputs, [value for value in graph.outputs if value.name not in dropped])
-    marker = None
+    roles.windows = tuple(
+        let_window_slide(graph, node) if node and _is_grouped_attention(node) else None
+        for node in [nodes[values[key]] for key, _ in roles.past]
+    )
     for past, node in nodes.items():
         assert node is not None
         if node.op_type != "Concat":
-            node.attributes.pop("sliding_window_cache", None)  # the mask does as much
             node.attributes.add(ir.AttrInt64("in_place", 1))
             continue
-        marker = marker or _marker(graph, PAST_MARKER)
+        marker = markers.value(graph, markers.PAST)
         for reader, index in list(past.uses()):
             if reader is not node:
                 rows = Writer.before(reader).value("onnx_fx::FilledRows", [past, marker], past.type)
@@ -175,6 +175,14 @@ def _write_in_place(graph: ir.Graph, roles: Roles) -> bool:
         new.producer().metadata_props.update(node.metadata_props)  # type: ignore[union-attr]
         replace(old, new)
     return True
+
+
+def _before_last_token(x: ir.Value) -> ir.Value:
+    """All tokens, where the builder's `prune_lm_head` has picked the last one."""
+    unsqueeze = made_by(x, "Unsqueeze")
+    node = unsqueeze and made_by(unsqueeze.inputs[0], "Gather")
+    is_last = node and node.attributes.get_int("axis") == 1 and constant_int(node.inputs[1]) == -1
+    return node.inputs[0] if is_last else x  # type: ignore[return-value, union-attr]
 
 
 def _cut_logits(graph: ir.Graph, logits: ir.Value) -> None:
@@ -195,9 +203,8 @@ def _cut_logits(graph: ir.Graph, logits: ir.Value) -> None:
     is_matrix = product.op_type == "MatMulNBits" or len(weight.shape or ()) == 2
     if not is_matrix or logits.uses() or any(len(value.uses()) > 1 for value in chain):
         return
-    last = Writer.before(product).value(
-        "onnx_fx::LastTokens", [x, _marker(graph, LOGITS_MARKER)], x.type
-    )
+    operands = [_before_last_token(x), markers.value(graph, markers.LOGITS)]
+    last = Writer.before(product).value("onnx_fx::LastTokens", operands, x.type)
     last.shape = x.shape
     product.replace_input_with(0, last)
     for value in last, product.outputs[0], *chain:
@@ -205,7 +212,9 @@ def _cut_logits(graph: ir.Graph, logits: ir.Value) -> None:
             value.shape = ir.Shape([value.shape[0], None, value.shape[2]])
 
 
-def for_decoding(graph: ir.Graph, file: str, with_past: bool, head_size: int | None) -> Roles:
+def for_decoding(
+    graph: ir.Graph, file: str, with_past: bool, head_size: int | None, second_table: int | None
+) -> Roles:
     """Edit the graph. `with_past` chooses the branch, if it is a merged decoder's."""
     is_merged = _take_branch(graph, with_past)
     roles = _roles(graph, file, head_size)
@@ -215,6 +224,9 @@ def for_decoding(graph: ir.Graph, file: str, with_past: bool, head_size: int | N
     pairs = [*roles.present, *roles.cross_present]
     wanted = {"logits", *roles.states.values(), *(name for pair in pairs for name in pair)}
     _set(graph.outputs, [value for value in graph.outputs if value.name in wanted])
+    for node in filter(_is_grouped_attention, graph):
+        node.attributes.pop("sliding_window_cache", None)  # the cache's layers drop rows instead
+    roles.switch = take_over_switch(graph, second_table)
     roles.in_place = _write_in_place(graph, roles)
     if roles.past and not roles.in_place:
         LOG.info("%s copies its cache at each token: a node other than Concat extends it", file)

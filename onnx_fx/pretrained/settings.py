@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
+from transformers.models.whisper import configuration_whisper
 
 from onnx_fx.errors import InputError
 from onnx_fx.pretrained.folder import Folder
@@ -16,6 +17,16 @@ _SEARCH = (
 )
 _WHISPER_FRAMES = 1500
 _MULTILINGUAL_VOCABULARY = 51865
+# By the id of the end of text, which tells the English vocabulary from the multilingual one.
+_NOT_SPEECH = {
+    50256: configuration_whisper.NON_SPEECH_TOKENS,
+    50257: configuration_whisper.NON_SPEECH_TOKENS_MULTI,
+}
+_SPACE = 220
+_NEVER_SAID = (
+    *("startoftranscript", "translate", "transcribe", "startoflm", "startofprev"),
+    *("nocaptions", "nospeech"),
+)
 
 
 class GenericConfig(PreTrainedConfig):
@@ -53,6 +64,26 @@ def model_config(folder: Folder) -> PreTrainedConfig:
     return config
 
 
+def second_rotary_table(folder: Folder) -> int | None:
+    """The row at which LongRoPE's long table starts, if an execution provider is told so."""
+    options = folder.genai.get("model", {}).get("decoder", {}).get("session_options", {})
+    for provider in options.get("provider_options", []):
+        for key, row in (item for settings in provider.values() for item in settings.items()):
+            if key.replace("_", "").lower() == "multirotarycacheconcatoffset" and int(row):
+                return int(row)
+    return None
+
+
+def fixed_rotary_length(config: PreTrainedConfig) -> int | None:
+    """The length past which the original model changes its rotary frequencies, if it does."""
+    text = config.get_text_config(decoder=True)
+    rope = getattr(text, "rope_parameters", None) or getattr(text, "rope_scaling", None) or {}
+    kind, name = rope.get("rope_type", rope.get("type")), "original_max_position_embeddings"
+    if kind in ("longrope", "su"):
+        return rope.get(name) or getattr(text, name, None)
+    return getattr(text, "max_position_embeddings", None) if kind == "dynamic" else None
+
+
 def _whisper_tokens(folder: Folder, model: dict[str, Any]) -> dict[str, Any]:
     """The tokens that steer Whisper, which the builder leaves to the tokeniser's file."""
     added = (folder.json("tokenizer.json") or {}).get("added_tokens", [])
@@ -64,6 +95,10 @@ def _whisper_tokens(folder: Folder, model: dict[str, Any]) -> dict[str, Any]:
         found["max_initial_timestamp_index"] = 50  # one second, as Whisper's authors have it
         found["prev_sot_token_id"] = ids.get("<|startofprev|>")
         found["is_multilingual"] = model.get("vocab_size", 0) >= _MULTILINGUAL_VOCABULARY
+    if (end := ids.get("<|endoftext|>")) in _NOT_SPEECH:
+        special = [ids[f"<|{name}|>"] for name in _NEVER_SAID if f"<|{name}|>" in ids]
+        found["suppress_tokens"] = [i for i in _NOT_SPEECH[end] if i < end] + sorted(special)
+        found["begin_suppress_tokens"] = [_SPACE, end]
     if found.get("is_multilingual"):
         found["lang_to_id"] = {k: v for k, v in ids.items() if re.fullmatch(r"<\|[a-z]{2,3}\|>", k)}
         found["task"] = "transcribe"
@@ -80,6 +115,7 @@ def generation_config(folder: Folder) -> GenerationConfig:
     settings = {f"{name}_token_id": model.get(f"{name}_token_id") for name in ("bos", "eos", "pad")}
     unused = () if search.get("do_sample") else _SAMPLING
     settings |= {name: search[name] for name in _SEARCH if name in search and name not in unused}
+    settings["min_length"] = search.get("min_length") or None
     if model.get("type") == "whisper":
         settings |= _whisper_tokens(folder, model)
     return GenerationConfig(**settings)

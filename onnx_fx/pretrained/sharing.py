@@ -1,6 +1,5 @@
 """Make the graphs of several files, and the model that transformers sees, use the same weights."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -62,8 +61,11 @@ def _are_equal(one: _Member, other: _Member) -> bool:
     return kinds[0] is kinds[1] and all(map(torch.equal, one.tensors, other.tensors))
 
 
-def link_decoders(later: nn.Module, first: nn.Module) -> list[Link]:
-    """Link each weight of the decoder for later tokens to its twin in the decoder for the first."""
+def link_decoders(later: nn.Module, first: nn.Module) -> tuple[list[Link], list[str]]:
+    """Link each weight of the decoder for later tokens to its twin in the decoder for the first.
+
+    Also returns the paths of the layers and the parameters that have no twin.
+    """
     twins: dict[Any, list[_Member]] = defaultdict(list)
     for member in _members(first):
         twins[_outline(member.tensors)].append(member)
@@ -73,15 +75,9 @@ def link_decoders(later: nn.Module, first: nn.Module) -> list[Link]:
         equal = [twin for twin in equal if twin.path == member.path] or equal
         if len(equal) == 1:
             links.append(Link(member.holder, member.name, equal[0].holder, equal[0].name))
-        elif any(tensor.requires_grad for tensor in member.tensors):
+        elif isinstance(member.holder[member.name], nn.Module | nn.Parameter):
             strays.append(member.path)
-    if strays:
-        warnings.warn(
-            f"the two decoders differ in {len(strays)} weights, such as {strays[0]!r}; training "
-            "changes only those for the first token, so generate with use_cache=False",
-            stacklevel=4,
-        )
-    return links
+    return links, strays
 
 
 def tie_tables(roots: Sequence[nn.Module], ties_output: bool) -> None:

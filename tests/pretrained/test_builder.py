@@ -1,7 +1,5 @@
 """Tiny models from onnxruntime-genai's builder, against onnxruntime and against their originals."""
 
-import functools
-
 import numpy as np
 import onnxruntime_genai as genai
 import peft
@@ -15,15 +13,6 @@ from tests.support.cases import assert_same
 from tests.support.pretrained import batch_with_labels, check_generation, generate, prompts, slow
 
 PROMPT = [5, 17, 33, 8, 71, 12, 40]
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    @functools.cache
-    def build(family, precision, *options):
-        return builder.build(family, precision, tmp_path_factory.mktemp(family), *options)
-
-    return build
 
 
 def genai_logits(folder, tokens):

@@ -1,5 +1,8 @@
 """Losses, adapters, `Trainer` and saving."""
 
+import shutil
+
+import onnx
 import peft
 import pytest
 import torch
@@ -51,6 +54,27 @@ def test_a_step_of_training_is_the_originals_and_is_saved(layout, tmp_path):
         check_generation(ours, models[1], prompts(ours))
     source = EXPORTED / LAYOUTS[layout][0] / "config.json"
     assert (tmp_path / "config.json").read_bytes() == source.read_bytes()
+
+
+def test_saving_other_weights_leaves_the_model_alone(tmp_path):
+    model = load("llama")
+    before = {key: x.clone() for key, x in model.state_dict().items()}
+    halved = {key: x / 2 for key, x in before.items()}
+    model.save_pretrained(tmp_path, state_dict=halved)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(onnx_fx.from_pretrained(tmp_path).state_dict(), halved)
+
+
+def test_decoders_that_differ_generate_but_do_not_train(tmp_path):
+    shutil.copytree(EXPORTED / "t5", tmp_path, dirs_exist_ok=True)
+    later = onnx.load(path := tmp_path / "decoder_with_past_model.onnx")
+    weight = next(x for x in later.graph.initializer if x.name.startswith("onnx::MatMul"))
+    weight.raw_data = (2 * onnx.numpy_helper.to_array(weight)).tobytes()
+    onnx.save(later, path)
+    model = onnx_fx.from_pretrained(tmp_path, file_name="decoder_model.onnx")
+    assert generate(model, prompts(model)).shape == (2, 9)
+    with pytest.raises(onnx_fx.UnsupportedError, match="two decoders differ in 1 weights"):
+        model(**batch_with_labels(model)).loss.backward()
 
 
 @pytest.mark.parametrize("layout", ["whisper", *slow("llama", "gpt2", "t5 separate")])

@@ -50,6 +50,14 @@ FAMILIES = {
     ),
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", _LINEAR_ATTENTION),
 }
+# The last length of the short rotary table. onnxruntime-genai knows only the published ones.
+SWITCH = 16
+_LONG_ROPE = {"rope_type": "longrope", "type": "longrope", "rope_theta": 1e4}
+_LONG_ROPE |= {"short_factor": [1.0] * 8, "long_factor": [1.0 + 2 * i for i in range(8)]}
+_PHI3 = (
+    "Phi3ForCausalLM",
+    {"original_max_position_embeddings": SWITCH, "rope_parameters": _LONG_ROPE},
+)
 
 
 def tokenizer():
@@ -75,7 +83,8 @@ def original(family):
     if family == "whisper":
         kind, options = _whisper()
     else:
-        kind, options = getattr(transformers, FAMILIES[family][0]), _COMMON | FAMILIES[family][1]
+        name, own = _PHI3 if family == "phi3" else FAMILIES[family]
+        kind, options = getattr(transformers, name), _COMMON | own
     if family == "qwen3_5":
         vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
         options = {"text_config": options, "vision_config": vision | {"out_hidden_size": 64}}
@@ -99,7 +108,7 @@ def _add_float4_experts(path):
     save_file(tensors, path, {"format": "pt"})
 
 
-def build(family, precision, folder: Path, *options):
+def build(family, precision, folder: Path, *options, provider="cpu"):
     """Write the model to `folder / "onnx"`, and return that."""
     from onnxruntime_genai.models import builder
 
@@ -110,7 +119,7 @@ def build(family, precision, folder: Path, *options):
     if family == "whisper":
         transformers.WhisperFeatureExtractor().save_pretrained(source)
     tokenizer().save_pretrained(source)
-    arguments = None, str(source), str(target), precision, "cpu", str(folder / "cache")
+    arguments = None, str(source), str(target), precision, provider, str(folder / "cache")
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         extra = builder.parse_extra_options(*arguments, ["hf_token=false", *options])
         builder.create_model(*arguments, **extra)
