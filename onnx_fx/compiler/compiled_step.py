@@ -48,14 +48,18 @@ class CompiledSteps:
             self._steps[key] = step
         return self._steps[key]
 
-    def _runner_of(self, in_graphs: bool, module: fx.GraphModule) -> Runner:
+    def _runner_of(
+        self, in_graphs: bool, flat: dict[int, FlatLayer], module: fx.GraphModule
+    ) -> Runner:
         step = self._step_of(module)
         if in_graphs and step not in self._graphs:
             self._graphs[step] = StepGraphs(module, step)
-        return self._graphs[step] if in_graphs else partial(run_steps, step)
+        return partial(self._graphs[step].run, flat) if in_graphs else partial(run_steps, step)
 
     def _outcome(self, call: LoopCall, steps: range, in_graphs: bool) -> Outcome:
-        runner_of = partial(self._runner_of, in_graphs)
+        flat = {id(x.module): x for x in call.captured if isinstance(x, FlatLayer)}
+        layers = tuple(x.module if isinstance(x, FlatLayer) else x for x in call.captured)
+        call, runner_of = call._replace(captured=layers), partial(self._runner_of, in_graphs, flat)
         try:
             plan = plan_that_applies(self._body, call)
             return plan.run_at(Hoist.INVARIANTS, call, steps.stop, runner_of)
@@ -73,10 +77,9 @@ class CompiledSteps:
             raise Refused("it maps over elements that differ in shape")
         if not (steps := steps_of(call)):
             raise Refused("it makes no steps")
-        layers = tuple(x.module if isinstance(x, FlatLayer) else x for x in call.captured)
         with suspecting():
             try:
-                outcome = self._outcome(call._replace(captured=layers), steps, in_graphs)
+                outcome = self._outcome(call, steps, in_graphs)
             except Exception as error:
                 if not is_limit_of_dynamo(error):
                     raise

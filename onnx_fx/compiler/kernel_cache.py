@@ -283,6 +283,7 @@ _NOT_ABOUT_SIZES = (
     interface.TOO_LARGE,
     interface.NO_MEMORY,
     interface.CAPTURED,
+    interface.TOO_LONG,
     (program.NO_NAN, False),
 )
 

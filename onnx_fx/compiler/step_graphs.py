@@ -118,7 +118,7 @@ def _host_reads(run: Callable[[], Values]) -> tuple[Values, list[str]]:
 
 
 class StepGraphs:
-    """A `Runner` for the module of one step, on one device."""
+    """Repeats the module of one step as CUDA graphs."""
 
     def __init__(self, module: fx.GraphModule, step: Step) -> None:
         self._module, self._step = module, step
@@ -185,14 +185,23 @@ class StepGraphs:
             fallbacks.LOG.info("steps go backward without a CUDA graph, as %s", refusal)
         return _gradients(self._module.forward, *key, given)
 
-    def __call__(self, steps: range, state: Values, scanned: Values, captured: Values) -> Outcome:
+    def run(
+        self,
+        flat: dict[int, FlatLayer],
+        steps: range,
+        state: Values,
+        scanned: Values,
+        given: Values,
+    ) -> Outcome:
+        """`flat` has the packed form of each layer that was built from one, by the layer's id."""
+        captured = tuple(flat.get(id(x), x) for x in given)
         whole = Packed((state, scanned, captured))
         if whole.obstacle or len({x.device for x in whole.tensors}) != 1:
             raise Refused(whole.obstacle or "its tensors are on several devices")
         if self._is_numbered and not self._may_stop and len(steps) > MAX_NUMBERED_STEPS:
             raise Refused(f"more than {MAX_NUMBERED_STEPS} steps use their number")
         if not self._graphs and not self.refusal:
-            self.refusal = self._why_refused(steps.start, state, scanned, captured)
+            self.refusal = self._why_refused(steps.start, state, scanned, given)
         rows: list[Blocks] = []
         autocast, stopped = autocast_type(whole.tensors), False
         for first in range(0, len(steps), CHUNK_STEPS):

@@ -56,6 +56,10 @@ static char* opened(char* address, long long bytes) {
   return address;
 }
 
+static float half_to_float(unsigned short x) { return *(_Float16*)&x; }
+static unsigned short float_to_half(float x) { return *(unsigned short*)&(_Float16){x}; }
+static unsigned and_or(unsigned x, unsigned kept, unsigned set) { return x & kept | set; }
+
 static void __syncthreads(void) { pthread_barrier_wait(&block->all); }
 
 static int __syncthreads_or(int holds) {
@@ -118,12 +122,13 @@ int main(void) {
   static Call call;
   static i64 sizes[WORDS];
   gridDim.x = word(), blockDim.x = THREADS, chip_bytes = word();
+  const i64 arena = word();
   /* Each word is its value, and then -1, or the size and the bytes of the tensor that it names. */
   for (int i = 0; i < WORDS; i++) {
     call.words[i] = word();
     if ((sizes[i] = word()) < 0) continue;
     char* memory = closed(sizes[i]);
-    if (i != ARENA && fread(opened(memory, sizes[i]), 1, sizes[i], stdin) != sizes[i]) abort();
+    if (i != arena && fread(opened(memory, sizes[i]), 1, sizes[i], stdin) != sizes[i]) abort();
     call.words[i] = (i64)memory;
   }
   started = calloc(gridDim.x, sizeof(Block));

@@ -11,10 +11,11 @@ from unittest import mock
 import torch
 
 from onnx_fx.compiler import kernel_cache, sites, step_graphs
-from onnx_fx.engine.printing.cuda_source import Gpu
 from onnx_fx.engine.targets import cuda, cuda_graphs
-from onnx_fx.engine.targets.cuda import driver, packed
+from onnx_fx.library import cuda as driver
 from onnx_fx.library import toolchain
+from onnx_fx.library.cuda import Gpu
+from onnx_fx.ops.quantisation import blockwise_gpu
 
 H100 = Gpu(90, 132, 227 * 1024)
 # Few threads run faster here. With little room, buffers and weights go to every kind of memory.
@@ -61,11 +62,12 @@ class Device:
 
     def launch(self, program, source, blocks, words):
         self.blocks.append(blocks)
-        given = [struct.pack("2q", blocks, source.shared_bytes)]
+        arena = _ARENA if "ARENA" in source.text else -1
+        given = [struct.pack("3q", blocks, source.shared_bytes, arena)]
         for i, word in enumerate(words):
             is_tensor = isinstance(word, torch.Tensor)
             given.append(struct.pack("2q", *((0, word.nbytes) if is_tensor else (word, -1))))
-            given += [_bytes_of(word).tobytes()] if is_tensor and i != _ARENA else []
+            given += [_bytes_of(word).tobytes()] if is_tensor and i != arena else []
         options = {
             "TSAN_OPTIONS": "halt_on_error=1:atexit_sleep_ms=0",
             "ASAN_OPTIONS": "detect_leaks=0",
@@ -84,7 +86,7 @@ class Device:
             if isinstance(word, torch.Tensor):
                 [addresses[i]] = struct.unpack("q", output.read(8))
                 output.readinto(_bytes_of(word))
-        if isinstance(mailbox := words[_MAILBOX], torch.Tensor):
+        if arena > 0 and isinstance(mailbox := words[_MAILBOX], torch.Tensor):
             offsets = mailbox - addresses[_ARENA]
             is_address = (offsets >= 0) & (offsets <= words[_ARENA].nbytes)
             mailbox[is_address] = offsets[is_address] + words[_ARENA].data_ptr()
@@ -95,8 +97,9 @@ class Device:
     def is_capturing(self):
         return False
 
-    def wait(self):
+    def wait(self, seconds=None):
         self.waits += 1
+        return True
 
 
 class Recorder:
@@ -133,7 +136,7 @@ def emulating(gpu=SMALL, sanitiser="thread"):
         mock.patch.object(cuda_graphs, "Recorder", Recorder),
         mock.patch.multiple(Recorder, captures=0, replays=0),
         mock.patch.object(step_graphs, "DEVICE_TYPES", {"cpu"}),
-        mock.patch.dict(packed.KERNELS, clear=True),
+        mock.patch.dict(blockwise_gpu.PRODUCTS, clear=True),
         mock.patch.dict(sites.SITES, clear=True),
         mock.patch.dict(sites._NAMES, clear=True),
     ):

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.engine.targets.cuda import driver, packed
+from onnx_fx.library import cuda as driver
 from onnx_fx.library import toolchain
+from onnx_fx.ops.quantisation import blockwise_gpu as packed
 from onnx_fx.ops.quantisation.blockwise import PackedWeight
 from tests.cuda.emulator import H100, emulating
 from tests.cuda.support import BENCHMARKS, PACKED, benchmark, packed_operands
@@ -67,7 +68,7 @@ def test_other_types_build_for_other_architectures(name, dtype, architecture):
 @pytest.mark.parametrize("form", PACKED, ids=str)
 def test_the_packed_product_builds(form):
     x, operands = packed_operands(*form)
-    source = packed.source(packed.macros(x, PackedWeight(*operands)))
+    source = packed.source(x, PackedWeight(*operands))
     assert b".text.run" in driver.build(source.text, H100.architecture)
 
 
@@ -77,14 +78,13 @@ def test_an_error_of_the_compiler_is_quoted():
 
 
 _LAUNCH = """
-import types, torch
-from onnx_fx.engine.printing.cuda_source import Source
-from onnx_fx.engine.targets.cuda import driver
+import torch
+from onnx_fx.library import cuda as driver
 driver.build = lambda text, architecture: b'_ELF'  # NVRTC would ask this driver for more
-torch.cuda.current_stream = lambda device: types.SimpleNamespace(cuda_stream=0x55)
+driver.raw_stream = lambda index: 0x55
 device = driver.Device(torch.device("cuda", 1))
 print(*device.gpu[:3], flush=True)
-launch = device.load(Source('', 64, 70000, 0))
+launch = device.load(driver.Source('', 64, 70000, 0))
 launch(5, [-3, torch.tensor(2.5)])
 try:
     launch(0, [0, 0])

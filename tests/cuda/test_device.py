@@ -15,8 +15,8 @@ import onnx_fx
 from onnx_fx import backend
 from onnx_fx.compiler import kernel_cache
 from onnx_fx.compiler.routes import Route
-from onnx_fx.engine.targets.cuda import packed
 from onnx_fx.fallbacks import Refused
+from onnx_fx.ops.quantisation import blockwise_gpu as packed
 from tests.cuda.support import (
     BENCHMARKS,
     CHAIN,
@@ -185,6 +185,6 @@ def test_the_command(command):
 @pytest.mark.parametrize("form", PACKED, ids=str)
 def test_the_packed_product(form):
     x, operands = packed_operands(*form, DEVICE)
-    packed.KERNELS.clear()
+    packed.PRODUCTS.clear()
     assert_packed_product(torch.ops.onnx_fx.block_product(x, False, *operands), x, operands)
-    assert [callable(kernel) for kernel in packed.KERNELS.values()] == [True]
+    assert [callable(kernel) for kernel in packed.PRODUCTS.values()] == [True]

@@ -145,7 +145,7 @@ def test_ctrl_c_ends_an_endless_kernel():
         launch, pending = device.launch, []
         device.launch = lambda *args: pending.append(args)
         waits = iter([mock.Mock(side_effect=KeyboardInterrupt), lambda: launch(*pending.pop())])
-        device.wait = lambda: next(waits)()
+        device.wait = lambda *_: next(waits)()
         with pytest.raises(KeyboardInterrupt):
             in_one_kernel(onnx_fx.load(ENDLESS))(torch.ones(4))
     assert device.blocks == [1]

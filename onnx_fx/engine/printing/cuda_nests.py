@@ -8,8 +8,7 @@ from onnx_fx.engine.language import builder, indices, scalars
 from onnx_fx.engine.language.scalars import Expr, Size
 from onnx_fx.engine.language.statements import Store
 from onnx_fx.engine.printing.scalar_code import TYPES, Code
-
-WARP = 32
+from onnx_fx.library.cuda import WARP
 
 Point = dict[Expr, Size]
 

@@ -10,8 +10,9 @@ from onnx_fx.engine.passes.barriers import buffers_changed, buffers_read, insert
 from onnx_fx.engine.printing.c_nests import merged_axes
 from onnx_fx.engine.printing.c_source import header
 from onnx_fx.engine.printing.control_code import ControlPrinter, aligned, work_of
-from onnx_fx.engine.printing.cuda_nests import WARP, Held, NestPrinter, Spread
+from onnx_fx.engine.printing.cuda_nests import Held, NestPrinter, Spread
 from onnx_fx.engine.printing.scalar_code import TYPES, Code
+from onnx_fx.library.cuda import WARP, Gpu, Source
 
 # These are reasoned from the hardware's limits. None has been measured.
 POINTS_FOR_A_THREAD = 8
@@ -22,20 +23,6 @@ MAX_STATE_BYTES = 2**14
 # With 512 threads each has 128 registers, and the statements need the rest.
 HELD_REGISTERS = 32
 MAX_HELD_ELEMENTS = 192
-
-
-class Gpu(NamedTuple):
-    architecture: int  # such as 90 for sm_90
-    multiprocessors: int
-    shared_bytes: int  # the most that one block may ask for
-    threads: int = 512  # the most that a block is given
-
-
-class Source(NamedTuple):
-    text: str
-    threads: int
-    shared_bytes: int
-    fixed_bytes: int  # of a block's arena, before anything whose size varies
 
 
 def _bytes(buffer: s.Buffer) -> int:
@@ -206,11 +193,11 @@ class _Printer(ControlPrinter):
             "  return FINISHED;\n}",
         ]
         words = first + len(given)
-        text = with_runtime("\n".join(function), self._threads, words, kernel.report_words)
+        text = _with_runtime("\n".join(function), self._threads, words, kernel.report_words)
         return Source(text, self._threads, self._shared_bytes, self._fixed_bytes)
 
 
-def with_runtime(function: str, threads: int, words: int, report_words: int) -> str:
+def _with_runtime(function: str, threads: int, words: int, report_words: int) -> str:
     """The whole source, given the function `kernel` and how many words of a call are its own."""
     runtime = header("cuda_runtime.h").replace("/* scalars.h */", header("scalars.h"))
     lines = [

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.fallbacks import Refused
+from onnx_fx.library import cuda
 
 Results: TypeAlias = Sequence[Tensor | None]
 
@@ -20,7 +21,10 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._pool = device, torch.cuda.graph_pool_handle()
-        self._side: Any = torch.cuda.Stream(device)
+        self._warming: Any = torch.cuda.Stream(device)
+        # cuBLAS keeps a workspace for each stream, which any other graph's end may free. On a
+        # stream that only captures, it lies in our pool, which lives as long as our graphs.
+        self._capturing = cuda.device_at(device).new_stream()
         self._last = torch.cuda.current_stream(device)
 
     def take_turn(self) -> None:
@@ -35,15 +39,15 @@ class Recorder:
     def capture(self, run: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
         """A function that replays the run, and the tensors in which it leaves the results."""
         graph = torch.cuda.CUDAGraph()
-        self._side.wait_stream(self._last)
+        self._warming.wait_stream(self._last)
         try:
             # Unlike the graph's own context, this one restores the stream after a failure too.
-            with torch.cuda.device(self._device), torch.cuda.stream(self._side):
+            with torch.cuda.device(self._device), torch.cuda.stream(self._warming):
                 run()  # compiles, tunes and makes the libraries' handles, which a capture cannot
-                with torch.cuda.graph(graph, self._pool, self._side, "thread_local"):
+                with torch.cuda.graph(graph, self._pool, self._capturing, "thread_local"):
                     results = run()
         finally:
-            self._last.wait_stream(self._side)
+            self._last.wait_stream(self._warming)
         return graph.replay, results
 
 

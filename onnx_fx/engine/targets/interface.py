@@ -21,6 +21,7 @@ Launch = Callable[[Sequence[Tensor]], list[Tensor]]
 
 TOO_LARGE = Reason("its tensors fit in memory", is_error=False)
 NO_MEMORY = Reason("its inputs have their elements in memory", is_error=False)
+TOO_LONG = Reason("it ends before the watchdog of the GPU's display would", is_error=False)
 CAPTURED = Reason("the host can wait for it, which no captured graph allows", is_error=False)
 
 

@@ -154,7 +154,7 @@ def product_by_slabs(x: Tensor, weight: PackedWeight) -> Tensor:
 
 
 def _product(x: Tensor, rounds: bool, *packed: Any) -> Tensor:
-    """That of a GPU is in `targets/cuda/packed.py`."""
+    """That of a GPU is in `blockwise_gpu.py`."""
     weight, (*leading, depth) = PackedWeight(*packed), x.shape
     rows, columns = x.shape[:-1].numel(), weight.columns
     is_direct = depth == weight.depth and rows > 0 and (rounds or rows <= _FEW_ROWS)

@@ -11,9 +11,9 @@ from onnx_fx.engine.passes.invariants import hoist_invariants
 from onnx_fx.engine.passes.memory import assign_memory
 from onnx_fx.engine.passes.rows import find_rows, keep_share
 from onnx_fx.engine.targets import interface
-from onnx_fx.engine.targets.cuda import driver, packed  # noqa: F401 (it registers a kernel)
 from onnx_fx.engine.targets.cuda.launching import Executable
 from onnx_fx.fallbacks import Refused
+from onnx_fx.library import cuda
 
 # Estimates, from the 64 bytes that a multiprocessor reads in a cycle. A block visits this many
 # points in the two microseconds that a graph's node takes,
@@ -45,7 +45,7 @@ def _check_is_light(block: graph.Block, turns: int) -> None:
 
 
 def _compile(program: Program, dtypes: list[torch.dtype], device: torch.device) -> Executable:
-    multiprocessors = driver.device_at(device).gpu.multiprocessors
+    multiprocessors = cuda.device_at(device).gpu.multiprocessors
     interface.optimise(program, batches=False)
     shares: Size = 1
     share = None

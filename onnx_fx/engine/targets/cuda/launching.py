@@ -13,15 +13,17 @@ from onnx_fx.engine.passes.barriers import depends_on_data, may_stop
 from onnx_fx.engine.printing.control_code import ALIGNMENT, FULL, INTERRUPTED, aligned
 from onnx_fx.engine.printing.cuda_source import cuda_source
 from onnx_fx.engine.targets import interface
-from onnx_fx.engine.targets.cuda import driver
 from onnx_fx.engine.targets.interface import Launch, Stopped
 from onnx_fx.fallbacks import Refused
+from onnx_fx.library import cuda
 
 # A kernel's parameters may take 4 KB, and four words are taken.
 MAX_ARGUMENTS = 508
 # Any further shares are run by the same blocks, in the same arenas.
 BLOCKS_FOR_A_MULTIPROCESSOR = 4
 FIRST_GROWING_BYTES = 2**18
+# Windows resets a GPU that drives a display after two seconds in one kernel.
+WATCHDOG_SECONDS = 1.0
 
 
 class Executable:
@@ -39,7 +41,7 @@ class Executable:
         ):
             raise Refused(f"it has more than {MAX_ARGUMENTS} inputs and results")
         self.kernel, self.dtypes, self.shares = kernel, dtypes, shares
-        self.place, self.device = device, driver.device_at(device)
+        self.place, self.device = device, cuda.device_at(device)
         self.may_stop, self.depends_on_data = may_stop(kernel), depends_on_data(kernel)
         source = cuda_source(kernel, self.device.gpu, share)
         self.function = self.device.load(source)
@@ -61,7 +63,8 @@ class _Bound:
         self._shares = indices.evaluate(built.shares, value_of)
         most = BLOCKS_FOR_A_MULTIPROCESSOR * built.device.gpu.multiprocessors
         self._blocks, self._arena_bytes = min(self._shares, most), built.first_bytes
-        self._must_wait = built.may_stop or built.depends_on_data
+        self._must_wait = built.may_stop or built.depends_on_data or built.device.gpu.has_watchdog
+        self._is_too_long = False
 
     def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         try:
@@ -83,11 +86,15 @@ class _Bound:
             raise Stopped(interface.CAPTURED)
         while True:
             mailbox = device.mailbox(1 + kernel.report_words + 2 * self._blocks)
+            if device.gpu.has_watchdog:
+                device.wait()
             try:
                 arena = self._start(tensors, size, mailbox)
-                device.wait()
+                if not device.wait(WATCHDOG_SECONDS if device.gpu.has_watchdog else math.inf):
+                    self._is_too_long = True
+                    raise Stopped(interface.TOO_LONG)
             except BaseException:
-                # After Ctrl-C the kernel must end, and before the mailbox is freed.
+                # The kernel must end, as after Ctrl-C, and before the mailbox is freed.
                 mailbox[0] = 1
                 device.wait()
                 raise
@@ -112,6 +119,8 @@ class _Bound:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if any(not x.data_ptr() and x.numel() for x in inputs):
             raise Stopped(interface.NO_MEMORY)
+        if self._is_too_long:
+            raise Stopped(interface.TOO_LONG)
         place = self._built.place
         inputs = [x if x.device == place else x.to(place, non_blocking=True) for x in inputs]
         pairs = zip(self._shapes, self._built.dtypes)

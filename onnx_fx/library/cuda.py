@@ -1,28 +1,50 @@
 """Every call of NVRTC and of CUDA's driver. Both come with torch's CUDA build.
 
-The tests run the rest of the target without a GPU, with an emulator in place of `Device`.
+The tests run the kernels without a GPU, with an emulator in place of `Device`.
 """
 
-import ctypes
+import math
 import time
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from onnx_fx.engine.printing.cuda_source import Gpu, Source
+from onnx_fx._torch.streams import raw_stream
 from onnx_fx.fallbacks import Refused
 from onnx_fx.library import toolchain
+
+WARP = 32
 
 # Takes the number of blocks, and the words of the call, where a tensor stands for its address.
 Function = Callable[[int, Sequence[Tensor | int]], None]
 
 # A wait spins for this long. It then sleeps, so that a long kernel leaves the core to others.
 _SPIN_SECONDS, _SLEEP_SECONDS = 0.02, 0.001
+
+
+class Gpu(NamedTuple):
+    """The limits of a GPU."""
+
+    architecture: int  # such as 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may ask for
+    has_watchdog: bool = False  # which ends a long kernel, and the context with it
+    threads: int = 512  # the most that a block is given
+
+
+class Source(NamedTuple):
+    """A kernel named `run`, whose one parameter is an array of 64-bit words."""
+
+    text: str
+    threads: int
+    shared_bytes: int = 0
+    fixed_bytes: int = 0  # of a block's arena, before anything whose size varies
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -82,6 +104,7 @@ class Device:
             10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
             attribute("MULTIPROCESSOR_COUNT"),
             attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            bool(attribute("KERNEL_EXEC_TIMEOUT")),
         )
 
     @contextmanager
@@ -101,17 +124,27 @@ class Device:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(function, limit, source.shared_bytes))
 
+        context, index, sizes = self._context, self._device.index, (1, 1, source.threads, 1, 1)
+        push, pop, start = driver.cuCtxPushCurrent, driver.cuCtxPopCurrent, driver.cuLaunchKernel
+
         def launch(blocks: int, words: Sequence[Tensor | int]) -> None:
-            values = [x.data_ptr() if isinstance(x, Tensor) else x for x in words]
-            call = (ctypes.c_int64 * len(values))(*values)
-            parameters = (ctypes.c_void_p * 1)(ctypes.addressof(call))
-            sizes = blocks, 1, 1, source.threads, 1, 1, source.shared_bytes
-            stream = torch.cuda.current_stream(self._device).cuda_stream
-            with self._current() as driver:
-                address = ctypes.addressof(parameters)
-                _checked(driver.cuLaunchKernel(function, *sizes, stream, address, 0))
+            # The driver takes an array of the parameters' addresses. It goes before the words.
+            call = array("q", [0, *[x if type(x) is int else x.data_ptr() for x in words]])  # type: ignore[union-attr]
+            address, stream = call.buffer_info()[0], raw_stream(index)
+            call[0] = address + call.itemsize
+            push(context)
+            try:
+                _checked(start(function, blocks, *sizes, source.shared_bytes, stream, address, 0))
+            finally:
+                pop()
 
         return launch
+
+    def new_stream(self) -> torch.cuda.Stream:
+        """A stream that nobody else has. Those of torch come from a small pool."""
+        with self._current() as driver:
+            stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        return torch.cuda.ExternalStream(int(stream), self._device)
 
     def mailbox(self, words: int) -> Tensor:
         """Zeros in the host's memory, which the GPU reaches at the same address."""
@@ -121,12 +154,15 @@ class Device:
         with torch.cuda.device(self._device):
             return torch.cuda.is_current_stream_capturing()
 
-    def wait(self) -> None:
-        """Wait for the work so far. Unlike `synchronize`, this lets signal handlers run."""
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Whether the work so far ends in time. Unlike `synchronize`, it lets signals through."""
         event, start = torch.cuda.current_stream(self._device).record_event(), time.perf_counter()
         while not event.query():
-            if time.perf_counter() - start > _SPIN_SECONDS:
+            if (waited := time.perf_counter() - start) > seconds:
+                return False
+            if waited > _SPIN_SECONDS:
                 time.sleep(_SLEEP_SECONDS)
+        return True
 
 
 @cache
