@@ -11,6 +11,7 @@ from onnx_fx.frontend.conversion import onnx2torch_fallback
 from onnx_fx.frontend.conversion.audit import audit
 from onnx_fx.frontend.conversion.graph import to_module
 from onnx_fx.frontend.layers import build_tree
+from onnx_fx.frontend.layers.calls import calls_by_layer
 from onnx_fx.frontend.read import read
 from onnx_fx.frontend.read.source import Source, describe
 from onnx_fx.frontend.rewrite import fuse_compounds, rewrite
@@ -85,4 +86,5 @@ def build(
     cut_like = None if outputs is None else model.graph
     module._origin = origin.record(module, original, tree.held, cut_like, unsavable)  # type: ignore[assignment]
     vars(module)["_origin"]["guessed"] = tree.guessed
+    vars(module)["_origin"]["calls"] = calls_by_layer(model.graph)
     return module

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx.common import graphs
+from onnx_fx.frontend.layers.calls import describe_call
 from onnx_fx.frontend.layers.layout import Layout, regroup
 from onnx_fx.frontend.layers.matching import Match, Step
 from onnx_fx.frontend.layers.stored import Stored
@@ -78,13 +79,14 @@ def call_layer(match: Match, path: str) -> list[tuple[ir.Value, ir.Value]]:
     count = max(len(others), 1)
     while inputs[-1] is None:
         inputs.pop()
-    results = writer.node(f"{graphs.INTERNAL}::Layer", inputs, count, path=path).outputs
+    call = writer.node(f"{graphs.INTERNAL}::Layer", inputs, count, path=path)
     pairs = []
-    for index, (old, result) in enumerate(zip(match.outputs, results)):
+    for index, (old, result) in enumerate(zip(match.outputs, call.outputs)):
         result.name, result.type = old.name, old.type
         new = _apply(writer, match.around_states if index else match.after, result)
         new.name, new.shape = old.name, old.shape
         pairs.append((old, new))
+    call.meta["call"] = describe_call(match, writer.written, [new for _, new in pairs])
     return pairs
 
 

@@ -30,6 +30,11 @@ def tensors_of(module: nn.Module) -> dict[str, Any]:
     return {name: tensor for name, tensor in owned.items() if tensor is not None}
 
 
+def is_encoded(tensor: object) -> bool:
+    """Whether it wraps other tensors, as after torchao's `quantize_`. Shards do not count."""
+    return hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "full_tensor")
+
+
 def fingerprint(graph: fx.Graph) -> str:
     """The same after pickling, which may rename nodes and reorder reads of attributes."""
     digest = hashlib.sha256()
@@ -59,6 +64,11 @@ def _kind(module: nn.Module) -> str:
 def _facts(module: nn.Module) -> dict[str, str]:
     facts = {"type": _kind(module)}
     facts |= {f"shape of {name}": str(tuple(t.shape)) for name, t in tensors_of(module).items()}
+    facts |= {
+        f"class of {name}": type(tensor).__name__
+        for name, tensor in tensors_of(module).items()
+        if is_encoded(tensor)
+    }
     if isinstance(module, fx.GraphModule):
         facts["graph"] = fingerprint(module.graph)
     elif not module._modules:
@@ -80,11 +90,13 @@ def difference(before: Description, now: Description) -> str | None:
         if path not in before:
             return f"{name} was added"
         # Another version of torch may list more options.
-        added = [fact for fact in facts if fact.startswith("shape of")]
+        added = [fact for fact in facts if fact.startswith(("shape of", "class of"))]
         for fact in [*before[path], *added]:
             old, new = before[path].get(fact, "absent"), facts.get(fact, "absent")
             if old != new and fact == "graph":
                 return f"the fx graph of {name} was edited"
+            if old != new and fact.startswith("class of"):
+                return f"the {fact.removeprefix('class of ')} of {name} has become a {new}"
             if old != new:
                 return f"the {fact} of {name} was {old} and is now {new}"
     return next((f"{path!r} was removed" for path in before if path not in now), None)

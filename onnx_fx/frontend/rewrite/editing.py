@@ -19,6 +19,7 @@ class Writer:
 
     def __init__(self, graph: ir.Graph, anchor: ir.Node | None, origin: ir.Node) -> None:
         self._graph, self._anchor, self._origin = graph, anchor, origin
+        self.written: list[ir.Node] = []
 
     @classmethod
     def before(cls, node: ir.Node) -> "Writer":
@@ -44,6 +45,7 @@ class Writer:
             op_type, inputs, attributes, domain=domain, num_outputs=outputs, version=version
         )
         node.meta["place"] = graphs.place(self._origin)
+        self.written.append(node)
         if self._anchor is None:
             self._graph.append(node)
         else:
