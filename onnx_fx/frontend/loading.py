@@ -1,11 +1,11 @@
 """The way through the stages."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from onnx_fx.frontend import origin
-from onnx_fx.frontend.batching import free_batch
 from onnx_fx.frontend.blocks import record, split_into_blocks
 from onnx_fx.frontend.conversion import onnx2torch_fallback
 from onnx_fx.frontend.conversion.audit import audit
@@ -70,7 +70,9 @@ def build(
     onnx2torch_fallback.borrow(model.graph)
     audit(model.graph, describe(source))
     if dynamic_batch:
-        model = free_batch(original, outputs)
+        from onnx_fx.frontend.batching import free_batch  # late, since it imports sympy
+
+        model, required = free_batch(original, outputs)
     recorded = record(model.graph) if blocks else None
     rewrite(model)
     tree = build_tree(model, original, trainable)
@@ -78,6 +80,9 @@ def build(
     widen_float16(model.graph, tree.root)
     unsavable = onnx2torch_fallback.install(model.graph, tree.root)
     module = to_module(model.graph, tree.root)
+    if dynamic_batch:
+        ports = zip(module._inputs, required, strict=True)
+        module._inputs = tuple(replace(port, required=sizes) for port, sizes in ports)
     if recorded is not None:
         split_into_blocks(module, recorded)
     module._key_changes = tree.key_changes

@@ -20,6 +20,9 @@ HELD_AS = {dtype.name: dtypes.torch_dtype(dtype) for dtype in dtypes.HELD}
 # The empty buffers from which one learns what `.half()` or `.double()` made of each float type.
 ANCHORS = {dtype.name: f"like_{dtype.name.lower()}" for dtype in dtypes.FLOATS}
 _MAX_LISTED = 8
+# For each axis: the size that it must have, `ROWS` for the batch of all inputs, or None for any.
+RequiredSizes = tuple[int | None, ...]
+ROWS = -1
 
 
 @pickled_as("Port")
@@ -34,6 +37,7 @@ class Port:
     dtype: str | None  # the ONNX name of the element type: FLOAT, INT64, STRING; None for maps
     shape: tuple[int | str | None, ...] | None  # as the file declares it
     exact: bool = False  # a float input that only gives sizes or limits, and ignores `.half()`
+    required: RequiredSizes | None = None  # what `dynamic_batch` relies on; for all inputs or none
 
 
 @eager_frame
@@ -134,6 +138,25 @@ def _checked(module: nn.Module, port: Port, value: Any) -> Any:
     return value
 
 
+def _check_sizes(ports: tuple[Port, ...], values: list[Any]) -> None:
+    rows = None
+    for port, value in zip(ports, values):
+        for axis, (wanted, size) in enumerate(zip(port.required or (), value.shape)):
+            if wanted == ROWS and rows is None:
+                rows = port.name, size
+            elif wanted == ROWS and rows is not None and size != rows[1]:
+                raise InputError(
+                    f"with dynamic_batch=True all inputs need the same number of rows, but "
+                    f"{rows[0]!r} has {rows[1]} and {port.name!r} has {size}"
+                )
+            elif wanted not in (None, ROWS) and size != wanted:
+                raise InputError(
+                    f"input {port.name!r} has the size {size} on axis {axis}, but the rewrite "
+                    f"for dynamic_batch=True relied on the file's {wanted}; declare the axis as "
+                    "free in the file"
+                )
+
+
 def _listed(names: list[str], like: str = "") -> str:
     """A few of the names, since a decoder has dozens: the first, or those most like one."""
     if len(names) <= _MAX_LISTED:
@@ -181,4 +204,7 @@ def bind(
 ) -> list[Any]:
     """The checked arguments, in the graph's order."""
     values = in_order(ports, args, kwargs)
-    return [_checked(module, port, value) for port, value in zip(ports, values)]
+    checked = [_checked(module, port, value) for port, value in zip(ports, values)]
+    if ports and ports[0].required is not None:
+        _check_sizes(ports, checked)
+    return checked

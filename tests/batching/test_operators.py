@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnx_fx
+from onnx_fx.frontend.batching import rules
 from tests.support.cases import assert_same
 from tests.support.models import run_module, run_onnxruntime
 from tests.support.weights import normal, with_weights
@@ -53,6 +55,10 @@ BODIES = {
     "first row": ("r = Gather(x, first) t = Transpose(r) y = MatMul(r, t)", {}),
     "sliced batch": ("y = Slice(x, zero, one, zero)", {}),
     "sliced vector": ("f = Reshape(x, last) y = Slice(f, one, last)", {}),
+    "sliced by int32": (
+        "f = Reshape(x, last) y = Slice(f, a, b)",
+        {"a": np.int32([1]), "b": np.int32([5])},
+    ),
     "mean of all": ("m = ReduceMean<keepdims = 0>(x) y = Sub(x, m)", {}),
     "scalar": ("y = ReduceSum<keepdims = 0>(x)", {}),
     "scalar raised": ("m = ReduceMax<keepdims = 0>(x) y = Unsqueeze(m, s)", {"s": [0, 1]}),
@@ -82,6 +88,9 @@ BODIES = {
         "{ n = Neg(x) }>",
         {},
     ),
+    "normalised": ("y = MeanVarianceNormalization<axes = [0, 1]>(x)", {}),
+    "shifted": ("y = Pad(x, s)", {"s": [1, 0, 0, -1, 0, 0]}),
+    "fused": ("g = com.microsoft.BiasGelu(x, v) y = com.microsoft.FusedMatMul(g, w)", {}),
     "no data": ("y = Identity(token)", {}),
 }
 
@@ -98,7 +107,7 @@ def test_a_recurrent_state_keeps_its_axis(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["inferred", "squeezed", "first row", "mean of all", "count", "sizes", "best row"]
+    "name", ["inferred", "first row", "mean of all", "count", "sizes", "best row"]
 )
 def test_other_sizes_stay_free(name, tmp_path):
     body, stored = BODIES[name]
@@ -137,10 +146,9 @@ def test_any_chain_of_rearrangements(data, tmp_path_factory):
             "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
             "DynamicQuantizeLinear 'q'",
         ),
-        (
-            "y = MeanVarianceNormalization<axes = [0, 1]>(x)",
-            "Normalization 'y' gives a row another",
-        ),
+        ("p, i = MaxPool<kernel_shape = [2]>(x) y = Cast<to = 1>(i)", "MaxPool 'p' .* all rows"),
+        ("r = RandomNormal<shape = [6], seed = 1.0>() y = Add(x, r)", "RandomNormal 'r' is random"),
+        ("i = ArgMax(x) n = ReduceMax(i) s = Reshape(n, one) y = ConstantOfShape(s)", "Shape 'y'"),
         (
             "i = ArgMax(x) n = ReduceMax(i) e = Reshape(n, one) y = Slice(x, e, two, two)",
             "Slice 'y' takes its input 1",
@@ -155,6 +163,82 @@ def test_any_chain_of_rearrangements(data, tmp_path_factory):
 def test_what_cannot_be_made_true_is_refused_by_name(body, message):
     with pytest.raises(onnx_fx.UnsupportedError, match=f"dynamic_batch=True.*{message}"):
         onnx_fx.load(model(body), dynamic_batch=True)
+
+
+BRANCH = """y = If(c) <then_branch = a () => (float[] p) { p = Neg(x) },
+    else_branch = b () => (float[] q) { q = Abs(x) }>"""
+
+
+@pytest.mark.parametrize(
+    ("signature", "body", "message"),
+    [
+        ("float[1, 4] x, int64 rate", f"c = Equal(rate, hertz) {BRANCH}", "If 'y' may not"),
+        ("float[1, n] x", f"n = Size(x) c = Equal(n, hertz) {BRANCH}", "If 'y' may not"),
+        ("float[1, n] x", "y = Squeeze(x)", "Squeeze 'y' names no axes"),
+        ("float[1, 4] x, int64 a", "y = CumSum(x, a)", "CumSum 'y' takes its axis"),
+    ],
+)
+def test_what_holds_only_for_some_calls_is_refused(signature, body, message):
+    with pytest.raises(onnx_fx.UnsupportedError, match=message):
+        onnx_fx.load(model(body, signature, hertz=16000), dynamic_batch=True)
+
+
+def test_a_branch_on_the_batch_is_settled_though_other_sizes_are_free(tmp_path):
+    body, _ = BODIES["branch on a size"]
+    check(model(body, "float[1, n, 6] x"), tmp_path, (5, 6))
+
+
+def test_an_axis_that_a_stride_shrinks_to_one_in_the_trial(tmp_path):
+    body = """f = Conv<strides = [16]>(x, filters) t = Transpose<perm = [2, 0, 1]>(f)
+        r = Reshape(t, s) h = Tanh(r) b = Reshape(h, back) y = ReduceMean<keepdims = 0>(b, zero)"""
+    stored = {"filters": (6, 3, 1), "s": [-1, 6], "back": [-1, 1, 6]}
+    check(model(body, "float[1, 3, n] x", **stored), tmp_path, (3, 70))
+
+
+@pytest.mark.parametrize("k", [0, 1, 2, 3])
+def test_a_size_that_an_input_sets(k):
+    body = """u = Unsqueeze(k, zero) s = Concat<axis = 0>(u, rest) r = Reshape(x, s)
+        m = Softmax<axis = 0>(r) y = Flatten<axis = 0>(m)"""
+    proto = model(body, "float[1, 4, 6] x, int64 k", rest=[-1])
+    x, k = normal(3, 4, 6), np.array(k)
+    rows = [run_onnxruntime(proto, [row[None], k])[0] for row in x]
+    assert_same(run_module(onnx_fx.load(proto, dynamic_batch=True), [x, k]), [np.concatenate(rows)])
+
+
+def test_what_fails_for_a_row_alone_fails_in_a_batch():
+    picking = model("y = Gather<axis = 1>(x, i)", "float[1, 4] x, int64[1] i")
+    module, x = onnx_fx.load(picking, dynamic_batch=True), torch.arange(8.0).view(2, 4)
+    assert module(x, torch.tensor([-4, 3])).tolist() == [[0], [7]]
+    for indices in [4, 0], [0, -5], [9, 0]:
+        with pytest.raises((IndexError, RuntimeError)):
+            module(x, torch.tensor(indices))
+    pairs = onnx_fx.load(model("y = Reshape(x, s)", "float[1, n] x", s=[-1, 2]), dynamic_batch=True)
+    with pytest.raises(RuntimeError):
+        pairs(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, torch.jit.script])
+def test_the_sizes_that_the_rewrite_relies_on_are_checked(wrap):
+    body = "f = Reshape(x, last) m = Softmax(f) y = Add(m, z)"
+    module = wrap(onnx_fx.load(model(body, "float[1, 4] x, float[1] z"), dynamic_batch=True))
+    assert module(torch.ones(2, 4), torch.zeros(2)).tolist() == [0.25] * 8
+    for rows, size in (2, 8), (1, 4):
+        with pytest.raises((onnx_fx.InputError, torch.jit.Error), match="dynamic_batch=True"):
+            module(torch.ones(2, size), torch.zeros(rows))
+
+
+def test_declared_sizes_that_it_does_not_rely_on_stay_free():
+    body = "f = Conv(x, filters) m = GlobalAveragePool(f) y = Reshape(m, s)"
+    proto = model(body, "float[1, 3, 8] x", filters=(6, 3, 2), s=[1, 6])
+    x = torch.randn(3, 3, 20)
+    rows = torch.cat(list(map(onnx_fx.load(proto), x.split(1))))
+    torch.testing.assert_close(onnx_fx.load(proto, dynamic_batch=True)(x), rows)
+
+
+def test_the_trial_catches_a_wrong_rule(monkeypatch):
+    monkeypatch.setitem(rules._RULES, ("", "Softmax"), rules.Rule(rules.first_axis, None))
+    with pytest.raises(onnx_fx.UnsupportedError, match="Softmax 'y' gives a row another"):
+        onnx_fx.load(model("y = Softmax<axis = 0>(x)"), dynamic_batch=True)
 
 
 def test_a_cut_leaves_out_what_is_refused(tmp_path):

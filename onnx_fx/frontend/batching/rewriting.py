@@ -9,7 +9,7 @@ from onnx_fx.common import graphs
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.frontend.batching import running, shape_rules  # noqa: F401 (it registers rules)
 from onnx_fx.frontend.batching.rows import FIRST, Builder, Layout, Rows, with_item
-from onnx_fx.frontend.batching.rules import RULES, Call, first_axis
+from onnx_fx.frontend.batching.rules import NO_RULE, Call, rule_for
 from onnx_fx.ops.registry import is_standard
 
 
@@ -20,18 +20,17 @@ def _declare(value: ir.Value, shape: ir.Shape | None, axis: int, size: str | Non
 class Rewriter:
     """`single` is the normalised graph, which has only the nodes that the outputs need."""
 
-    def __init__(self, model: ir.Model, single: ir.Graph, example: running.Example) -> None:
-        self._model, self._example, self._single = model, example, single
+    def __init__(self, model: ir.Model, single: ir.Graph, facts: dict[str, Rows]) -> None:
+        self._model, self._facts, self._single = model, facts, single
         names = [value.name for value in single.inputs if running.takes_rows(value)]
         self._inputs = [value for value in model.graph.inputs if value.name in names]
-        self._builder = Builder(model, self._inputs[0], example.has_free_sizes)
+        self._builder = Builder(model, self._inputs[0])
         self._rows = self._builder.rows
         self._layouts: dict[str, Layout] = {}
 
     def _read(self, value: ir.Value) -> Rows:
         if value not in self._rows:
-            shape, integers = self._example.facts[value.name or ""]
-            return Rows(value, shape, None, integers)
+            return replace(self._facts[value.name or ""], value=value)
         return self._rows[value]
 
     def _holds_batch(self, value: ir.Value | None) -> bool:
@@ -44,23 +43,25 @@ class Rewriter:
         value.name, value.type, value.shape = name, old.type, old.shape
         value.metadata_props.update(old.metadata_props)
         old.replace_all_uses_with(value, replace_graph_outputs=True)
-        self._rows[value] = replace(new, integers=self._example.facts[name].integers)
+        self._rows[value] = replace(new, elements=self._facts[name].elements)
         if new.layout is not None:
             self._layouts[name] = new.layout
             _declare(value, old.shape, new.layout.axis, None)
 
     def _rewrite(self, node: ir.Node) -> None:
-        b, facts = self._builder, self._example.facts
-        rule, allowed = RULES[node.op_type] if is_standard(node, *RULES) else (first_axis, None)
+        b, facts = self._builder, self._facts
+        if (rule := rule_for(node)) is None:
+            raise UnsupportedError(NO_RULE)
         for index, value in enumerate(node.inputs):
-            if self._holds_batch(value) and allowed is not None and index not in allowed:
+            if self._holds_batch(value) and not rule.takes_batch(index):
                 raise UnsupportedError(
                     f"takes its input {index} from the data, but once for all rows"
                 )
         shapes = [facts[v.name].shape if v.name in facts else (1,) for v in node.outputs]
         inputs = [value and self._read(value) for value in node.inputs]
         b.node = node
-        for old, new, shape in zip(node.outputs, rule(b, Call(node, inputs, shapes)), shapes):
+        results = rule.rewrite(b, Call(node, inputs, shapes))
+        for old, new, shape in zip(node.outputs, results, shapes):
             if old.name not in facts:
                 new.value.name = old.name and new.value.name  # which may be omitted
                 continue
@@ -72,10 +73,7 @@ class Rewriter:
 
     def _inline(self, branch: ir.Node) -> list[ir.Node]:
         """Put the branch that is always taken in the place of the If, and return its nodes."""
-        condition = branch.inputs[0]
-        if condition is None or self._holds_batch(condition) or self._example.has_free_sizes:
-            raise UnsupportedError(f"{graphs.label(branch)} may not take one branch for all calls")
-        (is_true,) = self._read(condition).integers or [False]
+        (is_true,) = self._facts[branch.inputs[0].name].elements  # type: ignore[union-attr, index, misc]
         body = branch.attributes["then_branch" if is_true else "else_branch"].as_graph()
         graph, nodes, results = self._model.graph, list(body), list(body.outputs)
         body.outputs.clear()
@@ -123,16 +121,17 @@ class Rewriter:
     def run(self) -> dict[str, Layout]:
         """Edit the model, and return the layouts of the batched values by name."""
         graph, name = self._model.graph, self._axis_name()
-        # Before version 4, each initializer had to be an input.
+        # The rewrite relies on the initializers, so a call may not pass others. Before version 4,
+        # each had to be an input.
+        graph.inputs[:] = [value for value in graph.inputs if value.const_value is None]
         self._model.ir_version = max(self._model.ir_version, 4)
-        graph.sort()
         for value in self._inputs:
-            self._rows[value] = Rows(value, self._example.shapes[value.name or ""], FIRST)
+            self._rows[value] = Rows(value, self._facts[value.name or ""].shape, FIRST)
             _declare(value, value.shape, 0, name)
         pending = deque(graph)
         while pending:
             node = pending.popleft()
-            if not any(value.name in self._example.facts for value in node.outputs):
+            if not any(value.name in self._facts for value in node.outputs):
                 continue
             if is_standard(node, "If"):
                 pending.extendleft(reversed(self._inline(node)))

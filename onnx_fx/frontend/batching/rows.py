@@ -11,9 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+import sympy
+
+from onnx_fx.errors import UnsupportedError
 
 # A size for one row: a number, or a vector of one element that the graph computes.
 Size = int | ir.Value
+# The sizes for one row in every call: numbers, and expressions in symbols for those that vary.
+Shape = tuple[Any, ...]
+
+
+def are_numbers(items: Iterable[Any]) -> bool:
+    return not any(isinstance(item, sympy.Expr) for item in items)
+
+
+def is_size(element: Any) -> bool:
+    """Whether the element is certain not to be negative."""
+    return bool(element.is_nonnegative) if isinstance(element, sympy.Expr) else element >= 0
 
 
 class Layout(NamedTuple):
@@ -33,12 +47,12 @@ FIRST = Layout(0)
 
 @dataclass(frozen=True)
 class Rows:
-    """A value, with the shape that it has for one row of the example. A batched scalar has (1,)."""
+    """A value, with the shape that it has for one row. A batched scalar has (1,)."""
 
     value: ir.Value
-    shape: tuple[int, ...]
+    shape: Shape
     layout: Layout | None = None  # None if all rows share the value
-    integers: list[int] | None = None
+    elements: list[Any] | None = None  # of a small tensor: numbers, or expressions in symbols
 
     @property
     def rank(self) -> int:
@@ -54,7 +68,7 @@ def with_item(items: Sequence[Any], index: int, item: Any) -> list[Any]:
     return [*items[:index], item, *items[index + 1 :]]
 
 
-def reshaped_layout(x: Rows, shape: tuple[int, ...]) -> Layout | None:
+def reshaped_layout(x: Rows, shape: Shape) -> Layout | None:
     """Where a Reshape leaves the batch. None if that is in the middle of an axis."""
     outside = math.prod(x.shape[: x.at.position])
     places = [i for i in range(len(shape) + 1) if math.prod(shape[:i]) == outside]
@@ -68,10 +82,9 @@ def reshaped_layout(x: Rows, shape: tuple[int, ...]) -> Layout | None:
 class Builder:
     """Writes nodes before `node`, in its scope."""
 
-    def __init__(self, model: ir.Model, first_input: ir.Value, has_free_sizes: bool) -> None:
+    def __init__(self, model: ir.Model, first_input: ir.Value) -> None:
         self.graph, self._first_input = model.graph, first_input
         self.opset = model.opset_imports.get("", 0) or model.opset_imports.get("ai.onnx", 0)
-        self._has_free_sizes = has_free_sizes
         self._taken = set(ir.convenience.create_value_mapping(model.graph))
         self._constants: dict[tuple[Any, ...], ir.Value] = {}
         self.node: ir.Node
@@ -112,6 +125,7 @@ class Builder:
         if (key := (array.ndim, *array.flat)) not in self._constants:
             name = self.new_name("batch")
             self._constants[key] = ir.val(name, const_value=ir.tensor(array, name=name))
+            self._constants[key].meta["is_batch_constant"] = True
             self.graph.register_initializer(self._constants[key])
         return self._constants[key]
 
@@ -136,21 +150,17 @@ class Builder:
 
     def with_sizes(self, vector: Rows, changes: dict[int, Size]) -> ir.Value:
         """A vector of sizes, with some of them replaced."""
-        known = vector.integers or []
+        known = vector.elements or []
         node = vector.value.producer()
-        if node is None or node.op_type == "Constant":
+        if are_numbers(known) and (node is None or node.op_type == "Constant"):
             sizes = [changes.get(i, size) for i, size in enumerate(known)]
             return vector.value if sizes == known else self.vector(sizes)
         return self.vector(
             [changes[i] if i in changes else self.item(vector.value, i) for i in range(len(known))]
         )
 
-    def _is_known(self, size: int) -> bool:
-        """Whether a size of the example holds for every call. No free axis is tried with 1."""
-        return size == 1 or not self._has_free_sizes
-
     def size(self, x: Rows, axis: int) -> Size:
-        if self._is_known(x.shape[axis]):
+        if isinstance(x.shape[axis], int):
             return x.shape[axis]
         whole = self.item(self.op("Shape", x.value), axis)
         return self.op("Div", whole, self.count(x)) if x.layout and x.layout.axis == axis else whole
@@ -161,7 +171,7 @@ class Builder:
     def count(self, near: Rows) -> ir.Value:
         """The number of rows, if possible from a value at hand, so that a block needs no other."""
         size = near.shape[near.at.axis]
-        if not self._is_known(size):
+        if not isinstance(size, int) or size == 0:
             return self.item(self.op("Shape", self._first_input), 0)
         whole = self.item(self.op("Shape", near.value), near.at.axis)
         return whole if size == 1 else self.op("Div", whole, self.constant([size]))
@@ -175,18 +185,21 @@ class Builder:
             return replace(x, layout=layout)
         sizes, value = self.sizes(x), x.value
         start, end = x.at.position, layout.position
-        if math.prod(x.shape[min(start, end) : max(start, end)]) > 1:
+        if math.prod(x.shape[min(start, end) : max(start, end)]) != 1:
             order = [axis for axis in range(x.rank + 1) if axis != start]
             value = self._reshape(value, [*sizes[:start], -1, *sizes[start:]])
             value = self.op("Transpose", value, perm=[*order[:end], start, *order[end:]])
         return Rows(self._reshape(value, with_item(sizes, layout.axis, -1)), x.shape, layout)
 
-    def reshaped(self, x: Rows, shape: tuple[int, ...], sizes: list[Size] | None = None) -> Rows:
+    def reshaped(self, x: Rows, shape: Shape, sizes: list[Size] | None = None) -> Rows:
         """The rows in another shape. Without `sizes`, only axes of size 1 come or go."""
         if shape == x.shape:
             return x
         if sizes is None:
-            others = iter([self.size(x, axis) for axis in range(x.rank) if x.shape[axis] != 1])
+            kept = [axis for axis in range(x.rank) if x.shape[axis] != 1]
+            if len(kept) != sum(size != 1 for size in shape):
+                raise UnsupportedError("has an axis whose size may or may not be 1")
+            others = (self.size(x, axis) for axis in kept)
             sizes = [1 if size == 1 else next(others) for size in shape]
         if x.layout is None:
             return Rows(self._reshape(x.value, sizes), shape)

@@ -27,17 +27,16 @@ Shapes = dict[str, tuple[int, ...]]
 _FREE_SIZES = ((7, 3), (11, 2), (64, 32), (96, 32), (8, 0), (12, 0), (64, 0), (224, 0))
 
 
-class Fact(NamedTuple):
+class Seen(NamedTuple):
     """What a value was in a run. For a sequence, that is its first element."""
 
     shape: tuple[int, ...]
-    integers: list[int] | None = None
+    array: np.ndarray | None = None  # if it is small
 
 
 class Example(NamedTuple):
     shapes: Shapes  # of the inputs, for one row
-    facts: dict[str, Fact]
-    has_free_sizes: bool
+    seen: dict[str, Seen]
 
 
 class _Evaluator(Evaluator):
@@ -65,7 +64,7 @@ def _read(value: ir.Value | None, values: dict[str, Data]) -> Data:
     return None if value is None else values[value.name or ""]
 
 
-def _results(node: ir.Node, inputs: list[Data]) -> list[Data]:
+def results(node: ir.Node, inputs: list[Data]) -> list[Data]:
     if is_standard(node, "Identity"):
         return inputs
     function = definition(node)
@@ -75,15 +74,13 @@ def _results(node: ir.Node, inputs: list[Data]) -> list[Data]:
     try:
         with torch.no_grad(), torch.device("cpu"):
             args, kwargs = bind(_Evaluator(), node, symbols, signature_of(function))
-            results = function(*args, **kwargs)
+            found = function(*args, **kwargs)
     except Exception as error:
         reason = fallbacks.first_line(error)
         raise UnsupportedError(
             f"{graphs.place(node)} fails on made-up inputs ({reason})"
         ) from error
-    return list(
-        map(_as_data, results if returns_several(node, function) else [results], node.outputs)
-    )
+    return list(map(_as_data, found if returns_several(node, function) else [found], node.outputs))
 
 
 def run(graph: ir.Graph, values: dict[str, Data]) -> Iterator[tuple[ir.Node, str]]:
@@ -95,10 +92,10 @@ def run(graph: ir.Graph, values: dict[str, Data]) -> Iterator[tuple[ir.Node, str
         if is_standard(node, "If"):
             branch = node.attributes["then_branch" if inputs[0] else "else_branch"].as_graph()
             yield from run(branch, values)
-            results = [_read(value, values) for value in branch.outputs]
+            found = [_read(value, values) for value in branch.outputs]
         else:
-            results = _results(node, inputs)
-        for value, result in zip(node.outputs, results):
+            found = results(node, inputs)
+        for value, result in zip(node.outputs, found):
             if value.name and result is not None:
                 values[value.name] = result
                 yield node, value.name
@@ -134,10 +131,10 @@ def draw(graph: ir.Graph, shapes: Shapes, seed: int) -> dict[str, Data]:
     return found
 
 
-def _fact(data: Data) -> Fact:
+def _seen(data: Data) -> Seen:
     array = np.asarray(data[0] if isinstance(data, list) and data else data)
-    is_small = array.dtype.kind in "iub" and array.size <= MAX_SCALARS
-    return Fact(array.shape, array.ravel().tolist() if is_small else None)
+    is_small = array.dtype.kind in "iubf" and array.size <= MAX_SCALARS
+    return Seen(array.shape, array if is_small and not isinstance(data, list) else None)
 
 
 def _example(graph: ir.Graph, first: int, step: int) -> Example:
@@ -150,15 +147,15 @@ def _example(graph: ir.Graph, first: int, step: int) -> Example:
             for i, n in enumerate(sizes)
         )
     values = draw(graph, shapes, 0)
-    facts = {name: _fact(data) for name, data in values.items()}
-    facts |= {name: _fact(values[name]) for _, name in run(graph, values)}
+    seen = {name: _seen(data) for name, data in values.items()}
+    seen |= {name: _seen(values[name]) for _, name in run(graph, values)}
     stored = (value for body in graphs.all_graphs(graph) for value in body.initializers.values())
     for value in stored:
         assert value.const_value is not None
         is_small = value.const_value.size <= MAX_SCALARS
         shape = tuple(value.const_value.shape.numpy())
-        facts[value.name or ""] = _fact(value.const_value.numpy()) if is_small else Fact(shape)
-    return Example(shapes, facts, bool(free))
+        seen[value.name or ""] = _seen(value.const_value.numpy()) if is_small else Seen(shape)
+    return Example(shapes, seen)
 
 
 def examples(graph: ir.Graph) -> tuple[Example, Shapes]:

@@ -1,11 +1,23 @@
 """The rules of the operators that read sizes, are given them, or pick elements."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.frontend.batching.rows import FIRST, Builder, Layout, Rows, Size, reshaped_layout
+from onnx_fx.frontend.batching.rows import (
+    FIRST,
+    Builder,
+    Layout,
+    Rows,
+    Size,
+    are_numbers,
+    is_size,
+    reshaped_layout,
+)
 from onnx_fx.frontend.batching.rules import Call, along, broadcast, first_axis, rule
 from onnx_fx.frontend.rewrite.editing import made_by
+from onnx_fx.ops.registry import is_standard
 
 
 @rule("Shape")
@@ -38,21 +50,39 @@ def _ungrouped(b: Builder, call: Call) -> list[Rows] | None:
     return call.results(b.again([call.inputs[0], b.op("Shape", source.value)]), FIRST)
 
 
+def _like_one_row(b: Builder, call: Call) -> list[Rows]:
+    """Where it is not known what the target means, Reshape itself works that out for one row."""
+    x, shape = b.moved(call.inputs[0], FIRST), call.shapes[0]
+    count = b.count(x)
+    row = b.op("Gather", b.op("Reshape", x.value, b.vector([count, *b.sizes(x)])), b.constant(0))
+    sizes = b.op("Shape", b.again([row, call.inputs[1]])[0])
+    first, *others = [b.item(sizes, axis) for axis in range(len(shape))]
+    target = b.vector([b.product([first, count]), *others])
+    return [Rows(b.op("Reshape", x.value, target), shape, FIRST)]
+
+
 @rule("Reshape")
 def reshape(b: Builder, call: Call) -> list[Rows]:
     x, target, shape = call.inputs[0], call.inputs[-1], call.shapes[0]
     if not shape or "shape" in call.node.attributes:
+        if math.prod(shape) != math.prod(x.shape) or not are_numbers(shape):
+            raise UnsupportedError("has a fixed target for a size that varies")
         return [b.reshaped(x, shape or (1,), list(shape or (1,)))]
     if ungrouped := _ungrouped(b, call):
         return ungrouped
     if (layout := reshaped_layout(x, shape)) is None:
         x, layout = b.moved(x, FIRST), FIRST
-    given, axis = target.integers, layout.axis
+    given, axis = target.elements, layout.axis
+    # Rows that cannot be reshaped alone could be together, as two of 3 elements to [-1, 2].
+    may_not_divide = given[axis] == -1 and not getattr(shape[axis], "is_integer", True)
+    if may_not_divide or not all(size == -1 or is_size(size) for size in given):
+        return _like_one_row(b, call)
     can_copy = not call.node.attributes.get_int("allowzero")
     changes: dict[int, Size] = {}
     if can_copy and given[x.at.axis : x.at.axis + 1] == [0]:
         changes[x.at.axis] = b.size(x, x.at.axis)
-    if -1 not in given[:axis] + given[axis + 1 :] and (given[axis] != 0 or not can_copy):
+    can_infer = -1 not in given and math.prod(shape) == math.prod(x.shape)
+    if given[axis] == -1 or (can_infer and (given[axis] != 0 or not can_copy)):
         changes[axis] = -1
     elif can_copy and axis == x.at.axis and (given[axis] == 0 or shape[axis] == x.shape[axis] == 1):
         changes[axis] = 0
@@ -76,7 +106,9 @@ def flatten(b: Builder, call: Call) -> list[Rows]:
 def squeeze(b: Builder, call: Call) -> list[Rows]:
     x = call.inputs[0]
     axes = [axis % x.rank for axis in call.integers("axes", 1) or []]
-    return along(b, call, axes, dropped=True) if axes and x.at.axis not in axes else [x]
+    if not axes or (x.at.axis in axes and all(x.shape[axis] == 1 for axis in axes)):
+        return [x]
+    return along(b, call, axes, axes_at=1, dropped=True)
 
 
 @rule("Unsqueeze")
@@ -100,52 +132,84 @@ def transpose(b: Builder, call: Call) -> list[Rows]:
 def expand(b: Builder, call: Call) -> list[Rows]:
     shape, target = call.shapes[0] or (1,), call.inputs[1]
     (x,), layout, extra = broadcast(b, call.inputs[:1], shape)
-    index = layout.axis - extra - len(shape) + len(target.integers)
+    index = layout.axis - extra - len(shape) + len(call.elements("shape", 1) or [])
     is_merged = index >= 0 and shape[layout.axis] != 1
     sizes = b.with_sizes(target, {index: 1}) if is_merged else target
     return call.results(b.again([x, sizes]), layout, extra)
 
 
-def _off_changed_axes(b: Builder, call: Call) -> Rows:
-    x = call.inputs[0]
-    changed = [axis for axis in range(x.rank) if x.shape[axis] != call.shapes[0][axis]]
-    if (found := b.aligned([x], changed)) is None:
-        raise UnsupportedError("changes the size of every axis")
-    return found[0]
+def _per_axis(call: Call, given: list[Any], unchanged: Any, axes_at: int) -> list[int]:
+    """The axes for which an operator is given something that may not be `unchanged`."""
+    rank = call.inputs[0].rank
+    axes = call.integers("axes", axes_at) or range(len(given))
+    return [axis % rank for axis, item in zip(axes, given) if item != unchanged]
+
+
+def _resized_axes(call: Call) -> list[int]:
+    x, is_old = call.inputs[0], len(call.inputs) <= 2
+    if not is_old and (sizes := call.elements("sizes", 3)):
+        axes = _per_axis(call, sizes, None, 4)
+        policy = call.node.attributes.get_string("keep_aspect_ratio_policy", "stretch")
+        changed = [a for a, n in zip(axes, sizes) if n != x.shape[a] or policy != "stretch"]
+    elif scales := call.elements("scales", 1 if is_old else 2):
+        changed = _per_axis(call, scales, 1, 4)
+    else:
+        return [2, 3]  # Upsample's first version
+    if call.node.attributes.get_string("coordinate_transformation_mode") == "tf_crop_and_resize":
+        roi = call.elements("roi", 1) or []
+        changed += _per_axis(call, list(zip(roi, roi[len(roi) // 2 :])), (0, 1), 4)
+    return changed
+
+
+def changed_axes(call: Call) -> list[int] | None:
+    """For an operator that leaves the other axes as they are, those that it may not."""
+    node = call.node
+    if is_standard(node, "Resize", "Upsample"):
+        return _resized_axes(call)
+    if is_standard(node, "Pad"):
+        pads = call.elements("paddings" if "paddings" in node.attributes else "pads", 1) or []
+        return _per_axis(call, list(zip(pads, pads[len(pads) // 2 :])), (0, 0), 3)
+    if is_standard(node, "Tile") and len(call.inputs) == 2:
+        return _per_axis(call, call.elements("repeats", 1) or [], 1, 2)
+    if is_standard(node, "Slice"):
+        starts, ends = call.elements("starts", 1) or [], call.elements("ends", 2) or []
+        whole = [
+            start == 0 and isinstance(end, int) and end >= 2**31 - 1 and step == 1
+            for start, end, step in zip(starts, ends, call.elements("steps", 4) or [1] * len(ends))
+        ]
+        return _per_axis(call, whole, True, 3)
+    if is_standard(node, "Split", "TopK"):
+        return [call.axis(0 if node.op_type == "Split" else -1)]
+    return None
 
 
 @rule("Pad Tile Upsample")
 def resize_axes(b: Builder, call: Call) -> list[Rows]:
-    x = _off_changed_axes(b, call)
-    return call.results(b.again([x, *call.inputs[1:]]), x.at)
+    changed = changed_axes(call)
+    if changed is None or (found := b.aligned(call.inputs[:1], changed)) is None:
+        raise UnsupportedError("may change every axis")
+    return call.results(b.again([*found, *call.inputs[1:]]), found[0].at)
 
 
 @rule("Resize")
 def resize(b: Builder, call: Call) -> list[Rows]:
     x, *others = call.inputs
+    if 0 in _resized_axes(call):
+        raise UnsupportedError("may resize its first axis")
     x, target = b.moved(x, FIRST), others[2] if others[2:] else None
     axes = [axis % x.rank for axis in call.node.attributes.get_ints("axes") or range(x.rank)]
-    if target is not None and target.integers and 0 in axes:
+    if target is not None and target.elements and 0 in axes:
         others[2] = b.with_sizes(target, {axes.index(0): b.item(b.op("Shape", x.value), 0)})
     return call.results(b.again([x, *others]), FIRST)
 
 
 @rule("Slice")
 def slice_(b: Builder, call: Call) -> list[Rows]:
-    x, starts, ends = (
-        call.inputs[0],
-        call.integers("starts", 1) or [],
-        call.integers("ends", 2) or [],
-    )
-    axes = [axis % x.rank for axis in call.integers("axes", 3) or range(len(starts))]
-    steps = call.integers("steps", 4) or [1] * len(axes)
-    whole = [
-        start == 0 and end >= 2**31 - 1 and step == 1
-        for start, end, step in zip(starts, ends, steps)
-    ]
-    if x.at.axis in axes and whole[axes.index(x.at.axis)]:
+    x = call.inputs[0]
+    if x.at.axis not in (changed_axes(call) or ()):
         return call.results(b.again(call.inputs), x.at)
-    return along(b, call, axes, axes_at=3)
+    axes = call.integers("axes", 3) or range(len(call.elements("starts", 1) or ()))
+    return along(b, call, [axis % x.rank for axis in axes], axes_at=3)
 
 
 @rule("Concat", None)
@@ -166,7 +230,8 @@ def _into_own_row(b: Builder, data: Rows, indices: Rows, axis: int) -> Rows:
     length = b.op("Gather", b.vector([b.size(data, axis)]), b.constant(0))
     total = b.op("Gather", b.op("Shape", data.value), b.constant(axis))
     starts = Rows(b.op("Range", b.constant(0), total, length), (1,), FIRST)
-    wrapped = b.op("Mod", b.op("Cast", indices.value, to=7), length)
+    # This counts negative indices from the row's end, and fails on those outside the row.
+    wrapped = b.op("Gather", b.op("Range", b.constant(0), length, b.constant(1)), indices.value)
     operands, layout, extra = broadcast(b, [replace(indices, value=wrapped), starts], indices.shape)
     return Rows(b.op("Add", *(x.value for x in operands)), (1,) * extra + indices.shape, layout)
 

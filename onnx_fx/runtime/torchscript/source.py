@@ -24,7 +24,7 @@ from onnx_fx.runtime.constants import ExactConstants
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.function_module import Operator
 from onnx_fx.runtime.gradient import Gradient
-from onnx_fx.runtime.signature import ANCHORS, HELD_AS, Port
+from onnx_fx.runtime.signature import ANCHORS, HELD_AS, ROWS, Port
 from onnx_fx.runtime.strings import OnHost
 from onnx_fx.runtime.torchscript import support
 from onnx_fx.runtime.torchscript.syntax import (
@@ -94,6 +94,7 @@ class Writer:
             given.append(Value(name, holds))
             if name in ports:
                 self._check(given[-1], ports[name])
+        self._check_sizes([port for port in inputs if port.required])
         results = self._graph(module, "self", given)
         self._line(f"return {self._code(results, unwrap=False)}")
         return "\n".join([f"def forward({', '.join(['self', *signature])}):", *self._lines, ""])
@@ -112,6 +113,16 @@ class Writer:
             args += f", {-1 if port.shape is None else len(port.shape)}"
         statement = f"{value.code} = {self._function(check)}({args})"
         self._line(f"if {value.code} is not None: {statement}" if port.optional else statement)
+
+    def _check_sizes(self, ports: list[Port]) -> None:
+        batches = (f"{port.identifier}.size(0)" for port in ports if ROWS in (port.required or ()))
+        rows = next(batches, "")
+        for port in ports:
+            sizes = [
+                rows if n == ROWS else str(-1 if n is None else n) for n in port.required or ()
+            ]
+            name, check = port.identifier, self._function(support.check_sizes)
+            self._line(f"{check}({name}, {literal(name)}, [{', '.join(sizes)}])")
 
     def _line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)

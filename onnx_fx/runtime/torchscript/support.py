@@ -24,6 +24,12 @@ def checked_inputs(xs: list[Tensor], name: str, dtype: torch.dtype) -> list[Tens
     return [checked_input(x, name, dtype, -1) for x in xs]
 
 
+def check_sizes(x: Tensor, name: str, sizes: list[int]) -> None:
+    for axis, size in enumerate(sizes):
+        if size >= 0 and x.size(axis) != size:
+            raise ValueError(f"with dynamic_batch=True, axis {axis} of '{name}' must be {size}")
+
+
 def exact_constant(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Undo what `.double()` did to a constant that must keep the file's type."""
     if x.dtype == dtype:
