@@ -1,15 +1,16 @@
 """Trust a kernel on a device only once it has given what the loop as written gives."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from onnx_fx import fallbacks
+from onnx_fx.engine.staging.program import Backward, Traced
 from onnx_fx.engine.targets.interface import Launch, Stopped
 from onnx_fx.fallbacks import Refused
-from onnx_fx.loops.operands import Layout
 
 # From a kernel's inputs to its results, with None for one that only kernels have.
 Reference: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
@@ -58,14 +59,6 @@ def _first_difference(
     return next(found, None)
 
 
-def gradients_in(layout: Layout, run: Reference, inputs: Sequence[Tensor]) -> list[Tensor | None]:
-    """The gradients that a kernel's layout holds, with zeros where autograd has none."""
-    triples = zip(run(inputs), inputs, layout[1:])
-    return [
-        torch.zeros_like(x) if g is None else g for g, x, part in triples if part == ("tensor",)
-    ]
-
-
 class Probation:
     """One for each kernel. Its reference runs on the CPU, which has no TF32 and no fatal checks."""
 
@@ -109,3 +102,31 @@ class Probation:
             raise Refused(self._refusal)
 
         return run
+
+
+def _gradients_in(traced: Traced, run: Reference, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The gradients that a kernel's layout holds, with zeros where autograd has none."""
+    triples = zip(run(inputs), inputs, traced.layout[1:])
+    return [
+        torch.zeros_like(x) if g is None else g for g, x, part in triples if part == ("tensor",)
+    ]
+
+
+def on_probation(
+    probations: Sequence[Probation],
+    launches: Sequence[Launch],
+    traced: Traced,
+    reference: Callable[[Backward | None, Any], Any],
+    autocast: torch.dtype | None,
+    backward: Backward | None,
+) -> list[Launch]:
+    """The launches of a call's one or two passes, each checked at its first call."""
+    if traced.is_random:
+        raise Refused("its random masks cannot be compared with those of the loop as written")
+    references: list[Reference] = [partial(reference, None)]
+    if traced.backward:
+        references.append(partial(_gradients_in, traced.backward, partial(reference, backward)))
+    triples = zip(probations, launches, references)
+    return [
+        probation.around(launch, run, autocast is not None) for probation, launch, run in triples
+    ]

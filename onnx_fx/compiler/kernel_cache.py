@@ -37,8 +37,8 @@ class _Variant(NamedTuple):
 
     pattern: Pattern
     is_optimistic: bool
-    built: tuple[Executable, Traced] | Refused | Suspect
-    probation: first_steps.Probation
+    built: tuple[list[Executable], Traced] | Refused | Suspect  # one for each pass
+    probations: list[first_steps.Probation]
 
     def numbers_for(self, sizes: Sequence[int]) -> list[int] | None:
         found: dict[int, int] = {}
@@ -140,10 +140,9 @@ class KernelCache:
                     )
                 except builder.Invalid as error:
                     raise error if error.reason.is_error else _refusal(error.reason.text) from None
-                built = TARGETS[signature.device.type].compile(
-                    traced.program, traced.dtypes, signature.device
-                )
-                return built, traced._replace(program=None)  # type: ignore[arg-type]
+                target, passes = TARGETS[signature.device.type], [traced, traced.backward]
+                built = [target.compile(x.program, x.dtypes, signature.device) for x in passes if x]
+                return built, traced.without_programs()
         except (Refused, Suspect) as error:
             return error.with_traceback(None)
 
@@ -182,7 +181,7 @@ class KernelCache:
                 pattern,
                 self._is_optimistic,
                 self._build(signature, given, backward),
-                first_steps.Probation(),
+                [first_steps.Probation(), first_steps.Probation()],
             )
             family.variants.append(variant)
         if isinstance(variant.built, Exception):
@@ -193,28 +192,17 @@ class KernelCache:
             )
             return variant.built if is_final else self._bind(tensors, numbers, settings, True)
         copied = [i for i, order in enumerate(orders) if order is None]
-        launch, traced = variant.built[0].bind(given), variant.built[1]
+        launches, traced = [x.bind(given) for x in variant.built[0]], variant.built[1]
         if TARGETS[device.type] is not cpu:
-            autocast, backward, _ = settings
-            reference = self._reference_for(tensors, numbers, autocast, backward, traced)
-            launch = variant.probation.around(launch, reference, autocast is not None)
-        return Bound(launch, traced, copied, bool(given))
-
-    def _reference_for(
-        self,
-        tensors: Sequence[Tensor],
-        numbers: Sequence[int],
-        autocast: Any,
-        backward: Any,
-        traced: Traced,
-    ) -> first_steps.Reference:
-        if traced.is_random:
-            raise Refused("its random masks cannot be compared with those of the loop as written")
-        if backward is None:
-            return partial(self._reference, numbers, autocast, None, traced.layout)
-        layout = self.bound(tensors[: len(backward[0])], numbers, autocast).traced.layout
-        run = partial(self._reference, numbers, autocast, backward, layout)
-        return partial(first_steps.gradients_in, traced.layout, run)
+            reference = partial(self._reference, numbers, settings[0], traced.layout)
+            launches = first_steps.on_probation(
+                variant.probations, launches, traced, reference, *settings[:2]
+            )
+        if traced.backward:
+            traced = traced._replace(
+                pull_back=lambda x, more: launches[1](_dense(x, copied) + more)
+            )
+        return Bound(launches[0], traced, copied, bool(given))
 
     @staticmethod
     def _refusals(family: _Family) -> list[tuple[Any, ...]]:
@@ -284,7 +272,6 @@ _NOT_ABOUT_SIZES = (
     interface.NO_MEMORY,
     interface.CAPTURED,
     interface.TOO_LONG,
-    (program.NO_NAN, False),
 )
 
 

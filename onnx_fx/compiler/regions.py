@@ -1,15 +1,16 @@
 """A part of a model that can be one kernel, with its gradients: a loop, a branch, or all of it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from onnx_fx._torch.modes import is_autocast_enabled
-from onnx_fx.compiler.routes import Recorder, Route, only_as_written
+from onnx_fx._torch.modes import is_autocast_enabled, may_be_transformed
+from onnx_fx.compiler.routes import Recorder, Route, Suspect, only_as_written
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import Layout, unpack
@@ -19,6 +20,15 @@ if TYPE_CHECKING:
     from onnx_fx.compiler.kernel_cache import KernelCache
 
 Gradients = list[Tensor | None]
+
+
+class Tape(NamedTuple):
+    """What a forward kernel leaves for the backward pass."""
+
+    traced: Any
+    seeded: tuple[int, ...] | None  # the results for whose gradients it has saved anything
+    shapes: list[torch.Size]  # of all results
+    saved: Sequence[Tensor]
 
 
 def autocast_type(tensors: Sequence[Tensor]) -> torch.dtype | None:
@@ -61,6 +71,9 @@ class Region:
 
     def __init__(self, recorder: Recorder, layout: Layout, has_seed: bool) -> None:
         self.recorder, self.layout, self.has_seed = recorder, layout, has_seed
+        # The results that were given gradients last. Many callers never go backward, so until
+        # one does, nothing is saved for it.
+        self._seeded: tuple[int, ...] | None = None
 
     def staged(self, stager: Any, args: Any) -> Values:
         raise NotImplementedError
@@ -76,10 +89,10 @@ class Region:
         return KernelCache(self.staged, self.layout, self.has_seed, self._reference)
 
     def _reference(
-        self, numbers: Sequence[int], autocast: Any, backward: Any, layout: Layout, tensors: Any
+        self, numbers: Sequence[int], autocast: Any, layout: Layout, backward: Any, tensors: Any
     ) -> Gradients:
         """What a kernel must give, for a forward pass whose results have the layout."""
-        wanted, is_seeded = backward or ([False] * len(tensors), ())
+        wanted, seeded = backward or ([False] * len(tensors), ())
         leaves = [x.detach().requires_grad_(want) for x, want in zip(tensors, wanted)]
         own = (
             _moved(self.layout, torch.device("cpu"))
@@ -90,8 +103,15 @@ class Region:
             ends = list(_flattened(self.in_python(unpack(own, leaves, numbers)), layout))
         if backward is None:
             return ends
-        given = iter(tensors[len(wanted) :])
-        return pulled_back(ends, [next(given) if x else None for x in is_seeded], leaves, False)
+        return pulled_back([ends[i] for i in seeded], tensors[len(wanted) :], leaves, False)
+
+    def _taped(
+        self, tensors: Sequence[Tensor], numbers: Sequence[int], autocast: Any, backward: Any
+    ) -> tuple[list[Tensor], Tape]:
+        results, traced = self.kernels.run(tensors, numbers, autocast, backward)
+        count, seeded = len(results) - traced.saved, backward and backward.seeded
+        shapes = [x.shape for x in results[:count]]
+        return results[:count], Tape(traced, seeded, shapes, results[count:])
 
     def in_kernel(
         self,
@@ -99,14 +119,16 @@ class Region:
         numbers: Sequence[int],
         autocast: Any,
         wanted: Sequence[bool],
-    ) -> tuple[list[Tensor], Any]:
-        """The results and their trace. Python could not draw a kernel's random masks again."""
-        results, traced = self.kernels.run(tensors, numbers, autocast)
-        if traced.is_random and any(wanted):
-            seeds = [x for x in results if x.is_floating_point()]
-            backward = tuple(wanted), tuple(x.is_floating_point() for x in results)
-            self.kernels.bound([*tensors, *seeds], numbers, autocast, backward)
-        return results, traced
+    ) -> tuple[list[Tensor], Tape]:
+        """Once a region has gone backward, it takes a kernel only if both passes have one."""
+        is_trained = any(wanted) and self._seeded is not None
+        backward = _backward(wanted, self._seeded) if is_trained else None
+        results, tape = self._taped(tensors, numbers, autocast, backward)
+        # Python could not draw a kernel's random masks again.
+        if tape.traced.is_random and any(wanted) and not is_trained:
+            floats = tuple(i for i, x in enumerate(results) if x.is_floating_point())
+            self.kernels.bound(tensors, numbers, autocast, _backward(wanted, floats))
+        return results, tape
 
     @contextmanager
     def replaying(self, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> Iterator[None]:
@@ -127,23 +149,26 @@ class Region:
         autocast: torch.dtype | None,
         wanted: Sequence[bool],
         seeds: Gradients,
-        layout: Layout | None = None,
+        tape: Tape | None = None,
         may_use_kernel: bool = True,
-        is_drawn: bool = False,
     ) -> Gradients:
-        """The gradient of each tensor, given those of the results, which have the layout.
+        """The gradient of each tensor, given those of the results.
 
-        Both routes run the forward pass again, so a call costs no more with gradients than without.
-        `is_drawn` says that a kernel drew the random masks.
+        The forward pass runs again, unless the tape of its kernel was made for these seeds.
         """
+        is_drawn = tape is not None and tape.traced.is_random
+        layout = tape and tape.traced.layout
 
         def in_kernel() -> Gradients:
             if torch.is_grad_enabled():
                 raise Refused("a second derivative is asked for")
-            backward = tuple(wanted), tuple(seed is not None for seed in seeds)
-            given = [*tensors, *(seed.contiguous() for seed in seeds if seed is not None)]
-            found, traced = self.kernels.run(given, numbers, autocast, backward)
-            return list(unpack(traced.layout, found, ()))
+            given = {i: seed.contiguous() for i, seed in enumerate(seeds) if seed is not None}
+            self._seeded, used = tuple(given), tape
+            if used is None or used.seeded != self._seeded:
+                used = self._taped(tensors, numbers, autocast, _backward(wanted, given))[1]
+            if any(seed.shape != used.shapes[i] for i, seed in given.items()):
+                raise Refused("its results are laid out otherwise than in the forward pass")
+            return _from_tape(used, tensors, [*given.values()])
 
         def as_written() -> Gradients:
             if is_drawn:
@@ -171,10 +196,55 @@ class Region:
         if self.has_seed:
             tensors = [*tensors, new_seed()]
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            traced, *results = _InKernel.apply(self, numbers, autocast, *tensors)
+            kept = [x.clone() if _may_change_unseen(x) else x for x in tensors]
+            traced, *results = _InKernel.apply(self, numbers, autocast, *kept)
         else:
             results, traced = self.kernels.run(tensors, numbers, autocast)
         return tuple(results) if traced.is_flat else unpack(traced.layout, results, traced.numbers)
+
+
+def _backward(wanted: Sequence[bool], seeded: Any) -> Any:
+    from onnx_fx.engine.staging.program import Backward  # which eager mode does not need
+
+    return Backward(tuple(wanted), tuple(seeded))
+
+
+def _may_change_unseen(x: Tensor) -> bool:
+    """Whether the backward pass needs a copy of an input that eager mode may not read again.
+
+    Autograd cannot see NumPy refill a buffer. An index is checked only on the way forward.
+    """
+    if isinstance(x, nn.Parameter) or type(x) is not Tensor or may_be_transformed():
+        return False
+    return x.layout is torch.strided and not (
+        x.is_floating_point() and x.untyped_storage().resizable()
+    )
+
+
+def _has_nan(grads: Sequence[Tensor]) -> bool:
+    if grads and grads[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Refused("the host must look at the gradients, which no captured graph allows")
+    return bool(grads) and math.isnan(torch.stack([x.sum() for x in grads]).sum())
+
+
+def _from_tape(tape: Tape, tensors: Sequence[Tensor], seeds: list[Tensor]) -> Gradients:
+    from onnx_fx.engine.targets.interface import Stopped
+
+    try:
+        found = tape.traced.pull_back(tensors, [*seeds, *tape.saved])
+    except Stopped as stop:
+        if stop.reason.is_error:
+            raise Suspect(f"a kernel stopped, as {stop}") from None
+        raise Refused(f"the kernel assumes that {stop}") from None
+    layout = tape.traced.backward.layout
+    count = layout.count(("tensor",))
+    # Where autograd skips a step that no gradient reaches, a kernel multiplies by zeros. The two
+    # differ only if that makes NaN, so the loop as written has the last word on NaN.
+    if not tape.traced.is_random and _has_nan(found[:count]):
+        raise Refused("the kernel assumes that no gradient is NaN")
+    if len(found) > count:
+        found = [x if is_reached else None for x, is_reached in zip(found, found[-1].tolist())]
+    return list(unpack(layout, found, ()))
 
 
 def pulled_back(ends: Any, seeds: Gradients, leaves: list[Tensor], keeps_graph: bool) -> Gradients:
@@ -195,19 +265,15 @@ class _InKernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, region: Region, numbers: Any, autocast: Any, *tensors: Tensor) -> Any:
         wanted = ctx.needs_input_grad[3:]
-        results, traced = region.in_kernel(tensors, numbers, autocast, wanted)
+        results, tape = region.in_kernel(tensors, numbers, autocast, wanted)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*tensors, *tape.saved)
         ctx.gradients = partial(region.gradients, numbers=numbers, autocast=autocast, wanted=wanted)
-        ctx.traced = traced
-        return traced, *results
+        ctx.tape, ctx.count = tape._replace(saved=()), len(tensors)
+        return tape.traced, *results
 
     @staticmethod
     def backward(ctx: Any, _: None, *seeds: Tensor | None) -> Any:
-        found = ctx.gradients(
-            ctx.saved_tensors,
-            seeds=list(seeds),
-            layout=ctx.traced.layout,
-            is_drawn=ctx.traced.is_random,
-        )
-        return None, None, None, *found
+        saved = ctx.saved_tensors
+        tape = ctx.tape._replace(saved=[x.contiguous() for x in saved[ctx.count :]])
+        return None, None, None, *ctx.gradients(saved[: ctx.count], seeds=list(seeds), tape=tape)

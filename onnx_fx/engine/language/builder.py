@@ -37,8 +37,10 @@ _SCOPES: list[_Scope] = []
 
 
 @contextmanager
-def writing(block: Block) -> Iterator[Block]:
-    _SCOPES.append(_Scope(block, _SCOPES[-1].known.new_child() if _SCOPES else ChainMap()))
+def writing(block: Block, is_earlier: bool = False) -> Iterator[Block]:
+    """A block that `is_earlier` cannot use the nodes of the one that was being written."""
+    is_inside = _SCOPES and not is_earlier
+    _SCOPES.append(_Scope(block, _SCOPES[-1].known.new_child() if is_inside else ChainMap()))
     try:
         yield block
     finally:

@@ -1,7 +1,7 @@
 """Tensors that stand for values of the graph, and the table of rules that compute with them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onnx_fx._torch.tracing import without_memory
 from onnx_fx.engine.language import builder, indices, scalars
-from onnx_fx.engine.language.graph import Shape, Value
+from onnx_fx.engine.language.graph import Loop, Shape, Value
 from onnx_fx.engine.language.scalars import Expr, Size
 from onnx_fx.engine.lowering import dtypes, sizes
 from onnx_fx.fallbacks import Refused
@@ -39,6 +39,8 @@ class Trace:
     stream: Expr | None = None
     draws: int = 0
     is_random: bool = False
+    # Each loop that has been differentiated, with the one that goes back through its steps.
+    reversals: list[tuple[Loop, Loop]] = field(default_factory=list)
 
 
 TRACES: list[Trace] = []

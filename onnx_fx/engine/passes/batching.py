@@ -33,25 +33,31 @@ def _independent_of_state(loop: Loop) -> list[Node]:
     return found
 
 
-def _gains(node: Node, loop: Loop, per_step: set[Value]) -> bool:
-    if not isinstance(node, graph.Reduce) or node.formula.expr.op != "product":
-        return False
-    for factor in node.formula.expr.args:
-        if loop.step not in factor.symbols and per_step.isdisjoint(x.data for x in factor.loads):
+def weights_of(node: Node, changing: set[Any]) -> int:
+    """If it is a product, the size of a factor that reads none of these values and symbols."""
+    is_product = isinstance(node, graph.Reduce) and node.formula.expr.op == "product"
+    for factor in node.formula.expr.args if is_product else ():
+        if changing.isdisjoint([*factor.symbols, *(x.data for x in factor.loads)]):
             own = [indices.extent(axis) for axis in node.formula.axes if axis in factor.symbols]
-            weights = graph.typical_count(own)
-            rows = graph.typical_count(node.formula.shape) // max(weights, 1)
-            most = MAX_ROWS_FOR_MANY if weights >= MANY_WEIGHTS else MAX_ROWS
-            return weights >= MIN_WEIGHTS and rows <= most
-    return False
+            return graph.typical_count(own)
+    return 0
 
 
-def _for_a_chunk(node: Node, step: Expr, length: Size, chunks: dict[Value, Value]) -> None:
+def _gains(node: Node, loop: Loop, per_step: set[Value]) -> bool:
+    if (weights := weights_of(node, {loop.step, *per_step})) < MIN_WEIGHTS:
+        return False
+    most = MAX_ROWS_FOR_MANY if weights >= MANY_WEIGHTS else MAX_ROWS
+    return graph.typical_count(node.formula.shape) // weights <= most
+
+
+def _for_a_chunk(
+    node: Node, step: Expr, first: Size, length: Size, chunks: dict[Value, Value]
+) -> None:
     def element(offset: Size, *index: Size) -> Expr:
         def change(x: Expr) -> Size | None:
             if x.op == "load" and x.data in chunks:
                 return chunks[x.data].at([offset, *x.args])
-            return step + offset if x is step else None
+            return first + offset if x is step else None
 
         return indices.transform(node.formula.at(index), change)
 
@@ -75,7 +81,7 @@ def _batch(loop: Loop, outside: list[Node]) -> None:
     with builder.writing(Block()) as fresh:
         length = indices.minimum(CHUNK_STEPS, loop.trips - loop.step)
         for node in free[: free.index(products[-1]) + 1]:
-            _for_a_chunk(node, loop.step, length, chunks)
+            _for_a_chunk(node, loop.step, loop.step, length, chunks)
     values = [node.outputs[0] for node in products]
     fresh.results = [chunks[value] for value in values]
     carried = [builder.slot_like([[None, *x.shape]], x.dtype) for x in values]
@@ -104,3 +110,27 @@ def batch_products(block: Block) -> None:
         if isinstance(node, Loop) and node.is_counted and node.typical_trips > MAX_ROWS:
             _batch(node, block.nodes)
         block.nodes.append(node)
+
+
+def hoist_products(block: Block, least_work: int) -> None:
+    """Compute the large ones before their loop, for all its steps. Only for outermost loops."""
+    nodes, block.nodes = block.nodes, []
+    for loop in nodes:
+        if isinstance(loop, Loop) and loop.is_counted:
+            free, wholes = _independent_of_state(loop), dict[Value, Value]()
+            changing = {loop.step, *(value for node in free for value in node.outputs)}
+            products = [
+                node
+                for node in free
+                if weights_of(node, changing) >= MIN_WEIGHTS
+                and graph.typical_count([loop.trips, *node.formula.shape]) >= least_work
+            ]
+            with builder.writing(block):
+                for node in free[: free.index(products[-1]) + 1] if products else ():
+                    _for_a_chunk(node, loop.step, 0, loop.trips, wholes)
+            for node in products:
+                [value], body = node.outputs, loop.blocks[0].nodes
+                row = wholes[value].at([loop.step, *graph.index_of(value.shape)])
+                value.node = graph.Map(formulas=[Formula(value.shape, row)], outputs=[value])
+                body[body.index(node)] = value.node
+        block.nodes.append(loop)

@@ -27,7 +27,7 @@ class Traced(NamedTuple):
 
     tensors: list[Staged]
     forms: list[Form]  # of the results, or of the state
-    trips: Size = 0
+    loop: graph.Loop | None = None
 
 
 class FirstStepDiffers(Refused):
@@ -121,19 +121,18 @@ def loop(count: Size | None, state: Values, step: Callable[[Any, Values], StepRe
         raise FirstStepDiffers(f"a carried value {error}") from error
     outputs = [*map(builder.like, slots), *rows]
     starts = [x.value for x in initial]
-    builder.add(
-        graph.Loop(
-            operands=starts,
-            blocks=[block],
-            outputs=outputs,
-            step=counter,
-            count=count,
-            trips=trips,
-            state=slots,
-        )
+    node = graph.Loop(
+        operands=starts,
+        blocks=[block],
+        outputs=outputs,
+        step=counter,
+        count=count,
+        trips=trips,
+        state=slots,
     )
+    builder.add(node)
     tensors = [stage(value, x.dtype) for value, x in zip(outputs, (*initial, *results.rows))]
-    return Traced(tensors, held, trips)
+    return Traced(tensors, held, node)
 
 
 def _finish_step(results: StepResults, count: Size | None, serial: int) -> tuple[Size, list[Any]]:

@@ -1,6 +1,6 @@
 """Branches and loops that autograd can go through. Each backward pass is a branch or a loop too.
 
-It computes the body again, and has autograd differentiate that one step. So every operator keeps
+It traces the body again, and has autograd differentiate that one step. So every operator keeps
 torch's own rule for its gradient.
 """
 
@@ -14,10 +14,10 @@ from torch import Tensor
 from onnx_fx.engine.language import builder, graph, indices
 from onnx_fx.engine.language.scalars import Expr, Size
 from onnx_fx.engine.lowering import sizes
-from onnx_fx.engine.lowering.tensors import TRACES, Staged
+from onnx_fx.engine.lowering.tensors import TRACES, Staged, replaced, stage
 from onnx_fx.engine.staging import control, forms, sequences
 from onnx_fx.engine.staging.control import StepResults, Traced
-from onnx_fx.engine.staging.totals import Total
+from onnx_fx.engine.staging.totals import Totals
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import Layout, Packed, unpack
 from onnx_fx.loops.spec import Values
@@ -118,22 +118,34 @@ def _check_saving(before: Sequence[Any], after: Sequence[Any]) -> None:
             builder.assume(is_small, "a table that each step writes to is small enough to save")
 
 
+def _appended_axis(slot: graph.Slot, after: graph.Value) -> int | None:
+    """The axis of a state that each step only appends to, so that the last holds all before it."""
+    node = after.node
+    while isinstance(node, graph.Concat) and slot.free == (node.axis,):
+        if (source := node.formula.copied) is slot:
+            return node.axis
+        node = source and source.node
+    return None
+
+
 class _Loop:
     """One call of a loop. Its forward pass saves the state that each step starts from."""
 
     def __init__(self, count: Size | None, step: Step, state: Values, captured: Values) -> None:
-        self._count, self._step, self._state = count, step, state
+        self._count, self._step = count, step
         self._captured = Operands(captured)
         self._wanted = _wants_gradients(self._captured.tensors)
         # A first trace, of which nothing is kept, shows the forms and which shapes vary.
         with torch.no_grad(), builder.writing(graph.Block()):
             probe = control.loop(count, state, lambda i, state: step(i, state, captured))
-        self.forms = probe.forms
+        assert probe.loop is not None
+        self.forms, slots = probe.forms, probe.loop.state
         self._initial = forms.all_flattened(state, self.forms)
-        self._varies = [bool(x.value.free) for x in probe.tensors[: len(self._initial)]]  # type: ignore[attr-defined]
+        self._appended = list(map(_appended_axis, slots, probe.loop.blocks[0].results))
+        self._varies = [bool(x.free) and axis is None for x, axis in zip(slots, self._appended)]
         self._ends: list[Tensor] = []
         self._saved: list[Any] = []
-        self._trips: Any = 0
+        self._forward: Any = None
 
     def call(self) -> Sequence[Tensor]:
         return _Call.apply(self._run, self._pull_back, *self._initial, *self._captured.tensors)
@@ -150,7 +162,11 @@ class _Loop:
             before, lists = state[:count], iter(state[count:])
             go_on, after, rows = self._flat_step(number, before, tensors[count:])
             longer = [sequences.insert(next(lists), x) for x, v in zip(before, varies) if v]
-            steady = [x for x, v in zip(before, varies) if not v]
+            steady = [
+                x if axis is None else x.new_full([], x.size(axis), dtype=torch.int64)
+                for x, axis, v in zip(before, self._appended, varies)
+                if not v
+            ]
             return StepResults(go_on, (*after, *longer), (*steady, *rows))
 
         traced = control.loop(self._count, (*tensors[:count], *[[]] * sum(varies)), saving)
@@ -158,40 +174,60 @@ class _Loop:
         state = [forms.rebuilt(form, remaining) for form in traced.forms]
         lists = iter(state[count:])
         self._saved = [next(lists) if v else next(remaining) for v in varies]
-        self._ends, self._trips = state[:count], sizes.to_torch(traced.trips)
-        return [*self._ends, *remaining]
+        self._ends, self._forward = [x.detach() for x in state[:count]], traced.loop
+        return [*state[:count], *remaining]
+
+    def _before(self, position: int, number: Any) -> Tensor:
+        """A part of the state that a step started from."""
+        saved, axis = sequences.at(self._saved[position], number), self._appended[position]
+        if axis is None:
+            return saved
+        last: Any = self._ends[position]
+        length = builder.read_integer(saved.value.at([]), indices.Range(0, indices.MAX_SIZE, 16))  # type: ignore[attr-defined]
+        builder.check(indices.at_most(length, last.dims[axis]), "a state has shrunk")
+        shape = replaced(last.dims, axis, length)
+        return stage(builder.map_(shape, lambda *index: last.value.at(index)), last.dtype)
 
     def _pull_back(self, seeds: Gradients) -> Gradients:
         count, captured = len(self._initial), self._captured.tensors
         floats = [x.is_floating_point() for x in self._initial]
-        totals = {i: Total(x) for i, x in enumerate(captured) if self._wanted[i]}
+        trips, of_a_step = self._forward.trips, list[Any]()
 
         def back(number: Any, carried: Values) -> StepResults:
-            number, remaining = self._trips - 1 - number, iter(carried)
+            number, remaining = sizes.to_torch(trips) - 1 - number, iter(carried)
             state_seeds = [next(remaining) if is_float else None for is_float in floats]
             row_seeds = [None if g is None else g.select(0, number) for g in seeds[count:]]
-            before = [sequences.at(saved, number) for saved in self._saved]
+            before = [self._before(position, number) for position in range(count)]
             with torch.enable_grad():
                 leaves = leaves_like([*before, *captured], [*floats, *self._wanted])
                 _, after, rows = self._flat_step(number, leaves[:count], leaves[count:])
             _check_saving(before, after)
             grads = pulled_back([*after, *rows], [*state_seeds, *row_seeds], leaves)
-            pairs = zip(grads, before, floats)
-            earlier = [torch.zeros_like(x) if g is None else g for g, x, keep in pairs if keep]
-            sums = [total.added(next(remaining), grads[count + i]) for i, total in totals.items()]
-            factors = [x for total in totals.values() for x in total.factors]
-            return StepResults(True, (*earlier, *sums), tuple(factors))
+            pairs = zip(grads[count:], captured)
+            of_a_step[:] = [None if g is None else g.expand(x.shape).value for g, x in pairs]  # type: ignore[attr-defined]
+            triples = zip(grads, before, floats)
+            earlier = [torch.zeros_like(x) if g is None else g for g, x, keep in triples if keep]
+            return StepResults(True, tuple(earlier), ())
 
         triples = zip(seeds, self._ends, floats)
         starts = [torch.zeros_like(x) if g is None else g for g, x, keep in triples if keep]
-        starts += [total.start() for total in totals.values()]
-        found = iter(control.loop(sizes.from_torch(self._trips), tuple(starts), back).tensors)
+        with builder.writing(graph.Block()) as ahead:
+            traced = control.loop(trips, tuple(starts), back)
+            loop: Any = ahead.nodes.pop()
+        with builder.writing(graph.Block()) as behind:
+            totals = Totals(loop, ahead)
+            sums = [None if value is None else totals.of(value) for value in of_a_step]
+        list(map(builder.add, [*ahead.nodes, loop, *behind.nodes]))
+        TRACES[-1].reversals.append((self._forward, loop))
+        found = iter(traced.tensors)
         first = [
             next(found).expand(x.shape) if keep else None for x, keep in zip(self._initial, floats)
         ]
-        sums = {i: next(found) for i in totals}
-        grads = {i: total.finished(sums[i], found) for i, total in totals.items()}
-        return [*first, *map(grads.get, range(len(captured)))]
+        # For a 16-bit tensor the sum has been kept in float32.
+        return [
+            *first,
+            *(None if v is None else stage(v).to(x.dtype) for v, x in zip(sums, captured)),
+        ]
 
 
 def loop(count: Size | None, step: Step, state: Values, captured: Values) -> tuple[Values, Values]:

@@ -1,4 +1,4 @@
-"""Trace a call, or its backward pass, into a program."""
+"""Trace a call into a program, and its backward pass into another."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,16 +10,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onnx_fx.engine.language import builder, graph, indices, scalars
 from onnx_fx.engine.language.graph import Block, Formula, Program, Value
-from onnx_fx.engine.language.scalars import Expr, Size, apply
+from onnx_fx.engine.language.scalars import Expr, Size
 from onnx_fx.engine.lowering import dtypes, sizes
 from onnx_fx.engine.lowering.dispatch import tracing
 from onnx_fx.engine.lowering.tensors import Staged, Trace, mapped
+from onnx_fx.engine.passes.training import split_passes
 from onnx_fx.engine.staging import gradients
 from onnx_fx.engine.staging.stager import Stager
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import Layout, Packed, Ragged, unpack
-
-NO_NAN = "no gradient is NaN"
 
 # Takes the stager and the unpacked arguments, and returns a tuple.
 Function = Callable[[Stager, Any], Any]
@@ -48,9 +47,11 @@ class Signature(NamedTuple):
     has_seed: bool  # the last tensor that the layout does not name
 
 
-# Asks for the backward pass: which tensors want a gradient, and which results have one. Those
-# gradients are the last tensors.
-Backward = tuple[tuple[bool, ...], tuple[bool, ...]]
+class Backward(NamedTuple):
+    """Asks for a backward pass too."""
+
+    wanted: tuple[bool, ...]  # whether each tensor wants a gradient
+    seeded: tuple[int, ...]  # the positions of the results that will be given one
 
 
 class Traced(NamedTuple):
@@ -60,6 +61,15 @@ class Traced(NamedTuple):
     dtypes: list[torch.dtype]
     is_random: bool
     is_flat: bool  # the results are a tuple of tensors
+    # With a backward pass, this many more results follow those that the layout names.
+    saved: int = 0
+    backward: "Traced | None" = None
+    # Once it is built, that pass. It takes the tensors, and then the seeds and what was saved.
+    pull_back: Callable[[Sequence[Tensor], list[Tensor]], list[Tensor]] | None = None
+
+    def without_programs(self) -> "Traced":
+        second = self.backward and self.backward.without_programs()
+        return self._replace(program=None, backward=second)  # type: ignore[arg-type]
 
 
 def _input(kind: TensorType, shape: Sequence[Size], inputs: list[Any]) -> Staged:
@@ -78,14 +88,34 @@ def _output(x: Any) -> None:
     builder.add(graph.Output(formulas=[formula], storage=dtypes.storage_of(x.dtype)))
 
 
-def _check_for_nan(grads: Sequence[Any]) -> None:
-    """Where autograd skips a step that no gradient reaches, a kernel multiplies by zeros.
+def _finished(results: Packed) -> Packed:
+    if results.obstacle or not all(isinstance(number, int) for number in results.numbers):
+        raise Refused("a result is a size, or something else that is no tensor")
+    for result in results.tensors:
+        _output(result)
+    return results
 
-    The two differ only if that makes NaN, so the loop as written has the last word on NaN.
-    """
-    for grad in [grad for grad in grads if grad is not None]:
-        is_number = apply("not", scalars.is_nan(grad.sum(dtype=grad.value.dtype).value.at([])))
-        builder.assume(is_number, NO_NAN)
+
+def _traced(program: Program, results: Packed, is_random: bool) -> Traced:
+    kinds = [result.dtype for result in results.tensors]
+    is_flat = results.layout[1:] == (("tensor",),) * len(kinds)
+    return Traced(program, results.layout, results.numbers, kinds, is_random, is_flat)
+
+
+def _gradients(
+    results: list[Any], leaves: list[Tensor], seeded: Sequence[int], inputs: list[Any]
+) -> Packed:
+    """The seeds become the last inputs."""
+    if any(i >= len(results) or not results[i].is_floating_point() for i in seeded):
+        raise Refused("its results are laid out otherwise than in the call before")
+    seeds = [
+        _input(TensorType(y.dtype, (), tuple(range(y.dim()))), y.dims, inputs)
+        if i in seeded
+        else None
+        for i, y in enumerate(results)
+    ]
+    grads = gradients.pulled_back(results, seeds, leaves)
+    return _finished(Packed([g if g is None else g.expand(x.shape) for g, x in zip(grads, leaves)]))
 
 
 def refusal(assumption: str) -> Refused:
@@ -136,23 +166,20 @@ def trace(
         _refusing_wrong_assumptions(),
     ):
         tensors = [_input(kind, list(map(size, kind.shape)), inputs) for kind in signature.tensors]
-        count = len(tensors) - (sum(backward[1]) if backward else 0)
-        stream = tensors[count - 1].value.at([]) if signature.has_seed else None
-        if backward is None:
-            results = run(tensors, stream)
-        else:
-            leaves = gradients.leaves_like(tensors[:count], backward[0])
-            given = iter(tensors[count:])
-            seeds = [next(given) if is_seeded else None for is_seeded in backward[1]]
-            grads = gradients.pulled_back(run(leaves, stream).tensors, seeds, leaves)
-            if not settings.is_random:
-                _check_for_nan(grads)
-            results = Packed([g if g is None else g.expand(x.shape) for g, x in zip(grads, leaves)])
-        if results.obstacle or not all(isinstance(number, int) for number in results.numbers):
-            raise Refused("a result is a size, or something else that is no tensor")
-        for result in results.tensors:
-            _output(result)
-    kinds = [result.dtype for result in results.tensors]
-    program = Program(inputs, unknowns, block)
-    is_flat = results.layout[1:] == (("tensor",),) * len(kinds)
-    return Traced(program, results.layout, results.numbers, kinds, settings.is_random, is_flat)
+        stream = tensors[-1].value.at([]) if signature.has_seed else None
+        leaves: Any = gradients.leaves_like(tensors, backward.wanted) if backward else tensors
+        results, forward_nodes = _finished(run(leaves, stream)), {*block.nodes}
+        if backward:
+            grads: Any = _gradients(results.tensors, leaves, backward.seeded, inputs)
+    traced = _traced(Program(inputs, unknowns, block), results, settings.is_random)
+    if backward is None:
+        return traced
+    seeds, values = [x for x, _ in inputs[len(tensors) :]], [x.value for x in grads.tensors]
+    passes = split_passes(traced.program, forward_nodes, seeds, values, settings.reversals)
+    second = _traced(passes.backward, grads, settings.is_random)
+    return traced._replace(
+        program=passes.forward,
+        dtypes=traced.dtypes + passes.saved,
+        saved=len(passes.saved),
+        backward=second._replace(dtypes=second.dtypes + [torch.int32] * passes.has_flags),
+    )

@@ -1,99 +1,186 @@
-"""Add up the gradient of a captured tensor over the steps of a loop.
+"""Add up a value of a loop's body over the steps, as the gradient of a captured tensor needs.
 
-A weight's gradient at one step is a thin product. Its factors are collected instead, and multiplied
-once, for all steps together.
+Whatever is linear, and the same at every step, is done once, to the sums of its operands. A
+weight's gradient at one step is a thin product. Its factors are collected instead, and multiplied
+once for all steps. So a step sums nothing over the batch, and its rows stay apart.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from onnx_fx.engine.language import builder, graph, scalars
-from onnx_fx.engine.language.graph import Formula, Value
+from onnx_fx.engine.language import builder, graph, indices, scalars
+from onnx_fx.engine.language.graph import Block, Formula, Loop, Shape, Value
 from onnx_fx.engine.language.scalars import Expr, Size, apply
-from onnx_fx.engine.lowering.tensors import Staged, stage
-from onnx_fx.engine.staging import forms
+from onnx_fx.engine.lowering import views
+from onnx_fx.engine.lowering.tensors import stage
 
 
-def _as_product(value: Value, index: Sequence[Size], k: Any) -> tuple[Size, Expr] | None:
-    """The length of the sum and its term `k(length)`, if the element is a sum of products."""
-    if isinstance(value.node, graph.Reduce) and value.node.formula.expr.op == "product":
-        length = value.node.formula.shape[-1]
-        return length, value.node.formula.at([*index, k(length)])
-    expr = value.node.formula.at(index) if isinstance(value.node, graph.Map) else None
-    # A product of one term has been spelled out.
-    is_single = expr is not None and expr.op == "fma" and expr.args[2].op == "const"
-    return (1, apply("product", *expr.args[:2])) if expr is not None and is_single else None
+def _is_zero(x: Expr) -> bool:
+    return x.op == "const" and not x.data
 
 
-def _summands(element: Expr) -> Iterator[Expr]:
-    """The loads that add up to an element. Roundings to 16 bits on the way are dropped."""
-    if element.op in ("add", "round_to"):
-        for arg in element.args:
-            yield from _summands(arg)
-        return
-    node = element.data.node if element.op == "load" else None
-    if isinstance(node, graph.Map) and node.formula.expr.op in ("load", "add", "round_to"):
-        yield from _summands(node.formula.at(list(map(scalars.as_size, element.args))))
-    else:
-        yield element
+def _largest_load(expr: Expr) -> int:
+    return max((graph.typical_count(load.data.shape) for load in expr.loads), default=1)
 
 
-class Total:
-    """The sum of the gradients of one tensor. For a 16-bit tensor it is kept in float32."""
+def _mapped(formula: Formula) -> Value:
+    return builder.map_(formula.shape, lambda *index: formula.at(index))
 
-    def __init__(self, like: Any) -> None:
-        self._like: Staged = like
-        self._serial = scalars.next_serial()
-        self._is_reached = False
-        self.factors: list[Staged] = []  # two for each product that the latest step left out
 
-    def start(self) -> Staged:
-        return stage(builder.full(self._like.dims, 0, self._like.value.dtype))
+class Totals:
+    """Extends a counted loop. The loop must follow `before`, and precede the current block."""
 
-    def _factors_of(self, summand: Expr) -> list[Staged] | None:
-        shape = self._like.dims
-        if len(shape) != 2 or summand.op != "load" or 1 in shape:
+    def __init__(self, loop: Loop, before: Block) -> None:
+        self._loop, self._body, self._before = loop, loop.blocks[0], before
+        self._inner: set[Any] = {*graph.given_to_block(loop)}
+        self._inner.update(x for node in self._body.nodes for x in graph.defined_by(node))
+        self._totals: dict[Value, Value] = {}
+
+    def _is_steady(self, *parts: Size) -> bool:
+        """Whether these are the same at every step."""
+        loads = [load.data for x in parts if isinstance(x, Expr) for load in x.loads]
+        return self._inner.isdisjoint([*scalars.symbols_of(*parts), *loads])
+
+    def _carried(self, shape: Shape, like: Expr, added: Callable[[Value], Value]) -> Value:
+        """The last value of a new state that starts as zeros."""
+        loop, slot = self._loop, builder.slot_like([shape], like.dtype)
+        with builder.writing(self._before, is_earlier=True):
+            loop.operands.append(builder.full(shape, 0, like.dtype))
+        with builder.writing(self._body, is_earlier=True):
+            self._body.results.append(added(slot))
+        loop.outputs.insert(len(loop.state), last := builder.like(slot))
+        loop.state.append(slot)
+        last.node = loop
+        return last
+
+    def _added_up(self, term: Formula) -> Value:
+        def added(total: Value) -> Value:
+            element = lambda *at: builder.combined("add", total.at(at), term.at(at))  # noqa: E731
+            return builder.map_(term.shape, element)
+
+        return self._carried(term.shape, term.expr, added)
+
+    def _collected(self, row: Formula) -> Value:
+        with builder.writing(self._body, is_earlier=True):
+            rows = builder.collect(_mapped(row), self._loop.trips)
+        self._loop.outputs.append(rows)
+        rows.node = self._loop
+        return rows
+
+    def _of_products(self, terms: Formula) -> Value | None:
+        """The sum over the steps and the last axis, if each factor lacks one of the other axes."""
+        *index, k = graph.index_of(terms.shape)
+        *shape, length = terms.shape
+        axes = [axis for axis in index if isinstance(axis, Expr)]
+        owns = [[axis for axis in axes if axis in x.symbols] for x in terms.expr.args]
+        shapes = [(length, *map(indices.extent, own)) for own in owns]
+        # A convolution's windows repeat their elements, and may be larger than its filters.
+        most = max(graph.typical_count(shape), _largest_load(terms.expr))
+        if axes in owns or any(graph.typical_count(own) > most for own in shapes):
             return None
-        (row, column), k = graph.index_of(shape), lambda length: graph.index_of([*shape, length])[2]
-        found = _as_product(summand.data, list(map(scalars.as_size, summand.args)), k)
-        if found is None or not forms.is_older(found[0], self._serial):
+
+        def factor(expr: Expr, own: list[Expr], sizes: Shape) -> Value:
+            at = [*graph.index_of(sizes)]
+            pairs = [(old, new) for old, new in zip([k, *own], at) if isinstance(old, Expr)]
+            rows = self._collected(Formula(sizes, indices.substitute(expr, dict(pairs))))
+            return views.reshaped(rows, [self._loop.trips * length, *sizes[1:]])
+
+        factors = list(map(factor, terms.expr.args, owns, shapes))
+
+        def term(*at: Size) -> Expr:
+            places = [[at[-1], *(at[index.index(axis)] for axis in own)] for own in owns]
+            return apply("product", *map(Value.at, factors, places))
+
+        return builder.reduce("add", shape, self._loop.trips * length, term)
+
+    def _of_sum(self, terms: Formula) -> Value | None:
+        if terms.expr.op == "product" and (total := self._of_products(terms)):
+            return total
+        if graph.typical_count(terms.shape) > _largest_load(terms.expr):
             return None
-        length, term = found
-        # Where the factors are larger than their product, that is better added up at once.
-        if graph.typical_count([length, sum(shape)]) > graph.typical_count(shape):
-            return None
-        for left, right in (term.args, term.args[::-1]):
-            if column not in left.symbols and row not in right.symbols:
-                a, b = Formula((*shape, length), left), Formula((*shape, length), right)
-                rows = builder.map_([length, shape[0]], lambda k, i, a=a: a.at([i, 0, k]))
-                columns = builder.map_([length, shape[1]], lambda k, j, b=b: b.at([0, j, k]))
-                return [stage(rows), stage(columns)]
+        # The terms go outermost, as the batch does in the tensors that they come from.
+        *shape, length = terms.shape
+        apart = self._added_up(Formula.of([length, *shape], lambda k, *at: terms.at([*at, k])))
+        return builder.reduce("add", shape, length, lambda *at: apart.at([at[-1], *at[:-1]]))
+
+    def _of_element(self, shape: Shape, x: Expr) -> Expr:
+        """The sum of an expression in the axes of a shape. Roundings to 16 bits are dropped."""
+        if _is_zero(x):
+            return x
+        if x.op == "round_to":
+            return self._of_element(shape, x.args[0])
+        if x.op == "add":
+            return apply("add", *(self._of_element(shape, arg) for arg in x.args))
+        if x.op == "mul" and any(steady := list(map(self._is_steady, x.args))):
+            scale, other = x.args if steady[0] else x.args[::-1]
+            return apply("mul", scale, self._of_element(shape, other))
+        if x.op == "load" and self._is_steady(*x.args, *x.data.shape):
+            is_part = graph.typical_count(x.data.shape) > graph.typical_count(shape)
+            if not is_part or isinstance(x.data.node, graph.Reduce | graph.Map):
+                return self.of(x.data).at(list(map(scalars.as_size, x.args)))
+        index = graph.index_of(shape)
+        # A short product has been spelled out.
+        terms = Formula((*shape, 1), apply("product", *x.args[:2])) if x.op == "fma" else None
+        if terms and (total := self._of_products(terms)):
+            rest = self._of_element(shape, x.args[2])
+            return total.at(index) if _is_zero(rest) else apply("add", total.at(index), rest)
+        return self._added_up(Formula(shape, x)).at(index)
+
+    def _of_formula(self, formula: Formula) -> Value:
+        return _mapped(Formula(formula.shape, self._of_element(formula.shape, formula.expr)))
+
+    def _of_rows(self, shape: Shape, new: Formula, place: list[Size]) -> Value | None:
+        """If each step adds to a whole row of its own, the sum is made of those rows."""
+        step, trips = self._loop.step, self._loop.trips
+        for axis, position in enumerate(place):
+            is_row = (
+                shape == (*new.shape[:axis], trips, *new.shape[axis:])
+                and [*place[:axis], *place[axis + 1 :]] == graph.index_of(new.shape)
+                and position in (step, trips - 1 - step)
+            )
+            if is_row:
+                rows = self._collected(new)
+
+                def element(*at: Size, axis: int = axis, rows: Value = rows) -> Expr:
+                    made_at = at[axis] if place[axis] is step else trips - 1 - at[axis]
+                    return rows.at([made_at, *at[:axis], *at[axis + 1 :]])
+
+                return builder.map_(shape, element)
         return None
 
-    def added(self, total: Staged, grad: Any) -> Tensor:
-        """The total after a step with this gradient."""
-        self.factors = []
-        if grad is None:
-            return total
-        self._is_reached = True
-        grad, rest = stage(grad.expand(total.shape).value), []
-        for summand in _summands(grad.value.at(graph.index_of(total.dims))):
-            if factors := self._factors_of(summand):
-                self.factors += factors
-            else:
-                rest.append(Formula(total.dims, summand))
-        if not self.factors:
-            return total + grad
-        for formula in rest:
-            total = total + stage(builder.map_(total.dims, lambda *i, f=formula: f.at(i)))  # type: ignore[assignment]
-        return total
+    def _of_scatter(self, node: graph.Scatter) -> Value:
+        base, puts = self.of(node.operands[0]), node.formula
+        new, place = Formula(puts.shape, puts.expr.args[0]), puts.expr.args[1:]
 
-    def finished(self, total: Tensor, collected: Iterator[Tensor]) -> Tensor | None:
-        """The gradient, given the last total and the rows of `factors`."""
-        for _ in self.factors[::2]:
-            rows, columns = (next(collected).flatten(0, 1) for _ in range(2))
-            total = torch.addmm(total, rows.t(), columns)
-        return total.to(self._like.dtype) if self._is_reached else None
+        def added(total: Value, new: Formula = new) -> Value:
+            put = lambda *at: (new.at(at), puts.at(at).args[1:])  # noqa: E731
+            return builder.scatter(total, puts.shape, put, "add")
+
+        if self._is_steady(*place, *puts.shape):
+            return added(base, self._of_formula(new).whole())
+        total = self._of_rows(base.shape, new, list(map(scalars.as_size, place)))
+        total = total or self._carried(base.shape, new.expr, added)
+        if isinstance(base.node, graph.Map) and _is_zero(base.node.formula.expr):
+            return total
+        return (stage(base) + stage(total)).value  # type: ignore[attr-defined]
+
+    def _of_node(self, node: graph.Node | None) -> Value | None:
+        if isinstance(node, graph.Scatter):
+            return self._of_scatter(node) if node.combine == "add" else None
+        if node is None or not self._is_steady(*(n for x in node.formulas for n in x.shape)):
+            return None
+        if isinstance(node, graph.Map):
+            return self._of_formula(node.formula)
+        if isinstance(node, graph.Concat):
+            return builder.concat(list(map(self._of_formula, node.formulas)), node.axis)
+        is_sum = isinstance(node, graph.Reduce) and node.combine == "add"
+        return self._of_sum(node.formula) if is_sum else None
+
+    def of(self, value: Value) -> Value:
+        """The sum over the steps of a value whose shape stays the same."""
+        if value not in self._totals:
+            node = value.node
+            is_zeros = isinstance(node, graph.Map) and _is_zero(node.formula.expr)
+            found = self._of_node(node) if is_zeros or value in self._inner else None
+            self._totals[value] = found or self._added_up(value.whole())
+        return self._totals[value]

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 from onnx_fx._torch import fakes
 from onnx_fx._torch.modes import ordinary_dispatch
 from onnx_fx._torch.operators import storage_id
+from onnx_fx.compiler.regions import Tape
 from onnx_fx.compiler.routes import Route, Suspect
 from onnx_fx.compiler.sites import SITES, Site
 from onnx_fx.fallbacks import Refused
@@ -115,12 +116,10 @@ torch.library.register_fake(_BARE, _shapes)
 control_without_gradients = torch.ops.onnx_fx.control_without_gradients.default
 
 
-def _was_drawn_by_kernel(
-    site: Site, tensors: list[Tensor], numbers: list[int], wanted: Any
-) -> bool | None:
-    """Which route the forward pass took, which follows from its arguments. None if not a kernel."""
+def _tape(site: Site, tensors: list[Tensor], numbers: list[int], wanted: Any) -> Tape | None:
+    """Which route the forward pass took follows from its arguments. None if not a kernel."""
     try:
-        return site.in_kernel(tensors, numbers, site.key.autocast, wanted)[1].is_random
+        return site.in_kernel(tensors, numbers, site.key.autocast, wanted)[1]
     except (Refused, Suspect):
         return None
 
@@ -131,13 +130,12 @@ def _gradients(
 ) -> list[Tensor]:
     site = SITES[name]
     with ordinary_dispatch(), torch.no_grad():  # type: ignore[union-attr]
-        may_use_kernel, is_drawn = site.key.for_inductor, False
+        may_use_kernel, tape = site.key.for_inductor, None
         if site.has_seed and may_use_kernel:
-            drawn = _was_drawn_by_kernel(site, tensors, numbers, wanted)
-            may_use_kernel, is_drawn = drawn is not None, bool(drawn)
+            may_use_kernel = (tape := _tape(site, tensors, numbers, wanted)) is not None
         seeds = [grad if grad.is_floating_point() else None for grad in grads]
         found = site.gradients(
-            tensors, numbers, site.key.autocast, wanted, seeds, None, may_use_kernel, is_drawn
+            tensors, numbers, site.key.autocast, wanted, seeds, tape, may_use_kernel
         )
         triples = zip(found, tensors, wanted)
         results = [
