@@ -22,6 +22,7 @@ from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear
 from onnx_fx.runtime.recurrent import GRU, LSTM, RNN
 from onnx_fx.runtime.signature import Port, bind, has_strings
 from onnx_fx.runtime.strings import OnCodes, OnHost, hidden, revealed
+from onnx_fx.runtime.switched import SwitchedBatchNorm, SwitchedDropout
 
 __all__ = [
     "GRU",
@@ -38,6 +39,8 @@ __all__ = [
     "OnCodes",
     "OnHost",
     "Port",
+    "SwitchedBatchNorm",
+    "SwitchedDropout",
     "hidden",
     "operators",
     "read",

@@ -28,7 +28,9 @@ def load(
     blocks: bool = False,
     dynamic_batch: bool = False,
 ) -> OnnxModule:
-    """Turn an ONNX model into a `torch.fx.GraphModule`, in eval mode.
+    """Turn an ONNX model into a `torch.fx.GraphModule`.
+
+    It is in eval mode, unless the file was exported in training mode.
 
     Args:
         source: A path, bytes, a binary file, a `ModelProto` or an `onnx_ir.Model`. It is only read.
@@ -88,8 +90,12 @@ def build(
     module._key_changes = tree.key_changes
     if adapt is not None:
         adapt(module, model.graph)
+    if tree.in_training:  # so that the module computes what the file says
+        for child in module.modules():
+            child.training = child in tree.in_training or bool(child._modules)
     cut_like = None if outputs is None else model.graph
     module._origin = origin.record(module, original, tree.held, cut_like, unsavable)  # type: ignore[assignment]
     vars(module)["_origin"]["guessed"] = tree.guessed
     vars(module)["_origin"]["calls"] = calls_by_layer(model.graph)
+    vars(module)["_origin"]["in_training"] = bool(tree.in_training)
     return module

@@ -239,7 +239,7 @@ def test_train_switches_dropout(node, opset):
     assert module.train()(x).unique().tolist() == [0, 4]
 
 
-def test_a_dropout_that_the_file_turns_on_stays_on():
+def test_a_dropout_that_the_file_turns_on_starts_on():
     text = "g (float[N] x) => (float[N] y) { y = Dropout(x, ratio, on) }"
     module = onnx_fx.load(with_weights(text, {"ratio": np.float32(0.5), "on": True}))
     assert module(torch.ones(99)).unique().tolist() == [0, 2]

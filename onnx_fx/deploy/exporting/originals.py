@@ -40,6 +40,8 @@ def why_traced(model: OnnxModule) -> str | None:
     record = vars(model)["_origin"]
     if record["model"] is None or record.get("borrowed"):
         return "it was cut inside a function, or has weights that onnx2torch made"
+    if record.get("in_training"):
+        return "its file is in training mode"
     for path in constants.edited(model, record):
         return f"the constant {path!r} was edited"
     return structure.difference(record["structure"], structure.describe(model))

@@ -12,8 +12,9 @@ in the internal domain and with a `path` attribute:
 Initializers that remain are constants: the converter may fold them or write them as literals.
 """
 
+import itertools
 from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -28,6 +29,7 @@ from onnx_fx.frontend.layers import (
     norms,
     quantised_linear,
     recurrent,
+    training_mode,
     tree,
 )
 from onnx_fx.frontend.layers.fixed import Judge
@@ -71,6 +73,8 @@ class Tree(NamedTuple):
     key_changes: KeyChanges
     # The keys of the parameters for which the file gives no evidence that they were trained.
     guessed: list[str]
+    # The layers that the file puts in training mode.
+    in_training: list[nn.Module]
 
 
 def _identity(match: Match) -> Hashable:
@@ -87,11 +91,13 @@ def _identity(match: Match) -> Hashable:
     )
 
 
-def _choose(context: Context, graph: ir.Graph) -> list[list[Match]]:
+def _choose(
+    context: Context, nodes: Iterable[ir.Node], held: Iterable[Stored] = ()
+) -> list[list[Match]]:
     """For each layer, its calls. A tensor goes to the first layer that wants it."""
     layers: dict[Hashable, list[Match]] = {}
-    taken: set[Stored] = set()
-    for node in graphs.all_nodes(graph):
+    taken = set(held)
+    for node in nodes:
         if node.op_type not in _MATCHERS or not is_standard(node, node.op_type):
             continue
         for match in _MATCHERS[node.op_type](context, node):
@@ -113,12 +119,12 @@ def _alone_reads_gates(context: Context, calls: list[Match]) -> bool:
 
 
 def _place_layers(
-    layers: list[list[Match]], namer: naming.Namer, judge: Judge, members: Members
+    layers: list[list[Match]], paths: list[str], judge: Judge, members: Members
 ) -> dict[Stored, tuple[Layout, tuple[int, ...]]]:
     """Make the layers and call them. Returns how, and in which shape, they hold each tensor."""
     places = {}
     replacements = []
-    for calls, path in zip(layers, namer.layers):
+    for calls, path in zip(layers, paths):
         match = calls[0]
         views = match.tensors.items()
         fixed = [name for name, view in views if not judge.trains_in_layer(view.stored, match.kind)]
@@ -168,6 +174,39 @@ def _place_quantised(
     return KeyChanges(released | moved, (*[moved.get(key, key) for key in changes.added], *added))
 
 
+def _described(layers: list[list[Match]]) -> list[tuple[str, ir.Node, list[str]]]:
+    return [(match.kind, match.node, [view.name for view in match.views]) for match, *_ in layers]
+
+
+def _is_placed_last(node: ir.Node) -> bool:
+    """Whether the node made no layer up to release 0.2.1, so that its layer may move no key."""
+    has_statistics = node.op_type == "BatchNormalization" and len(node.outputs) > 1
+    return has_statistics or training_mode.is_training(node)
+
+
+def _place_last(
+    layers: list[list[Match]],
+    judge: Judge,
+    loose: dict[Stored, str],
+    changes: KeyChanges,
+    members: Members,
+    places: dict[Stored, tuple[Layout, tuple[int, ...]]],
+) -> tuple[list[str], KeyChanges]:
+    """Make the layers and take their tensors out of `loose`. Returns their paths and new keys."""
+    before = {v.stored: loose.pop(v.stored, None) for match, *_ in layers for v in match.views}
+    paths = training_mode.free_paths(_described(layers), [*members, *loose.values()])
+    places |= _place_layers(layers, paths, judge, members)
+    now = {former: places[stored][0].keys[0] for stored, former in before.items() if former}
+    keys = [f"{path}.{name}" for path in paths for name in members[path].state_dict()]  # type: ignore[union-attr]
+    kept = set(now.values())
+    return paths, changes._replace(
+        moved={former: now.get(path, path) for former, path in changes.moved.items()}
+        | {former: key for former, key in now.items() if former != key},
+        added=tuple(now.get(key, key) for key in changes.added),
+        added_later=(*changes.added_later, *(key for key in keys if key not in kept)),
+    )
+
+
 def _first_reader(stored: Stored) -> ir.Node | None:
     used = next(filter(graphs.is_used, stored.values))
     return next(filter(None, readers(used)), None)
@@ -179,13 +218,10 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
     thawed = {id(item.floats): item for item in thaw(graph, in_file, trainable)}
     context = Context(graph, [*in_file, *(item.floats for item in thawed.values())], trainable)
     judge = Judge(graph, original, context.rule, context.stored)
-    layers = _choose(context, graph)
-    namer = naming.Namer(
-        [(match.kind, match.node, [view.name for view in match.views]) for match, *_ in layers],
-        [tensor.name or "" for tensor in in_file],
-    )
+    layers = _choose(context, itertools.filterfalse(_is_placed_last, graphs.all_nodes(graph)))
+    namer = naming.Namer(_described(layers), [tensor.name or "" for tensor in in_file])
     members: Members = {}
-    places = _place_layers(layers, namer, judge, members)
+    places = _place_layers(layers, namer.layers, judge, members)
     graphs.drop_dead_nodes(graph)
 
     used = [s for s in dict.fromkeys(context.stored.values()) if any(map(graphs.is_used, s.values))]
@@ -207,6 +243,12 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
     if quantised := quantised_linear.find(context, graph, trained):
         changes = _place_quantised(quantised, loose_paths, changes, members, places)
         graphs.drop_dead_nodes(graph)
+    last = _choose(context, filter(_is_placed_last, graphs.all_nodes(graph)), places)
+    last_paths, changes = _place_last(last, judge, loose_paths, changes, members, places)
+    on = [path for path, (m, *_) in zip(last_paths, last) if training_mode.is_training(m.node)]
+    graphs.drop_dead_nodes(graph)
+    switched = training_mode.switch_others(graph, [*members, *loose_paths.values()])
+    members |= switched
     for stored, path in loose_paths.items():
         members[path] = nn.Parameter(stored.read()) if stored in trained else stored.read()
         places[stored] = Layout((path,)), stored.shape
@@ -221,6 +263,7 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
             held.append((stored.tensor, layout))
     guessed = [places[stored][0].keys[0] for stored in loose if stored in judge.guessed]
     root = tree.assemble(members)
-    state = root.state_dict() if changes.added else {}
-    changes = changes._replace(sources={key: state[key].clone() for key in changes.added})
-    return Tree(root, held, changes, guessed)
+    new_keys = [*changes.added, *changes.added_later]
+    state = root.state_dict() if new_keys else {}
+    changes = changes._replace(sources={key: state[key].clone() for key in new_keys})
+    return Tree(root, held, changes, guessed, [*map(root.get_submodule, [*on, *switched])])

@@ -11,6 +11,7 @@ from torch import nn
 from onnx_fx.common import graphs
 from onnx_fx.frontend.layers.matching import Context, Match, raised_to, rank_of, step, trimmed
 from onnx_fx.frontend.layers.stored import View
+from onnx_fx.frontend.layers.training_mode import is_training
 from onnx_fx.frontend.rewrite.editing import scalar, source
 
 
@@ -92,11 +93,8 @@ def _dropout(ratio: float, device: str) -> nn.Module:
 def dropout(context: Context, node: ir.Node) -> Iterator[Match]:
     given, mode = graphs.input_at(node, 1), graphs.input_at(node, 2)
     ratio = node.attributes.get_float("ratio", 0.5) if given is None else context.number(given)
-    if (node.version or 1) < 7:
-        is_off = bool(node.attributes.get_int("is_test", 0))
-    else:
-        is_off = mode is None or scalar(mode) is False
+    is_mode_fixed = mode is None or scalar(mode) is False or is_training(node)
     reads_mask = any(map(graphs.is_used, node.outputs[1:]))
-    if is_off and not reads_mask and ratio is not None and 0 <= ratio < 1:
+    if is_mode_fixed and not reads_mask and ratio is not None and 0 <= ratio < 1:
         build = partial(_dropout, round(ratio, 7))
         yield Match("dropout", node, build, {}, node.inputs[:1], node.outputs[:1])

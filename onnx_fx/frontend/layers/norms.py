@@ -7,6 +7,7 @@ from functools import partial
 import onnx_ir as ir
 from torch import nn
 
+from onnx_fx.common import graphs
 from onnx_fx.frontend.layers.matching import (
     Context,
     Match,
@@ -66,8 +67,7 @@ def _at_rank(match: Match, rank: int, at_least_two: bool = False) -> Match:
 def batch_norm(context: Context, node: ir.Node) -> Iterator[Match]:
     x, tensors = node.inputs[0], _vectors(context, node)
     mean, var = (context.view(value, Kind.SETTING) for value in node.inputs[3:5])
-    trains = node.attributes.get_int("training_mode", 0) or len(node.outputs) > 1
-    if trains or tensors is None or mean is None or var is None:
+    if any(map(graphs.is_used, node.outputs[1:])) or tensors is None or mean is None or var is None:
         return
     shape = tensors["weight"].shape
     if not (mean.shape == var.shape == shape and fits(x, tensors["weight"], mean, var)):
@@ -76,7 +76,7 @@ def batch_norm(context: Context, node: ir.Node) -> Iterator[Match]:
     momentum = round(1 - node.attributes.get_float("momentum", 0.9), 6)
     build = partial(_BATCH[rank], shape[0], eps=epsilon(node), momentum=momentum)
     tensors |= {"running_mean": mean, "running_var": var}
-    match = Match("batch_norm", node, build, tensors, [x], node.outputs)
+    match = Match("batch_norm", node, build, tensors, [x], node.outputs[:1])
     if epsilon(node) > 0:  # torch refuses any other
         yield match if rank_of(x) == rank else _at_rank(match, rank)
 

@@ -1,0 +1,33 @@
+"""Operators that follow `train()` and `eval()`, for nodes that torch's own layers do not fit."""
+
+from torch import Tensor, nn
+
+from onnx_fx.ops.normalisation import old_batch_norm_with_statistics
+from onnx_fx.ops.random import dropout_with_mask
+from onnx_fx.pickles import pickled_as
+
+
+@pickled_as("SwitchedBatchNorm")
+class SwitchedBatchNorm(nn.Module):
+    """BatchNormalization with all its outputs. It is given its tensors, and changes none."""
+
+    __constants__ = ["epsilon", "momentum"]
+
+    def __init__(self, epsilon: float, momentum: float) -> None:
+        super().__init__()
+        self.epsilon, self.momentum = epsilon, momentum
+
+    def forward(
+        self, x: Tensor, scale: Tensor, b: Tensor, mean: Tensor, var: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return old_batch_norm_with_statistics(
+            x, scale, b, mean, var, self.epsilon, not self.training, self.momentum
+        )
+
+
+@pickled_as("SwitchedDropout")
+class SwitchedDropout(nn.Module):
+    """Dropout that is given its ratio, and returns its mask too."""
+
+    def forward(self, data: Tensor, ratio: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return dropout_with_mask(data, ratio, self.training)
