@@ -9,43 +9,23 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import torch
 from torch import Tensor, nn
 
-from onnx_fx.common import dtypes
 from onnx_fx.common.identifiers import Identifiers
 from onnx_fx.errors import InputError
-from onnx_fx.frontend import origin
-from onnx_fx.frontend.loading import load
 from onnx_fx.frontend.origin import constants, contents
-from onnx_fx.frontend.read.protos import messages
-
-
-def _named_tensors(model: onnx.ModelProto) -> list[tuple[str, onnx.TensorProto]]:
-    """The numeric tensors that the record holds itself, with the names of their values."""
-    found = []
-    for message in messages(model):
-        if isinstance(message, onnx.GraphProto):
-            found += [(tensor.name, tensor) for tensor in message.initializer]
-        elif isinstance(message, onnx.NodeProto) and message.op_type == "Constant":
-            found += [(message.output[0], a.t) for a in message.attribute if a.HasField("t")]
-    return [(n, t) for n, t in found if origin.index_of(t) is None and t.data_type != t.STRING]
+from onnx_fx.frontend.reloading import named_tensors, reloaded, values_of, with_all_constants
 
 
 def _source(model: onnx.ModelProto, path: str, before: np.ndarray) -> onnx.TensorProto | None:
     """The tensor that has the buffer's old values. Of several, the one that has its name."""
     alike = [
         (name, tensor)
-        for name, tensor in _named_tensors(model)
-        if tuple(tensor.dims) == before.shape
-        and constants.is_unchanged(torch.as_tensor(dtypes.from_numpy(_array(tensor))), before)
+        for name, tensor in named_tensors(model)
+        if tuple(tensor.dims) == before.shape and constants.is_unchanged(values_of(tensor), before)
     ]
-    named = [t for name, t in alike if Identifiers().new(name) == path.partition(".")[2]]
+    named = [t for name, t in alike if Identifiers().new(name) == path.rpartition(".")[2]]
     return next(iter(named or [tensor for _, tensor in alike]), None)
-
-
-def _array(tensor: onnx.TensorProto) -> np.ndarray:
-    return ir.serde.TensorProtoTensor(tensor).numpy()
 
 
 def _write(tensor: onnx.TensorProto, path: str, values: Tensor) -> None:
@@ -55,25 +35,18 @@ def _write(tensor: onnx.TensorProto, path: str, values: Tensor) -> None:
     tensor.raw_data = raw
 
 
-def _loaded(model: onnx.ModelProto, record: dict[str, Any], module: nn.Module) -> dict[str, Any]:
-    """The record of a module made from the model."""
-    whole = onnx.ModelProto()
-    whole.CopyFrom(model)
-    contents.fill(whole, record, module)
-    return vars(load(whole))["_origin"]
-
-
 def write_back(model: onnx.ModelProto, record: dict[str, Any], module: nn.Module) -> None:
     """Change the recorded model as the module's constants were changed, or raise `InputError`."""
+    record = with_all_constants(module, record)
     if not (edited := constants.edited(module, record)):
         return
     sources = {path: _source(model, path, record["constants"][path]) for path in edited}
-    before = _loaded(model, record, module)
+    before = reloaded(model, record, module)
     for path, tensor in sources.items():
         if tensor is None or tuple(tensor.dims) != edited[path].shape:
             raise _refusal([path], "the file has no tensor of its shape and its old values")
         _write(tensor, path, edited[path])
-    after = _loaded(model, record, module)
+    after = reloaded(model, record, module)
     # The module was perhaps loaded with options, under which its constants are fewer.
     changed = {
         path

@@ -1,5 +1,8 @@
 """The original file again, with the module's current weights."""
 
+import dis
+import inspect
+import itertools
 import math
 import os
 import warnings
@@ -59,16 +62,42 @@ def _record_of(module: Any) -> dict[str, Any]:
     return record
 
 
-def _warn_of_hooks(module: nn.Module) -> None:
+def _returns_nothing(hook: Any) -> bool:
+    """Whether each `return` in the hook's code is one of None, as in a hook that only looks."""
+    if not (inspect.isfunction(hook) or inspect.ismethod(hook)):
+        return False
+    steps = list(dis.get_instructions(hook))
+    return all(
+        step.argval is None
+        if step.opname == "RETURN_CONST"
+        else (before.opname, before.argval, step.is_jump_target) == ("LOAD_CONST", None, False)
+        for before, step in itertools.pairwise(steps)
+        if step.opname in ("RETURN_CONST", "RETURN_VALUE")
+    )
+
+
+def _check_hooks(module: nn.Module) -> None:
+    """Refuse hooks that may replace a value. Others could only change one in place."""
+    harmless = []
     for path, child in structure.walk(module):
-        hooks = forward_hooks(child)
-        if any(not getattr(h, "__module__", "").startswith("torch.distributed") for h in hooks):
-            warnings.warn(
-                f"{repr(path) if path else 'the module'} has a hook or a replaced forward, which "
-                f"the file will lack; if it changes results, {_USE_EXPORT}",
-                stacklevel=3,
-            )
-            return
+        name = repr(path) if path else "the module"
+        for hook in forward_hooks(child):
+            if (getattr(hook, "__module__", None) or "").startswith("torch.distributed"):
+                continue
+            # Accelerate wraps `forward` to place tensors and to set autocast.
+            own = type(child).forward
+            if inspect.unwrap(hook) not in (own, own.__get__(child)) and not _returns_nothing(hook):
+                raise InputError(
+                    f"{name} has a hook or a replaced forward that may change its results, which "
+                    f"the file would lack; remove it first, or {_USE_EXPORT}"
+                )
+            harmless.append(name)
+    for name in harmless[:1]:
+        warnings.warn(
+            f"{name} has a hook or a wrapped forward, which the file will lack; if it changes "
+            f"results, {_USE_EXPORT}",
+            stacklevel=3,
+        )
 
 
 def _check_training_info(model: onnx.ModelProto) -> None:
@@ -90,14 +119,20 @@ def save(module: nn.Module, path: str | os.PathLike[str]) -> None:
 
     The extension chooses the format, as in `onnx.save`. The weights go to `<path>.data` if the
     original had external data or if they need over 2 GB. A failure leaves existing files as they
-    were.
+    were, and a process that is killed leaves the old model or the new one.
 
     Raises:
-        InputError: The module did not come from `load`, or more than its weights has changed.
+        InputError: The module did not come from `load`, more than its weights has changed, or the
+            path is a file of the Hugging Face cache.
     """
     module = unwrapped(module)
+    _record_of(module)  # whose refusals say more than that of a hook
+    _check_hooks(module)
+    save_without_hooks(module, path)
+
+
+def save_without_hooks(module: nn.Module, path: str | os.PathLike[str]) -> None:
     record = _record_of(module)
-    _warn_of_hooks(module)
     model = onnx.ModelProto.FromString(record["model"])
     _check_training_info(model)
     write_back(model, record, module)

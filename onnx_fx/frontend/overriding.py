@@ -18,6 +18,7 @@ from onnx_fx.frontend import origin
 from onnx_fx.frontend.layers.layout import Layout
 from onnx_fx.frontend.loading import load
 from onnx_fx.frontend.origin import constants, contents, structure
+from onnx_fx.frontend.reloading import with_all_constants
 from onnx_fx.runtime.module import OnnxModule
 from onnx_fx.runtime.signature import no_such_input
 from onnx_fx.runtime.variants import Variant, share, tensor_at
@@ -115,7 +116,7 @@ def _change(module: OnnxModule, record: dict[str, Any]) -> str | None:
     for path, child in structure.walk(module):
         if has_hooks(child):
             return f"{repr(path) if path else 'the module'} has a hook"
-    for path in constants.edited(module, record):
+    for path in constants.edited(module, with_all_constants(module, record)):
         return f"{path!r} was edited"
     for path in record.get("borrowed", ()):
         return f"an onnx2torch converter made {path!r}"

@@ -196,7 +196,23 @@ def test_other_modules_are_refused(module, path):
 
 def test_a_hook_gives_a_warning(module, path):
     module.fc.register_forward_hook(lambda *_: None)
+    module.fc.forward = torch.autocast("cpu")(module.fc.forward)
     with pytest.warns(UserWarning, match="'fc' has a hook"):
+        onnx_fx.save(module, path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda fc: fc.register_forward_hook(lambda _, x, y: -y),
+        lambda fc: fc.register_forward_pre_hook(lambda _, x: -x[0] if x else None),
+        lambda fc: setattr(fc, "forward", torch.neg),
+        lambda fc: setattr(fc, "forward", nn.Linear(30, 40).forward),
+    ],
+)
+def test_a_hook_that_may_change_results_is_refused(module, path, change):
+    change(module.fc)
+    with pytest.raises(onnx_fx.InputError, match="'fc' has a hook.*onnx_fx.export"):
         onnx_fx.save(module, path)
 
 
@@ -258,8 +274,10 @@ def test_a_model_too_large_for_one_file(case, path, monkeypatch):
     check_saved(module, path, data_sets(f"reported/{case}")[0][0])
 
 
-@pytest.mark.parametrize("failing", [1, 2, 3])
-@pytest.mark.parametrize("name", ["model.onnx", "new.onnx"])
+@pytest.mark.parametrize(
+    ("name", "failing"),
+    [*(("model.onnx", n) for n in range(1, 6)), ("new.onnx", 1), ("new.onnx", 2)],
+)
 def test_a_failure_leaves_the_old_files(external, path, monkeypatch, failing, name):
     before, calls, replace = contents(path.parent), [], Path.replace
 

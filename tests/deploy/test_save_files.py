@@ -1,7 +1,10 @@
 """`save` keeps all of the file, edited constants too, and treats its path as other tools do."""
 
+import codecs
+import itertools
 import os
 import stat
+import sys
 
 import onnx
 import pytest
@@ -9,6 +12,8 @@ import torch
 from onnx import helper, numpy_helper
 
 import onnx_fx
+from onnx_fx.deploy.files import staging
+from tests.support import families
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same
 from tests.support.models import parse, run_module, run_onnxruntime
@@ -46,6 +51,32 @@ def test_an_edited_constant_is_written(names, dtype, path):
         constant(module, name).add_(10)
     onnx_fx.save(module, path)
     assert_same(run_onnxruntime(path, [X]), run_module(module.float(), [X]), rtol=2e-3)
+
+
+class Normalise(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x - torch.tensor([0.1, 0.2]))
+
+
+@pytest.mark.parametrize("is_recorded", [True, False], ids=["recorded", "old pickle"])
+@pytest.mark.parametrize("blocks", [False, True])
+def test_an_edit_is_seen_in_a_block_and_without_a_record(blocks, is_recorded, path):
+    model = torch.nn.Sequential(torch.nn.Sequential(Normalise(2, 2), torch.nn.Tanh()))
+    module = onnx_fx.load(families.export(model, {"x": torch.tensor(X)}, path), blocks=blocks)
+    if not is_recorded:
+        del module._origin["constants"]
+    (mean,) = [buffer for buffer in module.buffers() if buffer.numel()]
+    mean.add_(1)
+    onnx_fx.save(module, path)
+    assert_same(run_onnxruntime(path, [X]), run_module(module, [X]))
+
+
+def test_an_unrecorded_constant_that_the_file_does_not_explain_is_refused(path):
+    module = onnx_fx.load(parse(SCALER))
+    del module._origin["constants"]
+    module._constants.register_buffer("folded", torch.tensor([7.0, 8.0]))
+    with pytest.raises(onnx_fx.InputError, match="'_constants.folded' was edited"):
+        onnx_fx.save(module, path)
 
 
 def test_rounding_is_no_edit(path):
@@ -131,6 +162,13 @@ def test_the_extension_chooses_the_format(suffix, path):
         assert_same(run_module(onnx_fx.load(saved), [X]), run_module(module, [X]))
 
 
+@pytest.mark.parametrize("suffix", [".json", ".textproto"])
+def test_text_with_a_byte_order_mark_and_an_extension_in_capitals(suffix, path):
+    onnx.save(parse(SCALER), path := path.with_suffix(suffix))
+    (other := path.with_suffix(suffix.upper())).write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    assert_same(run_module(onnx_fx.load(other), [X]), run_onnxruntime(parse(SCALER), [X]))
+
+
 def test_the_text_syntax_is_refused(path):
     with pytest.raises(onnx_fx.InputError, match="use .onnx"):
         onnx_fx.save(onnx_fx.load(parse(SCALER)), path.with_suffix(".onnxtxt"))
@@ -181,3 +219,65 @@ def test_only_a_regular_file_is_replaced(path):
     with pytest.raises(onnx_fx.InputError, match="not a regular file"):
         onnx_fx.save(onnx_fx.load(parse(SCALER)), path)
     assert path.is_fifo()
+
+
+@pytest.mark.parametrize("route", ["snapshot", "blob", "link", "data", "without links"])
+def test_the_hub_cache_is_never_changed(route, path):
+    module, root = with_external_data(path.parent), path.parent / "models--maker--name"
+    blob, entry = root / "blobs" / ("a" * 64), root / "snapshots" / ("b" * 40) / "model.onnx"
+    for file in blob, entry:
+        file.parent.mkdir(parents=True)
+    blob.write_bytes(b"published")
+    entry.write_bytes(b"published") if route == "without links" else entry.symlink_to(blob)
+    if route in ("link", "data"):
+        path.with_name("model.onnx" + ".data" * (route == "data")).symlink_to(entry)
+    with pytest.raises(onnx_fx.InputError, match="Hugging Face cache"):
+        onnx_fx.save(module, {"blob": blob, "link": path, "data": path}.get(route, entry))
+    assert blob.read_bytes() == entry.read_bytes() == b"published"
+
+
+def _is_killed_while_saving(module, path, moment):
+    """Save in a process that ends, with no cleaning up, at the given step on the file system."""
+    if (child := os.fork()) == 0:
+        steps = itertools.count()
+
+        def end(event, _):
+            if event in ("os.rename", "os.remove", "shutil.copyfile") and next(steps) == moment:
+                os._exit(9)
+
+        try:
+            sys.addaudithook(end)
+            onnx_fx.save(module, path)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, 9)
+    return code == 9
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_killed_save_leaves_a_whole_model_and_the_next_clears_up(path):
+    old, new = with_external_data(path.parent), with_external_data(path.parent)
+    next(new.parameters()).data.neg_()
+    weights = [next(module.parameters()).detach().t().numpy() for module in (old, new)]
+    onnx_fx.save(old, path)
+    clean, found = set(path.parent.iterdir()), set()
+    for moment in itertools.count():
+        # Twice, since the second save must not remove what the first left the model to read.
+        for _ in range(2):
+            is_killed = _is_killed_while_saving(new, path, moment)
+            saved = numpy_helper.to_array(onnx.load(path).graph.initializer[0])
+            found.add([(saved == weight).all() for weight in weights].index(True))
+        onnx_fx.save(old, path)
+        assert set(path.parent.iterdir()) == clean
+        if not is_killed:
+            break
+    assert found == {0, 1} and moment > 5
+
+
+def test_a_save_leaves_the_files_of_one_that_is_at_work(path):
+    with staging(path) as files:
+        onnx_fx.save(onnx_fx.load(parse(SCALER)), path)
+        files.commit(parse("g (float[2] z) => (float[2] y) { y = Neg(z) }"))
+    assert onnx_fx.load(path).input_names == ["z"] and list(path.parent.iterdir()) == [path]

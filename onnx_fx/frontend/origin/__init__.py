@@ -14,7 +14,8 @@ It is plain data, because pickles keep it and every later release must read them
 - `calls`: where the file calls each layer, as `layers/calls.py` says. Absent before 0.3.0.
 - `in_training`: whether the file puts layers in training mode. Absent up to 0.2.1.
 - `structure`: what `structure.describe` said of the module.
-- `constants`: the values of the buffers outside the `state_dict`, by path. Absent in 0.1.0.
+- `constants`: the values of the buffers outside the `state_dict`, by path. `reloading` fills in
+  what earlier releases left out.
 - `with_nan`: the keys of the tensors in which the file itself has NaN. Absent up to 0.2.1.
 """
 

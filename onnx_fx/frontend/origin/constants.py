@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onnx_fx.frontend.origin import structure
 from onnx_fx.ops.precision import narrowed
 from onnx_fx.ops.widening import widened
 
@@ -20,24 +21,25 @@ _ROUNDINGS = [
 
 
 def of(module: nn.Module) -> dict[str, Tensor]:
-    """The constants that have elements, by their path."""
-    holders = [(name, module._modules.get(name)) for name in _HOLDERS]
+    """The constants that have elements, those of blocks too, by their path."""
     return {
-        f"{path}.{name}": buffer
-        for path, holder in holders
-        if holder is not None
-        for name, buffer in holder.named_buffers(remove_duplicate=False)
+        f"{path}.{holder}.{name}".lstrip("."): buffer
+        for path, child in structure.walk(module)
+        for holder in _HOLDERS
+        if holder in child._modules
+        for name, buffer in child.get_submodule(holder).named_buffers(remove_duplicate=False)
         if buffer.numel()
     }
 
 
+def as_array(constant: Tensor) -> np.ndarray:
+    x = widened(constant).cpu()
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy().copy()
+
+
 def snapshot(module: nn.Module) -> dict[str, np.ndarray]:
     """Arrays, so that `map_location` and `.to()` leave them alone."""
-    found = {path: widened(buffer).cpu() for path, buffer in of(module).items()}
-    return {
-        path: (x.float() if x.dtype == torch.bfloat16 else x).numpy().copy()
-        for path, x in found.items()
-    }
+    return {path: as_array(buffer) for path, buffer in of(module).items()}
 
 
 def is_unchanged(now: Tensor, before: np.ndarray) -> bool:
@@ -55,7 +57,7 @@ def is_unchanged(now: Tensor, before: np.ndarray) -> bool:
 
 
 def edited(module: nn.Module, record: dict[str, Any]) -> dict[str, Tensor]:
-    """The constants that differ from what was loaded. A module from 0.1.0 has no record of it."""
+    """The constants that differ from their recorded values."""
     now = of(module)
     return {
         path: now[path]

@@ -1,5 +1,6 @@
 """Turn any accepted kind of source into a ModelProto that is ours to change."""
 
+import codecs
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -72,16 +73,16 @@ def format_of(path: Path) -> str:
 
 def _parse_file(path: Path) -> onnx.ModelProto:
     """The binary format comes first, since 0.1.0 wrote it under any extension."""
-    data = _read_file(path)
+    data, kind = _read_file(path), format_of(Path(path.name.lower()))
     try:
         return _parse(data)
     except ModelError:
-        if format_of(path) not in ("json", "textproto") or not data.strip():
+        if kind not in ("json", "textproto") or not data.strip():
             raise
     try:
-        proto = onnx.load_model_from_string(data, format_of(path))
+        proto = onnx.load_model_from_string(data.removeprefix(codecs.BOM_UTF8), kind)
     except (json_format.Error, text_format.Error, ValueError, RecursionError) as error:
-        raise ModelError(f"not an ONNX model as {format_of(path)}: {str(error)[:300]}") from error
+        raise ModelError(f"not an ONNX model as {kind}: {str(error)[:300]}") from error
     if not proto.HasField("graph"):
         raise ModelError("not an ONNX model: it has no graph")
     return proto
