@@ -123,6 +123,12 @@ def test_positions_are_not_rounded_in_a_wider_model(to, dtype):
     torch.testing.assert_close(y[:, 0], positions.cos().to(dtype), rtol=0, atol=1e-6)
 
 
+def test_reading_the_shape_of_a_cast_does_not_make_it_round():
+    text = """g (int64[2] n) => (float16[] y) {
+        h = Cast<to=10>(n) s = Shape(h) c = Cos(h) y = Reshape(c, s) }"""
+    check_in_modes(parse(text), [np.array([2049, 2051])], modes=["eager"])
+
+
 def test_a_limit_that_is_an_input_is_not_rounded_after_float():
     text = "g (float16[1] limit) => (int64[] n) { f = Floor(limit) n = Cast<to=7>(f) }"
     assert onnx_fx.load(parse(text)).float()(torch.tensor([2049.5])).item() == 2049

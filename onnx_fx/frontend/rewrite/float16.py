@@ -107,7 +107,8 @@ class _Widener:
 
     def _cast(self, node: ir.Node) -> None:
         source, (result,) = node.inputs[0], node.outputs
-        if result.type == _NARROW and all(map(_computes, readers(result))):
+        of_values = (n for n in readers(result) if not is_standard(n, "Shape", "Size"))
+        if result.type == _NARROW and all(map(_computes, of_values)):
             node.attributes.add(ir.AttrInt64("to", dtypes.FLOAT))
             self._widen(node)
         elif result.dtype == DataType.STRING:
