@@ -39,6 +39,12 @@ def may_be_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+@if_missing(False)
+def is_in_backward() -> bool:
+    """Whether autograd is running, as it is while a checkpoint computes its block again."""
+    return torch._C._current_graph_task_id() != -1
+
+
 @if_missing(True)
 def may_be_fx_tracing() -> bool:
     """Whether `torch.fx.symbolic_trace` may be running."""

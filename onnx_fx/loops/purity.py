@@ -51,7 +51,8 @@ def drops_out(module: nn.Module) -> bool:
 
 
 def why_node_is_impure(node: fx.Node, allows_dropout: bool) -> str | None:
-    if is_pure(node) or (allows_dropout and node.target in _DROPOUTS):
+    has_seed = random.STREAM in node.kwargs
+    if is_pure(node) or (allows_dropout and node.target in _DROPOUTS and not has_seed):
         return None
     return f"{node.meta.get('onnx_node', node.name)} is random, or a supplied operator"
 

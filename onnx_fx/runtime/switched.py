@@ -1,9 +1,10 @@
 """Operators that follow `train()` and `eval()`, for nodes that torch's own layers do not fit."""
 
+import torch
 from torch import Tensor, nn
 
 from onnx_fx.ops.normalisation import old_batch_norm_with_statistics
-from onnx_fx.ops.random import dropout_with_mask
+from onnx_fx.ops.random import STREAM, dropout_with_mask, new_stream
 from onnx_fx.pickles import pickled_as
 
 
@@ -29,5 +30,13 @@ class SwitchedBatchNorm(nn.Module):
 class SwitchedDropout(nn.Module):
     """Dropout that is given its ratio, and returns its mask too."""
 
+    random_stream: Tensor | None
+
+    def __init__(self, seed: int | None = None) -> None:
+        super().__init__()
+        self.seed = seed
+        stream = None if seed is None else torch.from_numpy(new_stream(seed))
+        self.register_buffer(STREAM, stream, persistent=False)
+
     def forward(self, data: Tensor, ratio: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return dropout_with_mask(data, ratio, self.training)
+        return dropout_with_mask(data, ratio, self.training, self.random_stream)

@@ -13,7 +13,7 @@ import onnx_fx
 from tests.portable import samples
 from tests.portable.samples import FEEDS, Wrapper, check_equal, check_tagger, find, inputs, pickled
 from tests.support.cases import assert_same, check_case, data_sets, model_path, to_torch
-from tests.support.models import node_model, parse, run_module
+from tests.support.models import node_model, parse, run_module, with_weights
 from tests.support.modes import check_in_modes, compile_whole
 from tests.support.weights import change_weights
 
@@ -62,6 +62,22 @@ def test_it_follows_casts_and_moves(module):
 def test_a_single_scale_survives_half_precision():
     scripted = scripted_and_loaded(onnx_fx.load(samples.quantiser())).to(torch.bfloat16)
     assert scripted(torch.tensor([20.0])).item() == 199
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [1, 2, 2000])
+@pytest.mark.parametrize("masked", [-1e9, np.finfo(np.float32).min])
+def test_masks_stay_finite_and_epsilons_above_zero(masked, size, dtype):
+    model = with_weights(
+        """g (float[N] x) => (float[N] y, float[N] z) {
+            y = Mul(x, mask)  floor = Add(x, eps)  z = Div(x, floor) }""",
+        mask=np.resize(np.float32([masked, 0]), size),
+        eps=np.full(size, 1e-12, np.float32),
+    )
+    module, x = onnx_fx.load(model), torch.zeros(size)
+    scripted = scripted_and_loaded(module).to(dtype)
+    assert not any(y.any() for y in scripted(x))
+    assert_same(scripted(x + 1), module.to(dtype)(x + 1))
 
 
 def test_scales_that_a_cast_would_round():

@@ -13,16 +13,12 @@ import sympy
 from onnx_fx.frontend.batching import running
 from onnx_fx.frontend.batching.rows import are_numbers, is_size
 from onnx_fx.frontend.batching.rules import Call
+from onnx_fx.frontend.conversion.folding import MOVING
 from onnx_fx.frontend.conversion.symbols import MAX_SCALARS
 from onnx_fx.ops.registry import is_standard
 
 _NAMES = map("s{}".format, itertools.count())
 _INTEGERS = ir.DataType.INT64, ir.DataType.INT32
-# Operators that only pick and arrange the elements of their first input, or of all for Concat.
-_MOVES = (
-    *("Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
-    *("Transpose", "Unsqueeze"),
-)
 
 
 def any_size() -> sympy.Symbol:
@@ -93,7 +89,7 @@ def computed(call: Call) -> list[list[Any]] | None:
     is_known = all(x.elements is not None and x.value.dtype for x in call.inputs if x)
     if not is_small or not is_known or len(call.shapes) != len(node.outputs):
         return None
-    if is_standard(node, *_MOVES):
+    if is_standard(node, *MOVING):
         return _moved(call)
     is_aligned = "broadcast" not in node.attributes  # as it is from opset 7
     return _calculated(call) if is_standard(node, *_ARITHMETIC) and is_aligned else None

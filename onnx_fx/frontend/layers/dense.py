@@ -93,7 +93,9 @@ def _dropout(ratio: float, device: str) -> nn.Module:
 def dropout(context: Context, node: ir.Node) -> Iterator[Match]:
     given, mode = graphs.input_at(node, 1), graphs.input_at(node, 2)
     ratio = node.attributes.get_float("ratio", 0.5) if given is None else context.number(given)
-    is_mode_fixed = mode is None or scalar(mode) is False or is_training(node)
+    is_mode_fixed = mode is None or scalar(mode) is False
+    # nn.Dropout has no seed.
+    is_mode_fixed |= is_training(node) and "seed" not in node.attributes
     reads_mask = any(map(graphs.is_used, node.outputs[1:]))
     if is_mode_fixed and not reads_mask and ratio is not None and 0 <= ratio < 1:
         build = partial(_dropout, round(ratio, 7))

@@ -55,7 +55,7 @@ def switch_others(graph: ir.Graph, taken: Iterable[str]) -> dict[str, nn.Module]
     modules: dict[str, nn.Module] = {}
     for node, path in zip(nodes, paths):
         if node.op_type == "Dropout":
-            modules[path] = SwitchedDropout()
+            modules[path] = SwitchedDropout(node.attributes.get_int("seed"))
             node.resize_inputs(2)
             node.resize_outputs(2)
         else:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from onnx_fx.frontend.origin import structure
 from onnx_fx.ops.precision import narrowed
+from onnx_fx.ops.random import STREAM
 from onnx_fx.ops.widening import widened
 
 _HOLDERS = ("_constants", "_exact")
@@ -28,7 +29,7 @@ def of(module: nn.Module) -> dict[str, Tensor]:
         for holder in _HOLDERS
         if holder in child._modules
         for name, buffer in child.get_submodule(holder).named_buffers(remove_duplicate=False)
-        if buffer.numel()
+        if buffer.numel() and not name.startswith(STREAM)  # which every call advances
     }
 
 

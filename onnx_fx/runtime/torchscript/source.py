@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
 from onnx_fx._torch.modules import forward_hooks
@@ -18,6 +19,7 @@ from onnx_fx.common.identifiers import Identifiers
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.loops.reference import NO_LIMIT
 from onnx_fx.ops import sequence
+from onnx_fx.ops.precision import narrowed
 from onnx_fx.pickles import torch_path
 from onnx_fx.runtime.block import ROOT, Block
 from onnx_fx.runtime.constants import ExactConstants
@@ -61,6 +63,15 @@ def _member(owner: str, path: str) -> str:
 
 def _declared(node: fx.Node) -> Any:
     return node.meta.get("python_type", node.type)
+
+
+def _repairs(buffer: Tensor) -> tuple[bool, bool]:
+    """Whether a cast could make a mask in the buffer infinite, and an epsilon zero."""
+    if buffer.dtype not in (torch.float32, torch.float64, torch.bfloat16) or buffer.is_meta:
+        return False, False
+    cast, kept = buffer.half(), narrowed(buffer, torch.float16)
+    has_epsilon = bool((cast == 0).any()) and bool(buffer.all())
+    return bool((cast.isinf() & kept.isfinite()).any()), has_epsilon
 
 
 def _refuse_hooks(inlined: nn.Module) -> None:
@@ -244,6 +255,8 @@ class Writer:
             code = f"torch.full({list(held.shape)}, {literal(held.item())}, {options})"
         elif isinstance(holder, ExactConstants):
             code = f"{self._function(support.exact_constant)}({code}, {held.dtype})"
+        elif name in holder._buffers and any(repairs := _repairs(held)):
+            code = f"{self._function(support.as_if_narrowed)}({code}, {repairs[0]}, {repairs[1]})"
         return self._assign(node.name, code, _declared(node))
 
     def _body(self, owner: nn.Module, path: str, name: str, given: Sequence[Value]) -> list[Value]:

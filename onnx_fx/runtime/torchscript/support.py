@@ -43,5 +43,18 @@ def exact_constant(x: Tensor, dtype: torch.dtype) -> Tensor:
     return restored
 
 
+def as_if_narrowed(x: Tensor, has_mask: bool, has_epsilon: bool) -> Tensor:
+    """Undo the overflow and underflow of a scripted module's `.half()`, which is torch's own."""
+    if x.dtype == torch.float16:
+        smallest, largest = 2.0**-24, 65504.0
+    else:
+        smallest, largest = 2.0**-126, 3.3895313892515355e38  # of bfloat16
+    if has_mask:
+        x = torch.where(x.isinf(), x.sign() * largest, x)
+    if has_epsilon:
+        x = torch.where(x == 0, torch.full_like(x, smallest).copysign(x), x)
+    return x
+
+
 def stacked(rows: list[Tensor], no_rows: Tensor) -> Tensor:
     return torch.stack(rows) if len(rows) > 0 else no_rows
