@@ -7,6 +7,7 @@ import onnx
 
 from onnx_fx.common import graphs
 from onnx_fx.frontend.conversion.audit import STRUCTURAL
+from onnx_fx.frontend.rewrite.searches.node import SEARCHES
 from onnx_fx.ops import registry, versions
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -23,6 +24,39 @@ which it appeared or changed. A model at any opset from the first number on can 
 
 `python docs/generate_operators.py` writes this page.
 """
+LEFT_OUT_INTRODUCTION = """\
+## com.microsoft operators that stay out
+
+These are all that onnxruntime {release} defines and onnx_fx does not run.
+[Quantised models](quantised-models.md#onnxruntimes-operators) lists the options that it refuses in
+the others.
+
+| Why | Operators |
+|---|---|"""
+ONNXRUNTIME = "1.32"
+NO_CPU_KERNEL = "onnxruntime has no CPU kernel to compare with"
+LEFT_OUT = {
+    "Its operand is a sparse tensor, which a module does not take": "SparseToDenseMatMul",
+    "A packed format that no tool in onnxruntime or onnxruntime-genai writes": (
+        "GatherPacked MatMulFpQ4"
+    ),
+    "For onnxruntime's internal use and its tests": "MaxpoolWithMask SampleOp",
+    NO_CPU_KERNEL: """
+        BiasDropout BiasSoftmax BitmaskBiasDropout BitmaskDropout ComplexMul ComplexMulConj
+        ConvStateReplay DecoderAttention DecoderMaskedSelfAttention DequantizeBFP
+        DequantizeWithOrder DynamicSparseAttention EPContext FusedMatMulActivation
+        GatedDeltaNetStateReplay GatedRelativePositionBias GemmFastGelu GemmFloat8
+        GemmaRotaryEmbedding HyperConnectionLowRankMix Irfft IsAllFinite LongformerAttention
+        Mamba2Verify MatMulBlockQuantizedFp4Weight MatMulBlockQuantizedFp8Weight MatMulNBitsMlp
+        MatMulNBitsQLoRA MatMulNBitsQkv MatMulPacked MoEPacked MulInteger NhwcFusedConv
+        PackedAttention PackedMultiHeadAttention PackedSparseAttentionIndexer
+        PackedSparseAttentionIndexerMerge PagedAttention QLinearReduceMean QOrderedAttention
+        QOrderedGelu QOrderedLayerNormalization QOrderedLongformerAttention QOrderedMatMul
+        QuantizeBFP QuantizeWithOrder RMSNormRotary ReduceSumInteger RelativePositionBias
+        RemovePadding RestorePadding Rfft RouterGateUpProj Snpe SparseAttentionIndexer
+        SparsePagedAttention SpeculativePrefixCommit SwiGLU TorchEmbedding
+    """,
+}
 
 
 def _operators() -> dict[str, dict[str, list[int]]]:
@@ -34,6 +68,7 @@ def _operators() -> dict[str, dict[str, list[int]]]:
     defined = {key: set(table) for key, table in registry.BUILT_IN.items()}
     defined |= {("", name): {1} for name in STRUCTURAL}
     defined["ai.onnx.preview", "FlexAttention"] = {1}  # holds graphs, so it is not in the registry
+    defined |= {(graphs.MICROSOFT, name): {1} for name in SEARCHES}
     found: dict[str, dict[str, list[int]]] = defaultdict(dict)
     for (domain, name), since in sorted(defined.items()):
         if domain != graphs.INTERNAL:
@@ -48,7 +83,9 @@ def page() -> str:
         lines += [f"## {domain or 'ai.onnx'}", "", "| Operator | Versions |", "|---|---|"]
         lines += [f"| {name} | {', '.join(map(str, found))} |" for name, found in operators.items()]
         lines.append("")
-    return "\n".join(lines)
+    lines.append(LEFT_OUT_INTRODUCTION.format(release=ONNXRUNTIME))
+    lines += [f"| {reason} | {', '.join(names.split())} |" for reason, names in LEFT_OUT.items()]
+    return "\n".join([*lines, ""])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from tests.support.cases import CASES, check_case, model_path
 _STRINGS = "strings are NumPy arrays"
 _RAGGED = "a loop reads or makes a sequence whose elements differ in shape"
 _POSITIONS = "the layout of a list depends on the data"
+_PROMPT = "attention in a loop gets a whole prompt at first, and then single tokens"
 IN_SEVERAL_GRAPHS = {
     "corners/category_mapper_strings_to_ids_with_default": _STRINGS,
     "corners/if_untaken_branch_would_fail": "a branch on data reads sizes from a tensor",
@@ -22,6 +23,8 @@ IN_SEVERAL_GRAPHS = {
     "exported/skl2onnx_category_pipeline": _STRINGS,
     "exported/torchscript_detection_lists": _RAGGED,
     "exported/torchscript_optional_cache": "the data decides whether an optional is present",
+    "generation/microsoft_beam_search": _PROMPT,
+    "generation/microsoft_greedy_search": _PROMPT,
     "reported/loop_appends_ragged_sequence": _RAGGED,
     "reported/resize_asymmetric_with_runtime_scales": "sizes are computed from float inputs",
     "reported/sequence_map_resize_then_stack": _RAGGED,

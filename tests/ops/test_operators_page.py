@@ -1,9 +1,13 @@
 """docs/operators.md lists what the registry holds."""
 
 import onnx
+import onnxruntime
+import pytest
+from onnxruntime.capi import _pybind_state as state
 
 from docs import generate_operators
 from onnx_fx.frontend.conversion.audit import STRUCTURAL
+from onnx_fx.frontend.rewrite.searches.node import SEARCHES
 from onnx_fx.ops import registry
 
 
@@ -21,3 +25,19 @@ def test_every_version_but_gradient_has_a_definition():
     ]
     # Training goes through torch's autograd instead.
     assert missing == [("ai.onnx.preview.training", "Gradient", 1)]
+
+
+@pytest.mark.skipif(
+    not onnxruntime.__version__.startswith(f"{generate_operators.ONNXRUNTIME}."),
+    reason="the page describes another release of onnxruntime",
+)
+def test_the_page_accounts_for_all_of_onnxruntimes_operators():
+    def names(registered, name):
+        return {getattr(x, name) for x in registered if x.domain == "com.microsoft"}
+
+    kernels = [k for k in state.get_all_opkernel_def() if k.provider == "CPUExecutionProvider"]
+    defined, on_cpu = names(state.get_all_operator_schema(), "name"), names(kernels, "op_name")
+    ours = {name for domain, name in registry.BUILT_IN if domain == "com.microsoft"} | SEARCHES
+    left_out = {why: set(listed.split()) for why, listed in generate_operators.LEFT_OUT.items()}
+    assert left_out.pop(generate_operators.NO_CPU_KERNEL) == defined - on_cpu - ours
+    assert set().union(*left_out.values()) == on_cpu - ours

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_fx.common import graphs
 from onnx_fx.errors import ModelError, UnsupportedError
 from onnx_fx.frontend.conversion.attributes import definition, read_attributes, schema_of
+from onnx_fx.frontend.rewrite.searches.node import Search, is_search
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.ops.versions import is_reviewed
 
@@ -28,10 +29,13 @@ _SAVED_FOR_ONE_PROCESSOR = (
 
 
 def is_missing(node: ir.Node) -> bool:
-    return not is_standard(node, *STRUCTURAL) and definition(node) is None
+    return not (is_standard(node, *STRUCTURAL) or is_search(node)) and definition(node) is None
 
 
 def _check_attributes(node: ir.Node) -> None:
+    if is_search(node):
+        Search(node)
+        return
     if not is_standard(node, *STRUCTURAL):
         if node.op_type not in graphs.CONTROL_FLOW and not any(graphs.bodies(node)):
             read_attributes(node)
@@ -65,7 +69,8 @@ def problems(graph: ir.Graph) -> list[str]:
         try:
             _check_attributes(node)
         except UnsupportedError as error:
-            found[operator, f"{error}; @onnx_fx.op can replace the operator"].append(node)
+            advice = "" if is_search(node) else "; @onnx_fx.op can replace the operator"
+            found[operator, f"{error}{advice}"].append(node)
         except ModelError as error:
             raise ModelError(f"{graphs.place(node)}: {error}") from error
     return [

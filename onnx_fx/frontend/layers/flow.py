@@ -61,6 +61,9 @@ def reached_by_gradients(graph: ir.Graph) -> set[ir.Value]:
     found: set[ir.Value] = set()
     seen: set[ir.Node] = set()
     pending: list[ir.Value | None] = list(graph.outputs)
+    # A search may return only tokens, but its decoder was trained through its logits.
+    searched = (graphs.INTERNAL, "NextLogits")
+    pending += [n.inputs[0] for n in graphs.all_nodes(graph) if (n.domain, n.op_type) == searched]
     while pending:
         value = pending.pop()
         if value is None or value in found:

@@ -15,6 +15,7 @@ _FOLLOWED = {
     "GatherBlockQuantized": (2,),
     "LayerNormalization": (1,),
     "MatMulIntegerToFloat": (2,),
+    "NGramRepeatBlock": (1,),
     "QAttention": (2,),
     "QEmbedLayerNormalization": (8,),
     "QGemm": (8, 1),
@@ -23,16 +24,23 @@ _FOLLOWED = {
     "QLinearWhere": (1,),
     "QuantizeLinear": (2,),
     "SimplifiedLayerNormalization": (1,),
+    "WordConvEmbedding": (1,),
 }
 # Further outputs have the type of the first, except these.
 _FIXED = {
+    "DynamicTimeWarping": {0: DataType.INT32},
     "EmbedLayerNormalization": {1: DataType.INT32},
+    "GatedDeltaNet": {1: DataType.FLOAT, 2: DataType.FLOAT},
     "LayerNormalization": {1: DataType.FLOAT, 2: DataType.FLOAT},
+    "MatMulInteger16": {0: DataType.INT32},
+    "MoEGroupRouter": {1: DataType.FLOAT, 2: DataType.FLOAT},
     "QEmbedLayerNormalization": {1: DataType.INT32},
     "SimplifiedLayerNormalization": {1: DataType.FLOAT},
     "SkipLayerNormalization": {1: DataType.FLOAT, 2: DataType.FLOAT},
     "SkipSimplifiedLayerNormalization": {1: DataType.FLOAT, 2: DataType.FLOAT},
     "Tokenizer": {0: DataType.STRING},
+    "Unique": {1: DataType.INT64, 2: DataType.INT64},
+    "VarlenNGramHashMapping": {2: DataType.INT32},
 }
 # Operators whose first output has the rank of their first input.
 _SAME_RANK = (
@@ -53,6 +61,9 @@ def is_mixed_layer_norm(node: ir.Node, inputs: list[tuple[Any, Any]]) -> bool:
 
 def infer_foreign(node: ir.Node, inputs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     """The type and sizes of each output, given those of the inputs. Empty if they are not known."""
+    if node.domain == graphs.INTERNAL:  # whoever wrote the node gave its results their types
+        ranks = [value.meta.get("rank") for value in node.outputs]
+        return [(None, None if rank is None else (None,) * rank) for rank in ranks]
     is_built_in = find(node.domain, node.op_type, node.version or 1) and not is_supplied(node)
     if node.domain not in ("", graphs.MICROSOFT) or not is_built_in or not inputs:
         return []

@@ -12,11 +12,13 @@ from onnx_fx.frontend.rewrite import (
     rescaling,
     rotary,
     scan8,
+    searches,
     sequences,
     splits,
 )
 
 _PASSES = (
+    searches.spell_out_searches,
     scan8.unbatch_scans,
     carried.capture_unchanged,
     counted.recognise_counted,
