@@ -1,6 +1,5 @@
 """Operators that align two sequences: Whisper's words with its frames, and a text with a source."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,42 +14,46 @@ def unfold_tensor(input: Tensor, size: int, dim: int = -1, step: int = 1) -> Ten
     return input.unfold(dim, size, step)
 
 
-def _steps_back(diagonal: np.ndarray, above: np.ndarray, left: np.ndarray) -> list[np.ndarray]:
+def _comes_from(diagonal: Tensor, above: Tensor, left: Tensor) -> tuple[Tensor, Tensor]:
     """Where the path comes by the diagonal, and where from above. Any tie goes to the left."""
-    return [(diagonal < above) & (diagonal < left), (above < diagonal) & (above < left)]
+    return diagonal < torch.minimum(above, left), above < torch.minimum(diagonal, left)
 
 
-def _cheapest_totals(costs: np.ndarray) -> np.ndarray:
+def _cheapest_totals(costs: Tensor) -> Tensor:
     """The cost of reaching each cell, behind a first row and column that no path may use."""
     rows, columns = costs.shape
-    totals = np.pad(costs, [(1, 0), (1, 0)], constant_values=np.inf)
-    totals[0, 0] = 0
-    flat = totals.reshape(-1)
+    flat = torch.constant_pad_nd(costs, [1, 0, 1, 0], float("inf")).flatten()
+    flat[0] = 0
     # The cells of an antidiagonal do not depend on each other, and lie `columns` apart.
-    for line in range(2, rows + columns + 1 if costs.size else 0):
+    for line in range(2, rows + columns + 1 if costs.numel() > 0 else 2):
         first, last = max(1, line - columns) * columns + line, min(rows, line - 1) * columns + line
-        diagonal, above, left, cells = (
+        diagonal, above, left, cells = [
             flat[first - back : last - back + 1 : columns]
-            for back in (columns + 2, columns + 1, 1, 0)
-        )
-        is_diagonal, is_above = _steps_back(diagonal, above, left)
-        cells += np.where(is_diagonal, diagonal, np.where(is_above, above, left))
-    return totals
+            for back in [columns + 2, columns + 1, 1, 0]
+        ]
+        is_diagonal, is_above = _comes_from(diagonal, above, left)
+        cells.add_(torch.where(is_diagonal, diagonal, torch.where(is_above, above, left)))
+    return flat.reshape([rows + 1, columns + 1])
 
 
-# Each cell depends on the ones before, so this runs on the host, where tracers do not follow.
-@torch.library.custom_op("onnx_fx::warp_time", mutates_args=(), tags=MAY_WAIT)
-def _warp(costs: Tensor) -> Tensor:
-    with np.errstate(all="ignore"):
-        totals = _cheapest_totals(costs.numpy(force=True))
-    row, column = costs.shape
-    path = []
-    while row and column:
-        path.append((row - 1, column - 1))
-        before = totals[row - 1, column - 1], totals[row - 1, column], totals[row, column - 1]
-        is_diagonal, is_above = _steps_back(*before)
-        row, column = row - int(is_diagonal or is_above), column - int(not is_above)
-    return torch.from_numpy(np.array(path[::-1], np.int32).reshape(-1, 2).T.copy()).to(costs.device)
+def _cheapest_path(costs: Tensor) -> Tensor:
+    """Each cell depends on the ones before, so this runs on the host."""
+    totals = _cheapest_totals(costs.cpu())
+    is_diagonal, is_above = _comes_from(totals[:-1, :-1], totals[:-1, 1:], totals[1:, :-1])
+    row, column = costs.size(0) - 1, costs.size(1) - 1
+    path: list[int] = []
+    while row >= 0 and column >= 0:
+        path += [row, column]
+        up = int(is_above[row, column])
+        row, column = row - up - int(is_diagonal[row, column]), column - 1 + up
+    cells = torch.tensor(path, dtype=torch.int32, device=costs.device).reshape([-1, 2])
+    return cells.flip(0).t().contiguous()
+
+
+# Tracers would unroll its loops.
+_warp = torch.library.custom_op(
+    "onnx_fx::warp_time", _cheapest_path, mutates_args=(), tags=MAY_WAIT
+)
 
 
 @_warp.register_fake
@@ -63,7 +66,10 @@ def dynamic_time_warping(input: Tensor) -> Tensor:
     costs = input.squeeze(0) if input.dim() == 3 else input
     if costs.dim() != 2:
         raise ValueError(f"the costs must be one matrix, but have the shape {input.shape}")
-    return torch.ops.onnx_fx.warp_time(at_least_float32(costs.detach()))
+    costs = at_least_float32(costs.detach())
+    if not torch.jit.is_scripting():
+        return _warp(costs)
+    return _cheapest_path(costs)
 
 
 @op("BifurcationDetector", MICROSOFT)
