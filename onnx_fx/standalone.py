@@ -18,6 +18,23 @@ from onnx_fx.loops.spec import LoopCall, Values
 from onnx_fx.pickles import resolve
 from onnx_fx.runtime.constants import Change, Constants, ExactConstants, for_model
 from onnx_fx.runtime.gradient import Gradient
+from onnx_fx.runtime.qdq import (
+    QDQBatchNorm1d,
+    QDQBatchNorm2d,
+    QDQBatchNorm3d,
+    QDQConv1d,
+    QDQConv2d,
+    QDQConv3d,
+    QDQConvTranspose1d,
+    QDQConvTranspose2d,
+    QDQConvTranspose3d,
+    QDQEmbedding,
+    QDQInstanceNorm1d,
+    QDQInstanceNorm2d,
+    QDQInstanceNorm3d,
+    QDQLayerNorm,
+    QDQLinear,
+)
 from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear
 from onnx_fx.runtime.recurrent import GRU, LSTM, RNN
 from onnx_fx.runtime.signature import Port, bind, has_strings
@@ -39,6 +56,21 @@ __all__ = [
     "OnCodes",
     "OnHost",
     "Port",
+    "QDQBatchNorm1d",
+    "QDQBatchNorm2d",
+    "QDQBatchNorm3d",
+    "QDQConv1d",
+    "QDQConv2d",
+    "QDQConv3d",
+    "QDQConvTranspose1d",
+    "QDQConvTranspose2d",
+    "QDQConvTranspose3d",
+    "QDQEmbedding",
+    "QDQInstanceNorm1d",
+    "QDQInstanceNorm2d",
+    "QDQInstanceNorm3d",
+    "QDQLayerNorm",
+    "QDQLinear",
     "SwitchedBatchNorm",
     "SwitchedDropout",
     "hidden",

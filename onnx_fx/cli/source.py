@@ -24,6 +24,7 @@ from onnx_fx.runtime.containers import Container, ContainerList
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.gradient import Gradient
 from onnx_fx.runtime.module import OnnxModule
+from onnx_fx.runtime.qdq import QDQLayer
 from onnx_fx.runtime.strings import OnCodes, OnHost
 
 WEIGHTS, CONSTANTS = "weights.pt", "constants.pt"
@@ -51,7 +52,8 @@ def _arguments_of(
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments that make a layer or a port, both of which keep them as attributes."""
     args, kwargs = [], {}
-    for name, parameter in inspect.signature(type(thing)).parameters.items():
+    kind = type(thing).__bases__[-1] if isinstance(thing, QDQLayer) else type(thing)
+    for name, parameter in inspect.signature(kind).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
         if name.startswith("_") or (name in ("device", "dtype") and parameter.default is None):
@@ -63,7 +65,7 @@ def _arguments_of(
             args.append(spell(name, value))
         elif value != default and not (isinstance(value, tuple) and set(value) == {default}):
             kwargs[name] = spell(name, value)
-    return args, kwargs
+    return args, kwargs | ({"grids": thing.grids} if isinstance(thing, QDQLayer) else {})
 
 
 class Source:
@@ -281,7 +283,9 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def _frozen(layer: nn.Module) -> list[str]:
     """The buffers that one of torch's layers would have as parameters."""
-    is_torchs = type(layer) is getattr(nn, type(layer).__name__, None)
+    is_torchs = type(layer) is getattr(nn, type(layer).__name__, None) or isinstance(
+        layer, QDQLayer
+    )
     return [name for name in ("weight", "bias") if is_torchs and name in layer._buffers]
 
 

@@ -14,9 +14,11 @@ import onnx_ir as ir
 from torch import nn
 
 from onnx_fx._torch.modules import forward_hooks, uncompiled
+from onnx_fx.deploy.adapters import with_residuals
 from onnx_fx.deploy.edited_constants import write_back
 from onnx_fx.deploy.files import staging
 from onnx_fx.errors import InputError, UnsupportedError
+from onnx_fx.fallbacks import Refused
 from onnx_fx.frontend import origin
 from onnx_fx.frontend.origin import contents, structure
 from onnx_fx.frontend.read.limits import MAX_FILE_BYTES
@@ -56,6 +58,10 @@ def _record_of(module: Any) -> dict[str, Any]:
         raise UnsupportedError(
             f"an onnx2torch converter made the weights of {path!r}; {_USE_EXPORT}"
         )
+    try:
+        record = with_residuals(record, module)
+    except Refused as reason:
+        raise UnsupportedError(f"a layer was widened, but {reason}; {_USE_EXPORT}") from reason
     if change := structure.difference(record["structure"], structure.describe(module)):
         merge = "merge adapters first with merge_and_unload(), or " if "peft" in change else ""
         raise InputError(f"save writes the original graph, but {change}; {merge}{_USE_EXPORT}")

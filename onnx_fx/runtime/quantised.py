@@ -1,39 +1,22 @@
 """Linear layers whose weights stay quantised. They are `nn.Linear`s, so that peft accepts them."""
 
-import warnings
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onnx_fx.errors import InputError
 from onnx_fx.ops.quantisation.blockwise import block_linear, dequantise_blocks, zero_levels
 from onnx_fx.ops.quantisation.dynamic import dynamic_linear
 from onnx_fx.ops.quantisation.linear import dequantise
+from onnx_fx.ops.quantisation.packed import unpack_bits
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, changed_buffer
+from onnx_fx.runtime.residual import Widenable, nearest_exact
 from onnx_fx.runtime.weight_view import WeightView
 
 
-def _refit(
-    values: Tensor, scales: Tensor, zeros: Tensor, lowest: int, highest: int
-) -> tuple[Tensor, Tensor]:
-    """The levels and scales of groups of values along the last axis.
-
-    A scale grows only if a value no longer fits, so that the others keep their levels.
-    """
-    unit = torch.where(scales == 0, 1.0, scales.float())
-    steps = values / unit
-    rooms = torch.where(steps > 0, highest - zeros, zeros - lowest)
-    fits = (rooms < 1) | ((scales != 0) & (steps.abs() <= rooms + 0.5))
-    growth = torch.where(fits, 0.0, steps.abs() / rooms).amax(-1, keepdim=True)
-    scales = torch.where(growth > 0, (unit * growth).to(scales.dtype), scales)
-    levels = (values / torch.where(scales == 0, 1.0, scales.float()) + zeros).round()
-    return levels.clamp(lowest, highest), scales
-
-
-class QuantisedLinear(nn.Linear):
+class QuantisedLinear(Widenable, nn.Linear):
     """Holds `levels`, `scales` and `zero_points` as the file does. `weight` is a view of them."""
 
     __jit_unused_properties__ = ["weight", "scale_dtype", "zero_point_dtype"]
@@ -45,6 +28,7 @@ class QuantisedLinear(nn.Linear):
         self.register_buffer("levels", levels)
         self.register_buffer("scales", scales)
         self.register_buffer("zero_points", zeros)
+        self.register_buffer("residual", None)
         # It follows `.half()`, which the scales do not.
         self.register_buffer("like", scales.new_empty(0, device="cpu"), persistent=False)
         biases = nn.Parameter(scales.new_zeros(self.out_features)) if bias else None
@@ -62,8 +46,10 @@ class QuantisedLinear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         shape, dtype = (self.out_features, self.in_features), self._buffers["like"].dtype  # type: ignore[union-attr]
         if torch.compiler.is_compiling():
-            return self._dequantised().to(dtype)
-        return WeightView.of(shape, dtype, self.levels.device, self._dequantised, self._store)
+            return self._whole_weight().to(dtype)
+        # Whatever reads past `__torch_function__` gets NaN, not a plausible number.
+        like = torch.full([], torch.nan, dtype=dtype, device=self.levels.device).expand(shape)
+        return WeightView.of(like, self._whole_weight, self._store)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -71,27 +57,11 @@ class QuantisedLinear(nn.Linear):
         else:
             super().__setattr__(name, value)
 
-    def _dequantised(self) -> Tensor:
-        raise NotImplementedError
-
-    def _quantise(self, weight: Tensor) -> None:
-        raise NotImplementedError
-
-    @torch.no_grad()
-    def _store(self, weight: Tensor) -> None:
-        before = self._dequantised()
-        if weight.shape != before.shape or not weight.isfinite().all():
-            raise InputError(f"a quantised weight takes finite values of shape {[*before.shape]}")
-        weight = weight.to(before)
-        if change := (weight - before).norm().item():
-            self._quantise(weight)
-            error = (self._dequantised() - weight).norm().item() / change
-            warnings.warn(
-                "a changed weight was quantised again in its file's format, with a rounding error "
-                f"of about {round(error, 1):.0%} of the change; to lose nothing of an adapter, "
-                "write it unmerged with onnx_fx.export or save_pretrained",
-                stacklevel=1,  # so that equal warnings are shown once
-            )
+    def _finished(self, y: Tensor, input: Tensor) -> Tensor:
+        bias, residual = self.bias, self.residual
+        if bias is not None:
+            y = y + bias
+        return y if residual is None else y + functional.linear(input, residual.to(input.dtype))
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         def change(x: Tensor) -> Tensor:
@@ -156,25 +126,26 @@ class BlockQuantisedLinear(QuantisedLinear):
             self.bits,
             self.accuracy_level,
         )
-        bias = self.bias
-        return y if bias is None else y + bias
+        return self._finished(y, input)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.bits}, block_size={self.block_size}"
 
-    def _dequantised(self) -> Tensor:
+    def _stored_weight(self) -> Tensor:
         zeros, sizes = self._buffers["zero_points"], (self.in_features, self.block_size, self.bits)
         return dequantise_blocks(self.levels, self.scales, zeros, None, *sizes)
 
-    def _quantise(self, weight: Tensor) -> None:
+    def _take(self, weight: Tensor) -> Tensor:
         values = functional.pad(weight, [0, -self.in_features % self.block_size])
-        zeros = zero_levels(self._buffers["zero_points"], self.scales, self.bits).float()
-        values, zeros = values.unflatten(1, [-1, self.block_size]), zeros.unsqueeze(2)
-        levels, scales = _refit(values, self.scales.unsqueeze(2), zeros, 0, 2**self.bits - 1)
+        zeros = zero_levels(self._buffers["zero_points"], self.scales, self.bits).unsqueeze(2)
+        grid = self.scales.unsqueeze(2), zeros, 0, 2**self.bits - 1
+        own = unpack_bits(self.levels, self.bits)
+        levels, is_exact = nearest_exact(values.reshape(own.shape), *grid)
+        levels = torch.where(is_exact, levels, own).to(torch.uint8)
         shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8, device=weight.device)
-        fields = levels.to(torch.uint8).unflatten(2, [-1, len(shifts)]) << shifts
+        fields = levels.unflatten(2, [-1, len(shifts)]) << shifts
         self.levels.copy_(fields.sum(3, dtype=torch.uint8))
-        self.scales.copy_(scales.squeeze(2))
+        return self.scales.repeat_interleave(self.block_size, 1)[:, : self.in_features]
 
 
 @pickled_as("DynamicInt8Linear")
@@ -207,20 +178,18 @@ class DynamicInt8Linear(QuantisedLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         y = dynamic_linear(input, self.levels, self.scales, self.zero_points)  # type: ignore[arg-type]
-        bias = self.bias
-        return y if bias is None else y + bias
+        return self._finished(y, input)
 
-    def _dequantised(self) -> Tensor:
+    def _stored_weight(self) -> Tensor:
         return dequantise(self.levels, self.scales, self._buffers["zero_points"]).t()
 
-    def _quantise(self, weight: Tensor) -> None:
-        scales, zeros = self.scales.reshape(-1, 1), self._buffers["zero_points"]
-        zeros = weight.new_zeros([]) if zeros is None else zeros.reshape(-1, 1).float()
+    def _take(self, weight: Tensor) -> Tensor:
         limits = torch.iinfo(self.levels.dtype)
         lowest, highest = limits.min, limits.max
         # A file of 7-bit levels stays one: larger ones saturate onnxruntime's AVX2 kernels.
         if self.levels.int().abs().max() <= (64 if self.signed else 127):
             lowest, highest = (-64, 64) if self.signed else (0, 127)
-        levels, scales = _refit(weight.reshape(len(scales), -1), scales, zeros, lowest, highest)
-        self.levels.copy_(levels.reshape(weight.shape).t())
-        self.scales.copy_(scales.reshape(self.scales.shape))
+        grid = self.scales, self._buffers["zero_points"], lowest, highest
+        levels, is_exact = nearest_exact(weight.t(), *grid)
+        self.levels.copy_(torch.where(is_exact, levels, self.levels))
+        return self.scales.reshape(-1, 1)

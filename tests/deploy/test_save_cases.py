@@ -57,12 +57,13 @@ def check_round_trip(original, saved):
         np.testing.assert_array_equal(after, before, strict=True)
     change_weights(module)
     save_checked(module, original, saved)
-    expected = module.state_dict()
+    expected = {key: x.clone() for key, x in module.state_dict().items()}
     for entry in module._origin["tensors"]:
         if entry.get("grid"):  # the file holds the nearest levels
             (key,), grid = entry["keys"], Grid(*entry["grid"])
-            levels = grid.levels(expected[key])
-            expected[key] = dequantize_linear(levels, *grid.parameters(), torch.float32, grid.axis)
+            weight = expected[key].t() if entry["transposed"] else expected[key]
+            levels = grid.levels(weight)
+            weight.copy_(dequantize_linear(levels, *grid.parameters(), torch.float32, grid.axis))
     torch.testing.assert_close(onnx_fx.load(saved).state_dict(), expected, rtol=0, atol=0)
     return module
 

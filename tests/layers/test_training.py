@@ -75,7 +75,7 @@ def test_trains(body, weights):
 
 def test_a_weight_that_is_quantised_in_the_graph_trains():
     body = "q = QuantizeLinear(w, s) d = DequantizeLinear(q, s) y = MatMul(x, d)"
-    assert list(load(body, {"w": (4, 4), "s": POSITIVE / 9}).state_dict()) == ["w"]
+    assert list(load(body, {"w": (4, 4), "s": POSITIVE / 9}).state_dict()) == ["linear.weight"]
 
 
 def test_a_large_tensor_that_does_not_train_is_a_buffer():

@@ -82,7 +82,10 @@ def test_every_module_of_the_runtime_has_a_name():
     ]
     assert {kind.__name__ for kind in ours if not pickles.name_of(kind)} == {
         "Generated",
+        "QDQLayer",
         "QuantisedLinear",
+        "Widenable",
+        *("_BatchNorm", "_Convolution", "_InstanceNorm", "_Norm", "_TransposedConvolution"),
         "Recurrent",
     }
 

@@ -30,7 +30,6 @@ KINDS = {
     "dynamic_by_channel optimise": DynamicInt8Linear,
 }
 FEEDS = Encoder.feeds(1)
-pytestmark = pytest.mark.filterwarnings("ignore:a changed weight")
 
 
 @pytest.fixture(scope="module", params=[*list(KINDS)[:2], *slow(*list(KINDS)[2:])])
@@ -74,39 +73,6 @@ def test_every_adapter_gets_a_gradient(file):
     (model(*to_torch([*FEEDS.values()])) * torch.randn(32)).sum().backward()
     gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
     assert len(gradients) == 12 and all(gradient.any() for gradient in gradients)
-
-
-@pytest.mark.parametrize("safe", [False, True])
-def test_merging_quantises_again_and_says_what_it_costs(file, safe, tmp_path):
-    model = adapted(file[0])
-    layer = model.get_base_model().up
-    wanted = layer.base_layer.weight + layer.get_delta_weight("default")
-    with pytest.warns(UserWarning, match=r"rounding error of about \d+% of the change"):
-        merged = model.merge_and_unload(safe_merge=safe)
-    assert (merged.up.weight - wanted).norm() < 0.2 * layer.get_delta_weight("default").norm()
-    onnx_fx.save(merged, tmp_path / "merged.onnx")
-    check_file(tmp_path / "merged.onnx", merged)
-
-
-def test_storing_the_same_weight_changes_nothing(file):
-    layer = onnx_fx.load(file[0]).up
-    before = copy.deepcopy(layer.state_dict())
-    layer.weight = layer.weight.clone()
-    layer.weight.data += 1e-7
-    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("bits", [2, 4, 8])
-def test_a_weight_of_zeros_takes_new_values(bits):
-    layer, weight = BlockQuantisedLinear(40, 3, bits=bits, block_size=16), torch.randn(3, 40)
-    layer.weight[:2] = weight[:2]
-    steps = layer.scales.repeat_interleave(16, 1)[:, :40]
-    assert ((layer.weight - weight).abs() <= steps / 2 + 1e-6)[:2].all()
-    assert not layer.weight[2].any()
-    with pytest.raises(onnx_fx.InputError, match="finite"):
-        layer.weight.fill_(torch.nan)
-    with pytest.raises(RuntimeError, match="adapter"):
-        layer.weight.requires_grad = True
 
 
 @pytest.mark.parametrize("options", [{}, pytest.param({"use_dora": True}, marks=pytest.mark.slow)])

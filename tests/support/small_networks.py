@@ -95,7 +95,7 @@ def export(network, path):
         path,
         input_names=list(feeds),
         dynamic_axes=dict.fromkeys(feeds, network.axes),
-        opset_version=14,
+        opset_version=getattr(network, "opset", 14),
         dynamo=False,
     )
     return path

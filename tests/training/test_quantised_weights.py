@@ -36,7 +36,7 @@ def test_the_bundled_model_recovers_and_saves_what_it_learnt(tmp_path):
     module, (inputs, _) = onnx_fx.load(model_path(case)), data_sets(case)[0]
     target = module(*to_torch(inputs)).detach()
     with torch.no_grad():
-        module.wq.mul_(0.5)
+        module.wq.weight.mul_(0.5)
     optimiser, losses = torch.optim.Adam(module.parameters(), 0.02), []
     for _ in range(40):
         optimiser.zero_grad()
@@ -62,7 +62,7 @@ def test_the_bundled_model_recovers_and_saves_what_it_learnt(tmp_path):
 )
 def test_integers_train_straight_through_and_are_put_back(model, tmp_path):
     path, module = tmp_path / "saved.onnx", pickle.loads(pickle.dumps(onnx_fx.load(model)))
-    assert list(module.state_dict()) == ["w"]
+    assert list(module.state_dict()) == ["linear.weight"]
     assert_same(run_module(module, FEEDS), run_reference(model, FEEDS))
     onnx_fx.save(module, path)
     before = numpy_helper.to_array(next(t for t in model.graph.initializer if t.name == "w"))
@@ -70,9 +70,11 @@ def test_integers_train_straight_through_and_are_put_back(model, tmp_path):
 
     x = to_torch(FEEDS["x"])
     module(x).sum().backward()
-    assert_same(module.w.grad, ((x / 0.02).round() * 0.02).sum(0)[:, None].expand(4, 3))
+    assert_same(
+        module.linear.weight.grad.T, ((x / 0.02).round() * 0.02).sum(0)[:, None].expand(4, 3)
+    )
     with torch.no_grad():
-        module.w.add_(torch.randn(4, 3) * torch.tensor([1, 1, 100]))
+        module.linear.weight.T.add_(torch.randn(4, 3) * torch.tensor([1, 1, 100]))
     onnx_fx.save(module, path)
     assert stored(path)["w"].dtype == before.dtype
     assert_same(run_module(module, FEEDS), run_reference(onnx.load(path), FEEDS))
@@ -81,14 +83,14 @@ def test_integers_train_straight_through_and_are_put_back(model, tmp_path):
 def test_a_model_that_quantises_only_weights_trains_those_that_are_named():
     model = model_of(LEVELS.astype(np.int8), first="a = Identity(x)")
     assert not list(onnx_fx.load(model).parameters())
-    assert_same(onnx_fx.load(model, trainable=["w"]).w, np.float32(LEVELS * 0.1))
+    assert_same(onnx_fx.load(model, trainable=["w"]).linear.weight.T, np.float32(LEVELS * 0.1))
 
 
 def test_a_large_model_trains_those_that_are_named(monkeypatch):
     monkeypatch.setattr(quantised, "_MOST_BYTES", LEVELS.size - 1)
     model = model_of(LEVELS.astype(np.int8))
     assert not list(onnx_fx.load(model).parameters())
-    assert onnx_fx.load(model, trainable=["w"]).w.requires_grad
+    assert onnx_fx.load(model, trainable=["w"]).linear.weight.requires_grad
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,6 @@ def test_integers_that_floats_cannot_stand_for_stay(model):
 
 def test_nan_is_not_saved_as_a_level(tmp_path):
     module = onnx_fx.load(model_of(LEVELS.astype(np.int8)))
-    torch.nn.init.constant_(module.w, torch.nan)
+    torch.nn.init.constant_(module.linear.weight, torch.nan)
     with pytest.raises(onnx_fx.InputError, match="NaN"):
         onnx_fx.save(module, tmp_path / "saved.onnx")

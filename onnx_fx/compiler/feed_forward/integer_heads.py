@@ -29,6 +29,8 @@ def _of_dynamic_layer(layer: Any, args: list[Any]) -> Head:
     def tensors(layer: Any, x: Tensor) -> list[Any] | None:
         if type(layer) is not kind or has_hooks(layer) or (layer.bias is not None) != has_bias:
             return None
+        if layer.residual is not None:
+            return None
         levels, zeros = layer.levels, layer.zero_points
         if x.dim() == 0 or not guard_or_false(x.size(-1) == levels.size(0)):
             return None

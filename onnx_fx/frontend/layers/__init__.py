@@ -27,6 +27,7 @@ from onnx_fx.frontend.layers import (
     layer_norms,
     naming,
     norms,
+    qdq,
     quantised_linear,
     recurrent,
     training_mode,
@@ -39,6 +40,7 @@ from onnx_fx.frontend.layers.quantised import thaw
 from onnx_fx.frontend.layers.stored import Stored
 from onnx_fx.frontend.read.external import stored_tensors
 from onnx_fx.frontend.rewrite.editing import readers, replace
+from onnx_fx.frontend.rewrite.fake_quantisation import is_quantiser
 from onnx_fx.ops.registry import is_standard
 from onnx_fx.runtime.migration import KeyChanges
 
@@ -92,15 +94,18 @@ def _identity(match: Match) -> Hashable:
 
 
 def _choose(
-    context: Context, nodes: Iterable[ir.Node], held: Iterable[Stored] = ()
+    context: Context,
+    nodes: Iterable[ir.Node],
+    held: Iterable[Stored] = (),
+    matchers: dict[str, Matcher] = _MATCHERS,
 ) -> list[list[Match]]:
     """For each layer, its calls. A tensor goes to the first layer that wants it."""
     layers: dict[Hashable, list[Match]] = {}
     taken = set(held)
     for node in nodes:
-        if node.op_type not in _MATCHERS or not is_standard(node, node.op_type):
+        if node.op_type not in matchers or not is_standard(node, node.op_type):
             continue
-        for match in _MATCHERS[node.op_type](context, node):
+        for match in matchers[node.op_type](context, node):
             wanted = {view.stored for view in match.views}
             is_free = len(wanted) == len(match.views) and taken.isdisjoint(wanted)
             if is_free or _identity(match) in layers:
@@ -207,6 +212,69 @@ def _place_last(
     )
 
 
+def _rounded_layers(
+    context: Context, graph: ir.Graph, free: Collection[Stored]
+) -> list[list[Match]]:
+    if not any(map(is_quantiser, graphs.all_nodes(graph))):
+        return []
+    rounded = qdq.RoundedContext(context, graph, free)
+    matchers = {name: rounded.matcher(matcher) for name, matcher in _MATCHERS.items()}
+    nodes = itertools.filterfalse(_is_placed_last, graphs.all_nodes(graph))
+    return _choose(rounded, nodes, (), matchers)
+
+
+def _place_rounded(
+    layers: list[list[Match]],
+    graph: ir.Graph,
+    judge: Judge,
+    loose: dict[Stored, str],
+    changes: KeyChanges,
+    members: Members,
+    places: dict[Stored, tuple[Layout, tuple[int, ...]]],
+) -> KeyChanges:
+    """Make the layers of a QDQ model, and note what becomes of the keys in `loose`."""
+    paths = naming.Paths([], [])
+    for path in members:
+        paths.take(tuple(path.split(".")))
+    wanted = [qdq.wanted_path(match, loose) for match, *_ in layers]
+    paths.expect(wanted)
+    taken = [paths.for_layer(path, match.kind) for path, (match, *_) in zip(wanted, layers)]
+    places |= _place_layers(layers, taken, judge, members)
+    graphs.drop_dead_nodes(graph)
+    moved, dropped = {}, []
+    for stored, path in list(loose.items()):
+        del loose[stored]
+        if stored in places:
+            moved[path] = places[stored][0].keys[0]
+        elif any(map(graphs.is_used, stored.values)):
+            moved[path] = loose[stored] = paths.take(tuple(path.split(".")))
+        else:  # long vectors of scales, of which the layers have copies
+            dropped.append(path)
+    moved = {former: key for former, key in moved.items() if former != key}
+    return changes._replace(
+        moved={former: moved.get(path, path) for former, path in changes.moved.items()} | moved,
+        added=tuple(moved.get(key, key) for key in changes.added),
+        dropped=tuple(dropped),
+        optional=tuple(
+            f"{p}.num_batches_tracked"
+            for p, (m, *_) in zip(taken, layers)
+            if m.kind == "batch_norm"
+        ),
+    )
+
+
+def _note_quantised(
+    changes: KeyChanges, layouts: dict[Stored, Layout], weights: Collection[Stored]
+) -> KeyChanges:
+    """Note the tensors that releases before 0.3 held in another form, or perhaps not at all."""
+    converted, optional = {}, [*changes.optional]
+    for stored, layout in layouts.items():
+        converted[layout.keys[0]] = stored.shape, layout.transposed, layout.grid
+        had_key = stored in weights and not layout.grid and naming.is_dotted(stored.name)
+        optional += [] if had_key or stored.tensor.size > _LARGEST_CONSTANT else layout.keys
+    return changes._replace(converted=converted, optional=tuple(optional))
+
+
 def _first_reader(stored: Stored) -> ir.Node | None:
     used = next(filter(graphs.is_used, stored.values))
     return next(filter(None, readers(used)), None)
@@ -215,6 +283,7 @@ def _first_reader(stored: Stored) -> ir.Node | None:
 def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) -> Tree:
     graph = model.graph
     in_file = list(stored_tensors(original))
+    has_levels = any("Quantize" in node.op_type for node in graphs.all_nodes(graph))
     thawed = {id(item.floats): item for item in thaw(graph, in_file, trainable)}
     context = Context(graph, [*in_file, *(item.floats for item in thawed.values())], trainable)
     judge = Judge(graph, original, context.rule, context.stored)
@@ -243,6 +312,9 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
     if quantised := quantised_linear.find(context, graph, trained):
         changes = _place_quantised(quantised, loose_paths, changes, members, places)
         graphs.drop_dead_nodes(graph)
+    free = [stored for stored in loose if stored not in places]
+    if rounded := _rounded_layers(context, graph, set(free)):
+        changes = _place_rounded(rounded, graph, judge, loose_paths, changes, members, places)
     last = _choose(context, filter(_is_placed_last, graphs.all_nodes(graph)), places)
     last_paths, changes = _place_last(last, judge, loose_paths, changes, members, places)
     on = [path for path, (m, *_) in zip(last_paths, last) if training_mode.is_training(m.node)]
@@ -255,15 +327,20 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
     for stored in filter(places.__contains__, used):
         tree.read_from_tree(stored, *places[stored], stored in weights and stored not in trained)
     graphs.drop_dead_nodes(graph)
-    held = []
+    held = {}
     for stored, (layout, _) in places.items():
         if item := thawed.get(id(stored.tensor)):
-            held.append((item.levels, layout._replace(grid=tuple(item.grid))))
+            held[stored] = item.levels, layout._replace(grid=tuple(item.grid))
         else:
-            held.append((stored.tensor, layout))
-    guessed = [places[stored][0].keys[0] for stored in loose if stored in judge.guessed]
+            held[stored] = stored.tensor, layout
+    if has_levels:
+        changes = _note_quantised(changes, {s: held[s][1] for s in free if s in held}, weights)
+    in_layers = {view.stored for match, *_ in rounded for view in match.views}
+    guessed = [places[s][0].keys[0] for s in loose if s in judge.guessed and s not in in_layers]
     root = tree.assemble(members)
-    new_keys = [*changes.added, *changes.added_later]
+    new_keys = [*changes.added, *changes.added_later, *changes.optional]
     state = root.state_dict() if new_keys else {}
     changes = changes._replace(sources={key: state[key].clone() for key in new_keys})
-    return Tree(root, held, changes, guessed, [*map(root.get_submodule, [*on, *switched])])
+    return Tree(
+        root, [*held.values()], changes, guessed, [*map(root.get_submodule, [*on, *switched])]
+    )

@@ -52,11 +52,10 @@ class Layout(NamedTuple):
             places = [self.gates.index(gate) for gate in range(len(self.gates))]
             return torch.cat([regroup(tensor, places) for tensor in tensors]).reshape(shape)
         (tensor,) = tensors
-        if self.grid:
-            if tensor.isnan().any():
-                raise InputError(f"{self.keys[0]!r} has NaN, which the file's integers cannot hold")
-            return Grid(*self.grid).levels(tensor)
-        return tensor.reshape(shape[::-1]).t() if self.transposed else tensor.reshape(shape)
+        if self.grid and tensor.isnan().any():
+            raise InputError(f"{self.keys[0]!r} has NaN, which the file's integers cannot hold")
+        tensor = tensor.reshape(shape[::-1]).t() if self.transposed else tensor.reshape(shape)
+        return Grid(*self.grid).levels(tensor) if self.grid else tensor
 
 
 def regroup(tensor: Tensor, order: Sequence[int]) -> Tensor:

@@ -159,6 +159,10 @@ class Paths:
         self._leaves: set[Path] = set()
         self._last_suffix: dict[Path, int] = {}
 
+    def expect(self, layers: Iterable[Path]) -> None:
+        """Keep the paths above these layers free."""
+        self._containers.update(path[:end] for path in layers for end in range(len(path)))
+
     def for_layer(self, wanted: Path, kind: str) -> str:
         return self.take((*wanted, kind) if wanted in self._containers else wanted)
 

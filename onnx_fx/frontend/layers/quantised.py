@@ -30,9 +30,9 @@ class Thawed(NamedTuple):
     grid: Grid
 
 
-def _grid_at(node: ir.Node, dtype: DataType) -> Grid | None:
-    block_size = node.attributes.get("block_size")
-    if not is_built_in(node, "DequantizeLinear") or (block_size is not None and block_size.value):
+def grid_at(node: ir.Node, dtype: DataType) -> Grid | None:
+    """The grid of a node that quantises or dequantises, if it is stored and has no blocks."""
+    if node.attributes.get_int("block_size"):
         return None
     scale, given = graphs.constant(graphs.input_at(node, 1)), graphs.input_at(node, 2)
     if scale is None or (given is not None and given.const_value is None):
@@ -48,7 +48,9 @@ def _grid(stored: Stored) -> Grid | None:
     if not stored.has_place or not stored.tensor.dtype.is_integer() or not stored.tensor.size:
         return None
     grids = {
-        _grid_at(node, stored.tensor.dtype) if index == 0 else None
+        grid_at(node, stored.tensor.dtype)
+        if index == 0 and is_built_in(node, "DequantizeLinear")
+        else None
         for value in stored.values
         for node, index in value.uses()
     }

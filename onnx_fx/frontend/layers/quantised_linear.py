@@ -17,6 +17,7 @@ from onnx_fx.frontend.layers import naming, tree
 from onnx_fx.frontend.layers.matching import Context, Match, only_reader, step, unaliased
 from onnx_fx.frontend.layers.stored import Stored, View
 from onnx_fx.frontend.rewrite.editing import made_by, replace
+from onnx_fx.frontend.rewrite.fake_quantisation import is_quantiser
 from onnx_fx.ops.registry import is_standard, is_supplied
 from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear
 
@@ -42,8 +43,11 @@ def _inputs(node: ir.Node, count: int) -> list[ir.Value | None]:
 
 def _unquantised(*values: ir.Value | None) -> ir.Value | None:
     """What a DynamicQuantizeLinear made these levels, this scale and this zero point of."""
-    node = made_by(values[0], "DynamicQuantizeLinear")
-    return node.inputs[0] if node and [*map(unaliased, values)] == list(node.outputs) else None
+    levels, *grid = map(unaliased, values)
+    twin, node = levels and levels.producer(), made_by(grid[0], "DynamicQuantizeLinear")
+    if twin is None or node is None or not is_quantiser(twin) or grid != [*node.outputs[1:]]:
+        return None
+    return node.inputs[0] if [*twin.inputs] == [node.inputs[0], *grid] else None
 
 
 def _products(node: ir.Node) -> Iterator[Product]:
@@ -168,14 +172,19 @@ def owned(calls: list[Match]) -> dict[str, View]:
     return {n: v for n, v in calls[0].tensors.items() if len(_readers(v.stored)) == len(calls)}
 
 
+def wanted_path(match: Match) -> naming.Path:
+    """The path of the float layer that a quantiser made this one of."""
+    views = [view for key, view in match.tensors.items() if key in ("levels", "weight", "bias")]
+    names = [naming.unmerged(_QUANTISED_NAME.sub("", view.name)) for view in views]
+    return naming.layer_path(match.kind, match.node, names)
+
+
 def place(layers: list[list[Match]], paths: naming.Paths) -> list[tuple[str, nn.Module]]:
     """Make and call the layers. Returns each with its path."""
     replacements, placed = [], []
     for calls in layers:
         match = calls[0]
-        names = [view.name for key, view in match.tensors.items() if key in ("levels", "bias")]
-        names = [naming.unmerged(_QUANTISED_NAME.sub("", name)) for name in names]
-        path = paths.for_layer(naming.layer_path(match.kind, match.node, names), match.kind)
+        path = paths.for_layer(wanted_path(match), match.kind)
         replacements += [pair for call in calls for pair in tree.call_layer(call, path)]
         placed.append((path, tree.make_layer(match, [])))
     for old, new in replacements:

@@ -139,6 +139,11 @@ def views(graph: ir.Graph, stored: dict[ir.Value, Stored]) -> dict[ir.Value, Vie
         for value, item in stored.items()
         if item.tensor.dtype in dtypes.FLOATS and item.tensor.size
     }
+    return follow_views(graph, found)
+
+
+def follow_views(graph: ir.Graph, found: dict[ir.Value, View]) -> dict[ir.Value, View]:
+    """Add the values that only rearrange these."""
     for node in graphs.all_nodes(graph):
         moves = is_standard(
             node, "Identity", "Cast", "Transpose", "Reshape", "Unsqueeze", "Squeeze"

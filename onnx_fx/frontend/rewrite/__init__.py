@@ -9,6 +9,7 @@ from onnx_fx.frontend.rewrite import (
     carried,
     counted,
     fake_quantisation,
+    qoperators,
     rescaling,
     rotary,
     scan8,
@@ -27,6 +28,7 @@ _PASSES = (
     sequences.insert_in_place,
     splits.simplify_splits,
     rescaling.fuse_rescaling,
+    qoperators.expand_qoperators,
     fake_quantisation.pass_gradients,
 )
 

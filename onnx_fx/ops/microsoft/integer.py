@@ -5,7 +5,7 @@ from torch import Tensor
 
 from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.quantisation.integer import rescale
-from onnx_fx.ops.quantisation.linear import quantise_to_range, to_levels
+from onnx_fx.ops.quantisation.linear import quantise_to_range, to_levels, with_gradient
 from onnx_fx.ops.quantisation.products import level_matmul, like_product
 from onnx_fx.ops.registry import fixed, op
 
@@ -37,6 +37,8 @@ def dynamic_quantize_matmul(
     bias: Tensor | None = None,
 ) -> Tensor:
     levels, scale, zero_point = quantise_to_range(a)
+    if torch.is_grad_enabled() and a.requires_grad:
+        levels = with_gradient(levels, a.float() / scale)
     return matmul_integer_to_float(
         levels, b, scale, b_scale, zero_point, b_zero_point, bias, a.dtype
     )

@@ -9,8 +9,8 @@ from torch import Tensor
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.operators import assert_async
 from onnx_fx.common.graphs import MICROSOFT
-from onnx_fx.ops import opaque
-from onnx_fx.ops.microsoft.integer import dynamic_quantize_matmul
+from onnx_fx.ops import c_kernels, opaque
+from onnx_fx.ops.quantisation.dynamic import dynamic_linear
 from onnx_fx.ops.recurrent.cells import Activation, lstm_step
 from onnx_fx.ops.recurrent.operators import gate_order, read_activations
 from onnx_fx.ops.recurrent.run import default_activations
@@ -33,12 +33,10 @@ def _run_direction(tensors: list[Tensor], lengths: Tensor, options: Options) -> 
     # Steps past the longest sequence have no say in the input's range.
     x = x.masked_fill(torch.arange(x.size(0), device=x.device)[:, None, None] >= lengths.max(), 0.0)
     x = _reversed(x, lengths) if reverse else x
-    projected = dynamic_quantize_matmul(x, w, w_scale, w_zero_point, bias)
+    projected = dynamic_linear(x, w, w_scale, w_zero_point) + bias
     rows, row = [x.new_zeros([0, h.size(0), h.size(1)])], h
     for step in range(x.size(0)):
-        parts = (projected[step] + dynamic_quantize_matmul(row, r, r_scale, r_zero_point)).chunk(
-            4, 1
-        )
+        parts = (projected[step] + dynamic_linear(row, r, r_scale, r_zero_point)).chunk(4, 1)
         gates = torch.cat([parts[position] for position in gate_order("LSTM")], 1)
         new_h, new_c = lstm_step(gates, c, peepholes, activations, clip, input_forget)
         ended = (lengths <= step).unsqueeze(1)
@@ -69,9 +67,10 @@ _run_opaquely = opaque.define("quantised_lstm", _run_encoded, _shapes)
 
 
 def _run(tensors: list[Tensor], lengths: Tensor, options: Options) -> list[Tensor]:
-    tensors = [tensor.detach() for tensor in tensors]
     if not torch.jit.is_scripting():  # noqa: SIM102
         if opaque.is_needed():
+            if c_kernels.needs_gradient(*tensors):  # its backward pass takes only floats
+                tensors = [x if x.is_floating_point() else x.float() for x in tensors]
             return _run_opaquely(_encode(options), tensors, lengths)
     return _run_direction(tensors, lengths, options)
 
@@ -84,7 +83,7 @@ def _of_direction(given: Tensor | None, index: int, x: Tensor, shape: list[int])
 @choices(direction=("forward", "reverse", "bidirectional"))
 @prepared_by(partial(read_activations, "LSTM"))
 @ignores("hidden_size")
-@fixed("b", "p", "w_scale", "r_scale")
+@fixed("w_scale", "r_scale")
 def dynamic_quantize_lstm(
     x: Tensor,
     w: Tensor,

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_fx.common.graphs import MICROSOFT
+from onnx_fx.common.graphs import INTERNAL, MICROSOFT
 from onnx_fx.ops import activations, pooling, sliding
 from onnx_fx.ops.quantisation import integer, linear
 from onnx_fx.ops.registry import choices, fixed, op, prepared_by
@@ -14,6 +14,12 @@ from onnx_fx.ops.shape import concat
 op("QuantizeLinear", MICROSOFT)(linear.quantize_linear)
 op("DequantizeLinear", MICROSOFT)(linear.dequantize_linear)
 op("QLinearConv", MICROSOFT)(integer.qlinear_conv)
+
+
+@op("MoveAxis", INTERNAL)
+def move_axis(x: Tensor, start: int, end: int) -> Tensor:
+    """Stands before and after a float operator that was written for `channels_last`."""
+    return x.movedim(start, end)
 
 
 def _values(levels: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:

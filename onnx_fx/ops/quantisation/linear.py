@@ -70,6 +70,12 @@ def to_levels(steps: Tensor, zero_point: Tensor | None, dtype: torch.dtype) -> T
     return _nearest_levels(steps, offset, zero_point.dtype, 0, True)[0].to(zero_point.dtype)
 
 
+@op("WithGradient", domain=INTERNAL)
+def with_gradient(levels: Tensor, smooth: Tensor) -> Tensor:
+    """The levels as floats, with the gradient of what they were before rounding."""
+    return at_least_float32(levels) - (smooth.detach() - smooth)
+
+
 def _divide(x: Tensor, scale: Tensor, precision: int) -> Tensor:
     if precision == dtypes.FLOAT16:
         return (x.half() / scale.half()).float()
@@ -122,8 +128,20 @@ def quantize_linear(
         return levels
     largest = small_float(dtype, level_type)[2]
     inside = unlimited.abs() <= largest if largest > 0 else unlimited == levels
-    carrier = torch.where(inside, precise(x), 0.0) / scale
-    return levels - (carrier.detach() - carrier)
+    return with_gradient(levels, torch.where(inside, precise(x), 0.0) / scale)
+
+
+def fake_quantise(x: Tensor, scale: Tensor, zero_point: Tensor, level_type: int) -> Tensor:
+    """`x` at its nearest integer level. The scale and the zero point broadcast.
+
+    The gradient passes straight through, unless the value is clamped.
+    """
+    steps, offset = x.detach().float() / scale, zero_point.float()
+    levels, unlimited = _nearest_levels(steps, offset, zero_point.dtype, level_type, True)
+    values = dequantise(levels.float(), scale, offset)
+    if torch.is_grad_enabled() and x.requires_grad:
+        values = with_gradient(values, torch.where(unlimited == levels, x, 0.0))
+    return values.to(x.dtype)
 
 
 def _drop_unset_type(output_dtype: int = 0, **others: Any) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """Exact sums of products of levels.
 
 float64 holds every such sum, has kernels on CPU and CUDA, and is left alone by autocast and TF32.
-CPUs with 8-bit dot products take faster ways to the same numbers.
+CPUs with 8-bit dot products take faster ways to the same numbers. Levels that carry a gradient come
+as float32, and so do their sums.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,6 +84,30 @@ def _product_shape(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor |
     return a.new_empty([*a.shape[:-1], b.size(1)], dtype=torch.int32)
 
 
+@_opaque_product.register_vmap
+def _batched_product(
+    info: Any, axes: tuple[int | None, ...], *operands: Tensor | None
+) -> tuple[Tensor, int]:
+    pairs = [*zip(operands, axes)]
+    a, b, a_zero, b_zero = (x if x is None or i is None else x.movedim(i, 0) for x, i in pairs)
+    if a is not None and axes[0] is not None and axes[1] is None and axes[3] is None:
+        if a_zero is not None and axes[2] is not None:
+            a_zero = a_zero[:, *[None] * (a.dim() - a_zero.dim())]
+        return _opaque_product(a, b, a_zero, b_zero), 0
+    rows = (
+        [x if x is None or i is None else x.select(i, row) for x, i in pairs]
+        for row in range(info.batch_size)
+    )
+    return torch.stack([_opaque_product(*row) for row in rows]), 0
+
+
+def _as_integers(x: Tensor, zero_point: Tensor | None) -> Tensor:
+    """Levels that are floats in their own type again, unless their gradient is needed."""
+    if x.dtype != torch.float32 or zero_point is None:
+        return x
+    return x if torch.is_grad_enabled() and x.requires_grad else x.to(zero_point.dtype)
+
+
 def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
     return x.double() if zero_point is None else x.double() - zero_point.double()
 
@@ -107,7 +134,12 @@ def like_product(factor: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def level_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    """`(a - a_zero) @ (b - b_zero)`: int32 for integer levels, and float64 for float ones."""
+    """`(a - a_zero) @ (b - b_zero)`: int32 for integer levels, and float64 for float8 ones."""
+    sums = _matmul(_as_integers(a, a_zero), _as_integers(b, b_zero), a_zero, b_zero)
+    return sums.float() if a.dtype == torch.float32 or b.dtype == torch.float32 else sums
+
+
+def _matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     if a_zero is not None:
         a_zero = by_row(a_zero)
     if b_zero is not None and statically_known_true(b_zero.numel() == 1):
@@ -130,9 +162,29 @@ def level_conv(
     pads: list[int] | None,
     strides: list[int] | None,
 ) -> Tensor:
-    """The convolution of `x - x_zero` with `w - w_zero`, as int32."""
+    """The convolution of `x - x_zero` with `w - w_zero`: int32 for integer levels."""
+    are_floats = x.is_floating_point() or w.is_floating_point()
+    x, w = _as_integers(x, x_zero), _as_integers(w, w_zero)
     x_offset = x.new_zeros([]) if x_zero is None else x_zero.reshape([])
     w_offset = w.new_zeros([]) if w_zero is None else spread(w_zero, w, 0)
+    if x.is_floating_point() or w.is_floating_point():
+        x, w = _centred(x, x_offset), _centred(w, w_offset)
+        return conv(x, w, None, auto_pad, dilations, group, None, pads, strides).float()
+    sums = _conv(x, w, x_offset, w_offset, auto_pad, dilations, group, pads, strides)
+    return sums.float() if are_floats else sums
+
+
+def _conv(
+    x: Tensor,
+    w: Tensor,
+    x_offset: Tensor,
+    w_offset: Tensor,
+    auto_pad: str,
+    dilations: list[int] | None,
+    group: int,
+    pads: list[int] | None,
+    strides: list[int] | None,
+) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102
         fits_float32 = statically_known_true(product(list(w.shape[1:])) * 255 * 255 < 1 << 24)
         if fits_float32 and _has_fast_kernels(x) and _convolves_exactly():

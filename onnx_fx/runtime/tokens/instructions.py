@@ -217,7 +217,7 @@ class Writer:
         target: Any = node.target
         if node.op == "call_module":
             target = self._root.get_submodule(target)
-            if type(target) is not BlockQuantisedLinear:
+            if type(target) is not BlockQuantisedLinear or target.residual is not None:
                 raise Refused(f"{node.target} is no longer a quantised layer")
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._value)
         try:
