@@ -38,6 +38,7 @@ SUITES = {
     "compile-time": (workloads.loops, loops.first_call),
     "cuda": (cuda.loops, cuda.against_yardsticks),
     "cuda-training": (cuda.training_loops, cuda.training_step),
+    "cuda-packed": (cuda.weights, cuda.packed_product),
 }
 
 

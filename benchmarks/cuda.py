@@ -1,17 +1,20 @@
-"""The loops on a GPU, beside eager mode, one CPU thread of onnxruntime, and two yardsticks."""
+"""The loops on a GPU beside eager mode and three yardsticks, and the packed product."""
 
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch.nn import functional
 
 import onnx_fx
 from benchmarks import measures
 from benchmarks.workloads import Workload
 from onnx_fx.backend import require_device, to_torch, without_tf32
 from onnx_fx.checking.timing import finishing, race
-from tests.cuda.support import BENCHMARKS, benchmark
+from onnx_fx.ops.quantisation.blockwise import dequantise_blocks
+from tests.cuda.support import BENCHMARKS, benchmark, wide_rnn
 from tests.support.cases import as_outputs, assert_same
 
 DEVICE = "cuda"
@@ -24,10 +27,11 @@ def loops() -> Iterator[Workload]:
         yield Workload(name, *benchmark(name))
         for batch in (1, 64) if name == "keras_rnn_loop" else (64,):
             yield Workload(f"{name} x{batch}", *benchmark(name, batch=batch))
+    yield Workload("RNN of width 1024 x8", *wide_rnn(1024, steps=256, batch=8))
 
 
 def training_loops() -> Iterator[Workload]:
-    return (work for work in loops() if work.name.startswith(("lstm", "selective")))
+    return (work for work in loops() if work.name.startswith(("lstm", "selective", "keras", "RNN")))
 
 
 def _milliseconds(runs: dict[str, Callable[[], object]]) -> measures.Row:
@@ -76,5 +80,40 @@ def training_step(work: Workload) -> measures.Row:
     models = {"eager": module, "compiled": torch.compile(module)}
     steps = {name: finishing(partial(gradients, model), DEVICE) for name, model in models.items()}
     with without_tf32(DEVICE):
+        steps["compiled"]()  # only later steps save anything for the backward pass
         assert_same(steps["compiled"](), steps["eager"](), rtol=1e-3, atol=1e-5)
         return measures.against_eager(steps)
+
+
+class Weight(NamedTuple):
+    name: str
+    columns: int
+    depth: int
+
+
+def weights() -> Iterator[Weight]:
+    """Those of a language model of 8 billion parameters."""
+    require_device(DEVICE)
+    return (Weight(f"{n} x {k}", n, k) for n, k in ((4096, 4096), (14336, 4096), (4096, 14336)))
+
+
+@torch.no_grad()
+def packed_product(weight: Weight) -> measures.Row:
+    """One row in float16 times 16 weights in turn, which no cache holds. Blocks have 32 levels."""
+    _, columns, depth = weight
+    x, runs = torch.randn(1, depth, device=DEVICE).half(), {"float16": [], "4 bits": []}
+    for _ in range(16):
+        levels = torch.randint(256, [columns, depth // 32, 16], dtype=torch.uint8, device=DEVICE)
+        packed = levels, torch.rand(columns, depth // 32, device=DEVICE).half() / 256, None, None
+        dense = dequantise_blocks(*packed, depth, 32, 4).half()
+        product = torch.ops.onnx_fx.block_product.default
+        runs["float16"].append(partial(functional.linear, x, dense))
+        runs["4 bits"].append(partial(product, x, False, *packed, columns, depth, 32, 4))
+        assert_same(runs["4 bits"][-1](), runs["float16"][-1](), rtol=1e-2, atol=1e-2)
+    ways = {}
+    for name, calls in runs.items():
+        ways[f"{name} µs"] = call_all = lambda calls=calls: [call() for call in calls]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            call_all()
+        ways[f"{name}, graph µs"] = graph.replay
+    return {name: time * 1e3 / 16 for name, time in _milliseconds(ways).items()}

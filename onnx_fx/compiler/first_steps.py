@@ -1,4 +1,4 @@
-"""Trust a kernel on a device only once it has given what the loop as written gives."""
+"""Trust a route on a device only once it has given what the loop as written gives."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -39,7 +39,7 @@ def _nudged(x: Tensor, size: float, generator: torch.Generator) -> Tensor:
 
 
 def _first_difference(
-    results: list[Tensor], inputs: list[Tensor], reference: Reference, has_halves: bool
+    results: Sequence[Any], inputs: Sequence[Tensor], reference: Reference, has_halves: bool
 ) -> str | None:
     """A loop that amplifies rounding counts only for the steps where it agrees with itself."""
     tolerance, nudge = _FOR_HALVES if has_halves else _FOR_FLOATS
@@ -59,6 +59,17 @@ def _first_difference(
     return next(found, None)
 
 
+def compare(
+    results: Sequence[Any], inputs: Sequence[Tensor], reference: Reference, is_autocast: bool
+) -> None:
+    """Raise if a route's results are not those of the reference."""
+    floats = [x for x in (*inputs, *results) if isinstance(x, Tensor) and x.is_floating_point()]
+    has_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    has_halves = is_autocast or has_tf32 or any(x.itemsize < 4 for x in floats)
+    if found := _first_difference(results, inputs, reference, has_halves):
+        raise ArithmeticError(f"against the loop as written, {found}")
+
+
 class Probation:
     """One for each kernel. Its reference runs on the CPU, which has no TF32 and no fatal checks."""
 
@@ -72,13 +83,7 @@ class Probation:
             results = launch(inputs)
             if not self._has_passed:
                 given = [x.detach() if is_autocast else x.detach().cpu() for x in inputs]
-                halves = [
-                    x for x in (*inputs, *results) if x.is_floating_point() and x.itemsize < 4
-                ]
-                if found := _first_difference(
-                    results, given, reference, is_autocast or bool(halves)
-                ):
-                    raise ArithmeticError(f"against the loop as written, {found}")
+                compare(results, given, reference, is_autocast)
                 self._has_passed = True
             return results
 

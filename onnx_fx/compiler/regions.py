@@ -31,12 +31,18 @@ class Tape(NamedTuple):
     saved: Sequence[Tensor]
 
 
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
+    """The device that computes. Counts, conditions and seeds may be on the CPU, and come first."""
+    devices = [x.device for x in tensors if not x.is_cpu]
+    return devices[0] if devices else torch.device("cpu")
+
+
 def autocast_type(tensors: Sequence[Tensor]) -> torch.dtype | None:
     """The type that autocast now computes products in, on the device of these tensors."""
     if not is_autocast_enabled():
         return None
-    kinds = [x.device.type for x in tensors if not x.is_cpu] or ["cpu"]
-    return torch.get_autocast_dtype(kinds[0]) if torch.is_autocast_enabled(kinds[0]) else None
+    kind = device_of(tensors).type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def new_seed() -> Tensor:
@@ -133,7 +139,7 @@ class Region:
     @contextmanager
     def replaying(self, tensors: Sequence[Tensor], autocast: torch.dtype | None) -> Iterator[None]:
         """A context in which each run in Python draws the same numbers, and casts alike."""
-        device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+        device = device_of(tensors)
         with ExitStack() as stack:
             stack.enter_context(torch.autocast(device.type, autocast, autocast is not None))
             if self.has_seed:

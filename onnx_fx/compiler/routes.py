@@ -89,6 +89,8 @@ class Recorder:
         """The loops at the inner places run inside any kernel of this one."""
         self._place, self._inner_places = place, inner_places
         self._logged: set[Record] = set()
+        # The routes of steps that were at fault, and why. A kernel's cache remembers its own.
+        self._failed: dict[Route, str] = {}
 
     def note(
         self, route: Route, refusals: Sequence[tuple[Route, str]] = (), is_backward: bool = False
@@ -115,6 +117,9 @@ class Recorder:
             return as_written()
         refusals = list(refusals)
         for route, run in faster:
+            if route in self._failed:
+                refusals.append((route, self._failed[route]))
+                continue
             try:
                 results = run()
             except Refused as refusal:
@@ -142,6 +147,8 @@ class Recorder:
         results, cause = as_written(), suspect.__cause__
         error = cause if isinstance(cause, Exception) else suspect
         reason = fallbacks.failed(f"{self._place}: {route.value}", error)
+        if route in (Route.CUDA_GRAPH, Route.COMPILED_STEP):
+            self._failed[route] = reason
         self.note(Route.AS_WRITTEN, [*refusals, (route, reason)], is_backward)
         return results
 

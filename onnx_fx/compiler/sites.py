@@ -1,6 +1,5 @@
 """The calls of loops and branches under `torch.compile`, and the routes that each tries."""
 
-import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -57,11 +56,12 @@ class Site(Region):
     """Its bodies are copies, which later edits do not reach."""
 
     def __init__(self, key: SiteKey) -> None:
-        self.key, self.bodies = key, copy.deepcopy(list(map(identity.find, key.bodies)))
+        self.key = key
+        self.bodies = [identity.private_copy(identity.find(body)) for body in key.bodies]
         inner = [place for body in self.bodies for place in places_inside(body)]
         super().__init__(Recorder(place_of(self.bodies[0]), inner), key.layout, key.has_seed)
         self.is_loop = len(self.bodies) == 1
-        self._steps = CompiledSteps(self.bodies[0])
+        self._steps = CompiledSteps(self.bodies[0], key.has_seed)
 
     def run_with(self, runner: Any, args: Any) -> Values:
         if self.is_loop:

@@ -13,13 +13,15 @@ from torch import Tensor, fx
 from onnx_fx import fallbacks
 from onnx_fx._torch.inductor import is_limit_of_dynamo
 from onnx_fx._torch.tracing import can_intercept, intercepting, shapes_depend_on_values
+from onnx_fx.compiler.first_steps import compare
 from onnx_fx.compiler.regions import Gradients, autocast_type, pulled_back
 from onnx_fx.engine.targets.cuda_graphs import Graphs
 from onnx_fx.fallbacks import Refused
+from onnx_fx.loops import identity
 from onnx_fx.loops.interpreting import is_loop
 from onnx_fx.loops.operands import FlatLayer, Layout, Packed, unpack
 from onnx_fx.loops.reference import Blocks, Outcome, Step, add_rows
-from onnx_fx.loops.spec import LoopCall, Values
+from onnx_fx.loops.spec import Values
 
 DEVICE_TYPES = {"cuda"}
 
@@ -28,7 +30,11 @@ CHUNK_STEPS = 16
 MAX_NUMBERED_STEPS = 64 * CHUNK_STEPS
 
 
-def has_graphs(call: LoopCall) -> bool:
+class NoGraph(Refused):
+    """The steps cannot be graphs, with or without the work that is the same for all."""
+
+
+def has_graphs(call: Values) -> bool:
     """Whether a call is on a device that has graphs."""
     return any(x.device.type in DEVICE_TYPES for x in Packed(call).tensors)
 
@@ -75,7 +81,7 @@ def _run_chunk(step: Step, chunk: _Chunk, tensors: Sequence[Tensor]) -> list[Ten
             after, rows = tuple(results[: len(state)]), results[len(state) :]
             collected.append((*rows, go_on) if chunk.may_stop else tuple(rows))
             if not _are_alike(state, after) or not _are_alike(collected[0], collected[-1]):
-                raise Refused("its state or its rows change their shape, type or device")
+                raise NoGraph("its state or its rows change their shape, type or device")
             if number != chunk.steps[-1]:
                 following = (*after, *(x[offset + 1] for x in scanned))
                 choose = lambda new, old, holds=go_on: torch.where(holds.reshape([]), new, old)  # noqa: E731
@@ -120,12 +126,13 @@ def _host_reads(run: Callable[[], Values]) -> tuple[Values, list[str]]:
 class StepGraphs:
     """Repeats the module of one step as CUDA graphs."""
 
-    def __init__(self, module: fx.GraphModule, step: Step) -> None:
-        self._module, self._step = module, step
+    def __init__(self, body: fx.GraphModule, module: fx.GraphModule, step: Step) -> None:
+        """The module is the loop's body, or what is left of it in each step."""
+        self._digests, self._module, self._step = identity.digests(body), module, step
         self._is_numbered = bool(module.graph.find_nodes(op="placeholder")[0].users)
         self._may_stop = module.graph.output_node().args[0][0] is not True  # type: ignore[index]
         self._graphs: dict[torch.device, Graphs] = {}
-        self.refusal = ""
+        self._has_looked, self._refusal = False, ""
 
     def _why_refused(self, number: int, state: Values, scanned: Values, captured: Values) -> str:
         if any(map(is_loop, self._module.modules())):
@@ -142,30 +149,45 @@ class StepGraphs:
             return "its step gives something that is not a tensor"
         return ""
 
-    def _replay(self, key: Any, function: Any, tensors: Sequence[Tensor]) -> list[Any]:
-        if self.refusal:
-            raise Refused(self.refusal)
+    def _graphs_on(self, device: torch.device) -> Graphs:
+        """Compiled code keeps a site for good, but its graphs end with the models."""
+        if (graphs := self._graphs.get(device)) is None:
+            graphs = self._graphs[device] = Graphs(device)
+            identity.after_last_model(self._digests, self._graphs.clear)
+        return graphs
+
+    def _replay(
+        self, key: Any, function: Any, tensors: Sequence[Tensor], holders: list[object]
+    ) -> list[Any]:
+        if self._refusal:
+            raise NoGraph(self._refusal)
+        as_written = partial(function, self._module.forward, *key)
+        check = partial(
+            compare, inputs=tensors, reference=as_written, is_autocast=bool(key[0].autocast)
+        )
         try:
-            if (device := tensors[0].device) not in self._graphs:
-                self._graphs[device] = Graphs(device)
-            return self._graphs[device].run(key, partial(function, self._step, *key), tensors)
-        except Refused:
-            raise
+            graphs = self._graphs_on(tensors[0].device)
+            return graphs.run(key, partial(function, self._step, *key), tensors, holders, check)
+        except Refused as refusal:
+            raise NoGraph(*refusal.args) from None
         except Exception as error:
             failure = error
         # An error that is the model's own comes from here.
-        function(self._module.forward, *key, tensors)
+        as_written(tensors)
+        self._graphs.clear()
         is_foreseen = is_limit_of_dynamo(failure)
-        self.refusal = (
+        self._refusal = (
             f"dynamo cannot keep the step in one graph: {fallbacks.first_line(failure)}"
             if is_foreseen
             else fallbacks.failed("a CUDA graph of steps", failure)
         )
-        raise Refused(self.refusal)
+        raise NoGraph(self._refusal)
 
-    def forward(self, chunk: _Chunk, tensors: Sequence[Tensor], states: int) -> tuple[Any, ...]:
+    def forward(
+        self, chunk: _Chunk, tensors: Sequence[Tensor], states: int, holders: list[object]
+    ) -> tuple[Any, ...]:
         """The steps that were made, whether the last ended the loop, and their results."""
-        results = self._replay((chunk,), _run_chunk, tensors)
+        results = self._replay((chunk,), _run_chunk, tensors, holders)
         if not chunk.may_stop:
             return chunk.steps, False, *results
         goes_on = list(map(bool, results.pop().flatten().tolist()))
@@ -174,13 +196,18 @@ class StepGraphs:
         return chunk.steps[:count], not goes_on[-1], *results[:states], *rows
 
     def backward(
-        self, chunk: _Chunk, wanted: Sequence[bool], tensors: Sequence[Tensor], seeds: Gradients
+        self,
+        chunk: _Chunk,
+        holders: list[object],
+        wanted: Sequence[bool],
+        tensors: Sequence[Tensor],
+        seeds: Gradients,
     ) -> Gradients:
         key = chunk, tuple(wanted), tuple(seed is not None for seed in seeds)
         given = [*tensors, *(seed for seed in seeds if seed is not None)]
         try:
             if not torch.is_grad_enabled():
-                return self._replay(key, _gradients, given)
+                return self._replay(key, _gradients, given, holders + [None] * len(seeds))
         except Refused as refusal:
             fallbacks.LOG.info("steps go backward without a CUDA graph, as %s", refusal)
         return _gradients(self._module.forward, *key, given)
@@ -197,11 +224,14 @@ class StepGraphs:
         captured = tuple(flat.get(id(x), x) for x in given)
         whole = Packed((state, scanned, captured))
         if whole.obstacle or len({x.device for x in whole.tensors}) != 1:
-            raise Refused(whole.obstacle or "its tensors are on several devices")
+            raise NoGraph(whole.obstacle or "its tensors are on several devices")
         if self._is_numbered and not self._may_stop and len(steps) > MAX_NUMBERED_STEPS:
-            raise Refused(f"more than {MAX_NUMBERED_STEPS} steps use their number")
-        if not self._graphs and not self.refusal:
-            self.refusal = self._why_refused(steps.start, state, scanned, given)
+            raise NoGraph(f"more than {MAX_NUMBERED_STEPS} steps use their number")
+        if not self._has_looked:
+            self._refusal = self._why_refused(steps.start, state, scanned, given)
+            self._has_looked = True
+        changing = len(Packed((state, scanned)).tensors)
+        holders = [None] * changing + [object()] * (len(whole.tensors) - changing)
         rows: list[Blocks] = []
         autocast, stopped = autocast_type(whole.tensors), False
         for first in range(0, len(steps), CHUNK_STEPS):
@@ -209,7 +239,7 @@ class StepGraphs:
             packed = Packed((state, tuple(x[first : first + len(part)] for x in scanned), captured))
             numbers = part if self._is_numbered else range(len(part))
             chunk = _Chunk(numbers, packed.layout, tuple(packed.numbers), autocast, self._may_stop)
-            stopped, *results = _Replay.apply(self, chunk, len(state), *packed.tensors)
+            stopped, *results = _Replay.apply(self, chunk, len(state), holders, *packed.tensors)
             rows = add_rows(rows, [[block] for block in results[len(state) :]])
             state = tuple(results[: len(state)])
             if stopped:
@@ -219,14 +249,18 @@ class StepGraphs:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, owner: StepGraphs, chunk: _Chunk, states: int, *tensors: Tensor) -> Any:
-        steps, *results = owner.forward(chunk, tensors, states)
+    def forward(
+        ctx: Any, owner: StepGraphs, chunk: _Chunk, states: int, holders: Any, *tensors: Tensor
+    ) -> Any:
+        steps, *results = owner.forward(chunk, tensors, states, holders)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
-        ctx.backward_of = partial(owner.backward, chunk._replace(steps=steps, may_stop=False))
+        ctx.backward_of = partial(
+            owner.backward, chunk._replace(steps=steps, may_stop=False), holders
+        )
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, _: None, *seeds: Tensor | None) -> Any:
-        found = ctx.backward_of(ctx.needs_input_grad[3:], ctx.saved_tensors, list(seeds))
-        return None, None, None, *found
+        found = ctx.backward_of(ctx.needs_input_grad[4:], ctx.saved_tensors, list(seeds))
+        return None, None, None, None, *found

@@ -26,6 +26,9 @@ Function = Callable[[int, Sequence[Tensor | int]], None]
 
 # A wait spins for this long. It then sleeps, so that a long kernel leaves the core to others.
 _SPIN_SECONDS, _SLEEP_SECONDS = 0.02, 0.001
+# NVRTC builds 3,500 lines in 2 s, with 350 bytes of a thread's registers spilled to memory. A
+# kernel of 13,600 lines took it 54 s, and spilled 4,900.
+MAX_LINES, MAX_SPILLED_BYTES = 6000, 1024
 
 
 class Gpu(NamedTuple):
@@ -85,6 +88,11 @@ def build(text: str, architecture: int) -> bytes:
     return toolchain.cached((text, options, nvrtc.nvrtcVersion()[1:]), ".cubin", write).read_bytes()
 
 
+def check_size(source: Source) -> None:
+    if source.text.count("\n") > MAX_LINES:
+        raise Refused(f"its kernel has more than {MAX_LINES} lines, which NVRTC is slow to build")
+
+
 class Device:
     """One GPU. All work goes on the stream that is current for it in torch."""
 
@@ -117,10 +125,16 @@ class Device:
             _checked(self._driver.cuCtxPopCurrent())
 
     def load(self, source: Source) -> Function:
+        """Raises `Refused` if the kernel would take long to build, or would run from memory."""
+        check_size(source)
         image = build(source.text, self.gpu.architecture)
         with self._current() as driver:
             module = _checked(driver.cuModuleLoadData(image))
             function = _checked(driver.cuModuleGetFunction(module, b"run"))
+            spills = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+            if _checked(driver.cuFuncGetAttribute(spills, function)) > MAX_SPILLED_BYTES:
+                _checked(driver.cuModuleUnload(module))
+                raise Refused("its kernel needs far more registers than a thread has")
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(function, limit, source.shared_bytes))
 

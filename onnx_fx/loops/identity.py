@@ -1,7 +1,9 @@
 """Know bodies by their content, since compiled code outlives a module and even a process."""
 
+import copy
 import hashlib
-from weakref import WeakSet
+from collections.abc import Callable
+from weakref import WeakSet, finalize
 
 from torch import fx, nn
 
@@ -9,6 +11,8 @@ from onnx_fx._torch.modules import has_hooks
 from onnx_fx.loops.purity import graphs_in
 
 _BODIES: WeakSet[fx.GraphModule] = WeakSet()
+# Those that belong to no model, and may outlive all.
+_COPIES: WeakSet[fx.GraphModule] = WeakSet()
 # Changes whenever any body does, which is quicker to check than the digests of many.
 EDITS = [0]
 
@@ -26,7 +30,24 @@ def digests(body: nn.Module) -> tuple[str, ...]:
     return tuple([inner.digest for inner in graphs_in(body)])  # noqa: C409 (dynamo traces this)
 
 
+def _equal_bodies(wanted: tuple[str, ...]) -> list[fx.GraphModule]:
+    return [b for b in list(_BODIES) if b.digest == wanted[0] and digests(b) == wanted]
+
+
 def find(wanted: tuple[str, ...]) -> fx.GraphModule:
     """A body with this content, preferably without hooks: they may be another model's."""
-    equal = [b for b in list(_BODIES) if b.digest == wanted[0] and digests(b) == wanted]
-    return min(equal, key=lambda body: any(map(has_hooks, body.modules())))
+    return min(_equal_bodies(wanted), key=lambda body: any(map(has_hooks, body.modules())))
+
+
+def private_copy(body: fx.GraphModule) -> fx.GraphModule:
+    """A copy that later edits do not reach, and that counts as no model's."""
+    _COPIES.update(graphs_in(own := copy.deepcopy(body)))
+    return own
+
+
+def after_last_model(wanted: tuple[str, ...], release: Callable[[], None]) -> None:
+    """Call a function once no model has a body with this content."""
+    if owned := [body for body in _equal_bodies(wanted) if body not in _COPIES]:
+        finalize(owned[0], after_last_model, wanted, release).atexit = False
+    else:
+        release()

@@ -82,8 +82,12 @@ def _by_kernel(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, nan_to_zero: bool
 ) -> Tensor:
     if mask is not None:
-        # CUDA's kernels multiply by log2(e), which would make the lowest floats infinite.
-        mask = as_heads(mask if mask.is_cpu else torch.where(mask < -1e30, mask / 2, mask))
+        mask = as_heads(mask)
+        if not mask.is_cpu:
+            # CUDA's kernels multiply by log2(e), which would make the lowest floats infinite. They
+            # also need an element for each key.
+            mask = torch.where(mask < -1e30, mask / 2, mask)
+            mask = mask.expand([-1, -1, -1, k.size(-2)]).contiguous()
         mask = mask.to(q.dtype)
     y = functional.scaled_dot_product_attention(
         as_heads(q), as_heads(k), as_heads(v), mask, scale=scale

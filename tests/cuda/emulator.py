@@ -10,14 +10,14 @@ from unittest import mock
 
 import torch
 
-from onnx_fx.compiler import kernel_cache, sites, step_graphs
+from onnx_fx.compiler import first_steps, kernel_cache, regions, sites, step_graphs
 from onnx_fx.engine.targets import cuda, cuda_graphs
 from onnx_fx.library import cuda as driver
 from onnx_fx.library import toolchain
 from onnx_fx.library.cuda import Gpu
 from onnx_fx.ops.quantisation import blockwise_gpu
 
-H100 = Gpu(90, 132, 227 * 1024)
+H100, T4 = Gpu(90, 132, 227 * 1024), Gpu(75, 40, 64 * 1024)
 # Few threads run faster here. With little room, buffers and weights go to every kind of memory.
 SMALL = Gpu(90, 2, 8 * 1024, threads=64)
 
@@ -56,9 +56,13 @@ class Device:
 
     def load(self, source):
         assert source.shared_bytes <= self.gpu.shared_bytes and source.threads <= self.gpu.threads
+        driver.check_size(source)
         self.sources.append(source)
-        program = _program(self.edit(source.text), self._sanitiser)
+        program = self.build(source)
         return lambda blocks, words: self.launch(program, source, blocks, words)
+
+    def build(self, source):
+        return _program(self.edit(source.text), self._sanitiser)
 
     def launch(self, program, source, blocks, words):
         self.blocks.append(blocks)
@@ -143,3 +147,15 @@ def emulating(gpu=SMALL, sanitiser="thread"):
         torch.compiler.reset()
         yield device
         torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def only_choosing(gpu):
+    """Like `emulating`, but for any size: kernels do nothing, and nobody looks at their results."""
+    with (
+        emulating(gpu) as device,
+        mock.patch.object(first_steps.Probation, "around", lambda _, launch, *rest: launch),
+        mock.patch.object(regions, "_has_nan", return_value=False),
+    ):
+        device.build, device.launch = mock.Mock(), lambda *call: device.blocks.append(call[2])
+        yield device

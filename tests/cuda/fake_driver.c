@@ -38,6 +38,13 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute name, int 
   return IN_CONTEXT;
 }
 
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction function) {
+  static int loads; /* the second kernel spills */
+  return *value = name == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES ? 4900 * loads++ : -1, IN_CONTEXT;
+}
+
+CUresult cuModuleUnload(CUmodule module) { return SAY("unload %p\n", module), IN_CONTEXT; }
+
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned u,
                         unsigned v, unsigned w, unsigned shared, CUstream stream,
                         void** parameters, void** extra) {
@@ -55,5 +62,6 @@ CUresult cuGetProcAddress(const char* name, void** found, int version, cuuint64_
   OFFER(cuInit) OFFER(cuDeviceGet) OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent)
   OFFER(cuDevicePrimaryCtxRetain) OFFER(cuDeviceGetAttribute) OFFER(cuModuleLoadData)
   OFFER(cuModuleGetFunction) OFFER(cuFuncSetAttribute) OFFER(cuLaunchKernel)
+  OFFER(cuFuncGetAttribute) OFFER(cuModuleUnload)
   return CUDA_SUCCESS;
 }

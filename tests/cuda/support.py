@@ -1,10 +1,14 @@
 """Models for the tests of the GPU's routes."""
 
 import numpy as np
+import pytest
 import torch
+from onnx import numpy_helper
 
 from onnx_fx.ops.quantisation.blockwise import dequantise_blocks
 from tests.support.cases import CASES, data_sets, model_path
+from tests.support.loop_models import floats
+from tests.support.loops import NotTaken
 from tests.support.models import parse
 
 BENCHMARKS = [case.removeprefix("bench/") for case in CASES if case.startswith("bench/")]
@@ -20,6 +24,26 @@ def benchmark(name, steps=None, batch=None):
         axis = lambda x: int(x.ndim == 3 and name != "keras_rnn_loop")  # noqa: E731
         inputs = [x.take([0] * batch, axis(x)) if x.ndim else x for x in inputs]
     return model_path(f"bench/{name}"), inputs
+
+
+def expect_torch_to_fix_sizes(name, request):
+    if name in ("greedy_decode", "torchscript_kv_cache_decoder") and torch.__version__ < "2.12":
+        reason = "torch 2.11's attention asks for the fixed size of a cache that grows"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=NotTaken, strict=True))
+
+
+def wide_rnn(width, steps, batch):
+    """A model whose step holds a Linear layer, and its inputs."""
+    model = parse(f"""
+        g (float[T, B, {width}] x, float[B, {width}] h0) => (float[B, {width}] h) {{
+          h = Scan(h0, x) <num_scan_inputs = 1,
+              body = step (float[B, {width}] a, float[B, {width}] r) => (float[B, {width}] b) {{
+            p = MatMul(a, w)  q = Add(p, r)  b = Tanh(q)
+          }}>
+        }}""")
+    weight = floats(width, width) / np.float32(2 * width**0.5)
+    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    return model, [floats(steps, batch, width), floats(batch, width)]
 
 
 # Rows, depth, bits, the size of a block, and the types of the floats and of the zero points.

@@ -14,10 +14,16 @@ from onnx_fx.library import toolchain
 from onnx_fx.ops.quantisation import blockwise_gpu as packed
 from onnx_fx.ops.quantisation.blockwise import PackedWeight
 from tests.cuda.emulator import H100, emulating
-from tests.cuda.support import BENCHMARKS, PACKED, benchmark, packed_operands
+from tests.cuda.support import (
+    BENCHMARKS,
+    PACKED,
+    benchmark,
+    expect_torch_to_fix_sizes,
+    packed_operands,
+)
 from tests.support.cases import to_torch
 from tests.support.loop_models import LOOPS
-from tests.support.loops import NotTaken, in_one_kernel
+from tests.support.loops import in_one_kernel
 
 pytestmark = [
     pytest.mark.every_torch,
@@ -41,9 +47,7 @@ def _source(module, inputs, gpu=H100):
 
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_benchmark_builds_for_an_h100(name, request):
-    if name == "greedy_decode" and torch.__version__ < "2.12":
-        reason = "torch 2.11's attention asks for the fixed size of a cache that grows"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=NotTaken, strict=True))
+    expect_torch_to_fix_sizes(name, request)
     model, inputs = benchmark(name)
     source = _source(onnx_fx.load(model), to_torch(inputs))
     image = driver.build(source.text, H100.architecture)
@@ -89,7 +93,11 @@ launch(5, [-3, torch.tensor(2.5)])
 try:
     launch(0, [0, 0])
 except RuntimeError as error:
-    print(error)
+    print(error, flush=True)
+try:
+    device.load(driver.Source('', 64))
+except driver.Refused as refusal:
+    print(refusal)
 """
 
 
@@ -107,4 +115,8 @@ def test_the_calls_of_the_driver(tmp_path):
         "allow 0x8 70000",
         "launch 0x8 5x1x1 64x1x1 70000 0x55 -3 2.5",
         "CUDA returned CUDA_ERROR_INVALID_VALUE",
+        "load ELF",
+        "find 0x7 run",
+        "unload 0x7",
+        "its kernel needs far more registers than a thread has",
     ]

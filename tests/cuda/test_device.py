@@ -4,6 +4,7 @@ With ONNX_FX_TEST_DEVICE=cpu these tests run on the CPU, which checks the tests 
 """
 
 import contextlib
+import gc
 import os
 import warnings
 
@@ -25,11 +26,13 @@ from tests.cuda.support import (
     assert_packed_product,
     benchmark,
     chain_inputs,
+    expect_torch_to_fix_sizes,
     packed_operands,
+    wide_rnn,
 )
 from tests.support.cases import CASES, as_outputs, assert_same, data_sets, model_path, to_torch
 from tests.support.loop_models import LOOPS, floats, integers
-from tests.support.loops import taking
+from tests.support.loops import in_one_kernel, taking
 from tests.support.node_suite import as_numpy, check_outputs, node_tests
 
 DEVICE = os.environ.get("ONNX_FX_TEST_DEVICE", "cuda")
@@ -53,11 +56,11 @@ def _loaded(model, inputs, device=DEVICE):
 
 
 @torch.no_grad()
-def _check(model, inputs, around=contextlib.nullcontext, **options):
+def _check(model, inputs, around=contextlib.nullcontext, wrap=torch.compile, **options):
     """Three calls, as the first is compared, and torch's own graphs start at the third."""
     expected = as_outputs(onnx_fx.load(model)(*to_torch(inputs)))
     module, inputs = _loaded(model, inputs)
-    compiled = torch.compile(module, **options)
+    compiled = wrap(module, **options)
     for _ in range(3):
         with around():
             assert_same(as_outputs(compiled(*inputs)), expected, atol=1e-3)
@@ -66,9 +69,13 @@ def _check(model, inputs, around=contextlib.nullcontext, **options):
 def _gradients(model, inputs, device, wrap=lambda module: module, dtype=None):
     module, inputs = _loaded(model, inputs, device)
     leaves = [*module.parameters(), *(x.requires_grad_() for x in inputs if x.is_floating_point())]
-    with torch.autocast(torch.device(device).type, dtype, dtype is not None):
-        loss = as_outputs(wrap(module)(*inputs))[0].float().square().mean()
-    return torch.autograd.grad(loss, leaves, materialize_grads=True)
+    run = wrap(module)
+    for _ in range(2):  # only the second forward pass knows of the backward pass
+        with torch.autocast(torch.device(device).type, dtype, dtype is not None):
+            floats = [y for y in tree_leaves(run(*inputs)) if y.requires_grad]
+        loss = floats[0].float().square().mean()
+        grads = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    return grads
 
 
 def _failure(case, device):
@@ -85,7 +92,8 @@ def _failure(case, device):
 def test_the_node_tests_that_pass_on_the_cpu(part, pytestconfig):
     cases = list(node_tests(pytestconfig).values())[part::_PARTS]
     failed = {x.name: e for x in cases if (e := _failure(x, DEVICE)) and not _failure(x, "CPU")}
-    assert cases and failed == {}
+    assert len(cases) > 0
+    assert not failed, failed
 
 
 @torch.no_grad()
@@ -104,9 +112,12 @@ def test_a_case(case, is_compiled):
 
 @pytest.mark.parametrize("name", BENCHMARKS)
 @pytest.mark.parametrize("batch", [None, 64])
-def test_a_benchmark_is_one_launch(name, batch):
-    is_heavy = batch and name == "greedy_decode"  # its rows meet in the condition
-    _check(*benchmark(name, batch=batch), contextlib.nullcontext if is_heavy else _in_kernels)
+def test_a_benchmark_takes_kernels(name, batch, request):
+    if batch and name == "greedy_decode":  # its rows meet in the condition
+        _check(*benchmark(name, batch=batch))
+    else:
+        expect_torch_to_fix_sizes(name, request)
+        _check(*benchmark(name, batch=batch), _in_kernels, in_one_kernel)
 
 
 def _in_kernels():
@@ -114,8 +125,14 @@ def _in_kernels():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_loop_is_one_launch(name):
-    _check(MODELS[name][0], MODELS[name][1](24), _in_kernels)
+def test_a_loop_takes_kernels_both_ways(name, request):
+    expect_torch_to_fix_sizes(name, request)
+    model, inputs = MODELS[name][0], MODELS[name][1](24)
+    _check(model, inputs, _in_kernels, in_one_kernel)
+    if name not in ("edit_distance", "torchscript_detection_lists"):
+        with taking(Route.KERNEL, backward=Route.KERNEL):
+            actual = _gradients(model, inputs, DEVICE, in_one_kernel)
+        assert_same(actual, _gradients(model, inputs, "cpu"), atol=1e-3)
 
 
 @pytest.mark.parametrize("options", [{}, {"fullgraph": True}], ids=["whole", "in a graph"])
@@ -128,7 +145,8 @@ def test_reduce_overhead(name, options):
 @pytest.mark.parametrize("batch", [1, 64])
 def test_training(batch, dtype):
     work = benchmark("lstm_cell_loop", steps=40, batch=batch)
-    actual = _gradients(*work, DEVICE, torch.compile, dtype)
+    with taking(Route.KERNEL, backward=Route.KERNEL):
+        actual = _gradients(*work, DEVICE, torch.compile, dtype)
     for grad, expected in zip(actual, _gradients(*work, "cpu"), strict=True):
         assert (grad.cpu() - expected).norm() <= (0.05 if dtype else 1e-3) * expected.norm()
 
@@ -143,6 +161,36 @@ def test_steps_in_graphs(name, monkeypatch):
     work = MODELS[name][0], MODELS[name][1](37)
     _check(*work, lambda: taking(Route.CUDA_GRAPH if IS_GPU else Route.COMPILED_STEP))
     assert_same(_gradients(*work, DEVICE, torch.compile), _gradients(*work, "cpu"))
+
+
+@only_on_a_gpu
+def test_heavy_steps_train_in_graphs_that_outlast_other_graphs_and_end_with_the_model():
+    work = wide_rnn(1024, steps=40, batch=8)
+    with taking(Route.CUDA_GRAPH):
+        actual = _gradients(*work, DEVICE, torch.compile)
+    assert_same(actual, _gradients(*work, "cpu"))
+    module, inputs = _loaded(*work)
+    compiled = torch.no_grad()(torch.compile(module))
+    first = compiled(*inputs)
+    # As `mode="reduce-overhead"` does. What takes the freed memory must be left alone.
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    fillers = [torch.ones(2**23, device=DEVICE) for _ in range(4)]
+    assert torch.equal(compiled(*inputs), first) and all(x.eq(1).all() for x in fillers)
+    held = torch.cuda.memory_allocated()
+    del module, compiled
+    torch.compiler.reset()
+    gc.collect()
+    assert held - torch.cuda.memory_allocated() >= 2 * 4 * 1024**2  # the weight and its copy
+
+
+@only_on_a_gpu
+@torch.no_grad()
+def test_autocast_inside_a_graph():
+    model, inputs = LOOPS["torchscript_lstm_cell_loop"]
+    module, inputs = _loaded(model, inputs(8))
+    with torch.autocast("cuda", torch.bfloat16):
+        assert_same(torch.compile(module, fullgraph=True)(*inputs), module(*inputs), atol=0.02)
 
 
 @torch.no_grad()

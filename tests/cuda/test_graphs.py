@@ -10,7 +10,7 @@ from onnx_fx.compiler import routes, step_graphs
 from onnx_fx.compiler.compiled_step import only_tracing
 from onnx_fx.compiler.routes import Route
 from onnx_fx.compiler.sites import building
-from onnx_fx.engine.targets import cuda
+from onnx_fx.engine.targets import cuda, cuda_graphs
 from onnx_fx.fallbacks import Refused
 from tests.cuda.emulator import Recorder, emulating
 from tests.cuda.support import CHAIN, chain_inputs
@@ -109,3 +109,39 @@ def test_a_capture_that_fails_warns_once_and_the_next_route_runs(monkeypatch):
         results = [run_module(run, inputs) for _ in range(2)]
     assert_same(results, [run_module(eager, inputs)] * 2)
     assert [x.category for x in warned].count(RuntimeWarning) == 1
+
+
+@pytest.mark.parametrize("route", [Route.CUDA_GRAPH, Route.COMPILED_STEP])
+def test_a_route_that_gives_other_values_warns_once_and_is_not_tried_again(route, monkeypatch):
+    monkeypatch.delenv("ONNX_FX_STRICT")
+    calls = []
+
+    def faulty(step, _):
+        def run(*args):
+            calls.append(go_on := step(*args))
+            return (go_on[0], *(x + 1 for x in go_on[1:]))
+
+        return run
+
+    monkeypatch.setattr("onnx_fx.compiler.compiled_step.compiled_step", faulty)
+    if route is Route.COMPILED_STEP:
+        monkeypatch.setattr("onnx_fx.compiler.sites.has_graphs", lambda _: False)
+    (_, run, eager), inputs = _load("biquad_filter"), MODELS["biquad_filter"][1](6)
+    with pytest.warns(RuntimeWarning, match="against the loop as written"):
+        assert_same(run_module(run, inputs), run_module(eager, inputs))
+    calls.clear()
+    with taking(Route.AS_WRITTEN) as records:
+        assert_same(run_module(run, inputs), run_module(eager, inputs))
+    assert not calls and "differs at" in dict(records[0].refusals)[route]
+
+
+def test_graphs_that_have_repaid_their_capture_make_room_for_others(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 1)
+    monkeypatch.setattr(cuda_graphs, "REPLAYS_FOR_A_CAPTURE", 2)
+    _, run, eager = _load("biquad_filter")
+    graph, step = Route.CUDA_GRAPH, Route.COMPILED_STEP
+    for steps, route in [(4, graph), (3, step), (4, graph), (3, graph)]:
+        inputs = MODELS["biquad_filter"][1](steps)
+        with taking(route):
+            actual = run_module(run, inputs)
+        assert_same(actual, run_module(eager, inputs))

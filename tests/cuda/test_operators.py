@@ -1,5 +1,7 @@
 """Eager mode away from the CPU, on a stand-in that has CUDA's rules."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,8 @@ def test_node_tests(each, pytestconfig):
     for case in [
         case for cases in one_node_tests(pytestconfig).values() for case in cases[::-1][:each]
     ]:
+        if "regex" in case.name and not importlib.util.find_spec("re2"):
+            continue  # `make test-cuda` runs without the extras
         module, (inputs, expected) = onnx_fx.load(case.model), case.data_sets[0]
         try:
             with other_device():
@@ -93,7 +97,13 @@ def test_tf32_is_off_inside_and_as_it_was_afterwards():
 def test_reduce_overhead_leaves_out_the_operators_that_may_wait():
     from onnx_fx.tracing.dynamo import operators
 
-    names = ("control", "control_backward", "recurrent", "recurrent_backward", "suppress_boxes")
+    names = (
+        "control_with_ticket",
+        "control_backward",
+        "recurrent",
+        "recurrent_backward",
+        "suppress_boxes",
+    )
     found = [getattr(torch.ops.onnx_fx, name).default for name in names]
     assert all(torch.Tag.cudagraph_unsafe in x.tags for x in found)
     assert torch.Tag.cudagraph_unsafe in operators.control_without_gradients.tags

@@ -185,10 +185,15 @@ class Loop(Node):
     count: Size | None
     trips: Size
     state: list[Slot]
+    is_reversed: bool = False  # a counted loop's first step then collects the last row
 
     @property
     def is_counted(self) -> bool:
         return self.trips == self.count
+
+    def row_of(self, step: Size) -> Size:
+        """The row that a step collects, which is also the step that collects a row."""
+        return self.trips - 1 - step if self.is_reversed else step
 
     @property
     def typical_trips(self) -> int:

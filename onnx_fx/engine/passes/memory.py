@@ -146,7 +146,7 @@ class _Writer:
         if not loop.is_counted:
             kept = loop.step * indices.product(row.shape)
             yield from self._room(node.rows, (loop.step + 1, *row.shape), kept)
-        yield self._store(node.rows, row, [loop.step, *graph.index_of(row.shape)])
+        yield self._store(node.rows, row, [loop.row_of(loop.step), *graph.index_of(row.shape)])
 
     def _concat(self, node: graph.Concat) -> Statements:
         output, first = node.outputs[0], node.formula.copied

@@ -1,4 +1,7 @@
-"""Compute after a loop, for all steps at once, the products that only its collected rows need."""
+"""Compute after a loop, for all steps at once, the products that only its collected rows need.
+
+Rows that it only copies from outside, or collects twice, leave it too.
+"""
 
 from typing import Any
 
@@ -29,14 +32,16 @@ def _moved_nodes(loop: Loop, inner: set[Any]) -> list[Node]:
     moved: list[Node] = []
     later: set[Any] = set()
     for node in trailing:
-        if weights_of(node, inner) >= MIN_WEIGHTS or later & graph.used_by(node):
+        reads = inner.intersection(graph.used_by(node)) - {loop.step}
+        is_copy = isinstance(node, graph.Collect) and not reads
+        if is_copy or weights_of(node, inner) >= MIN_WEIGHTS or later & reads:
             moved.append(node)
             later.update(node.outputs)
     return moved
 
 
 def _sink(loop: Loop) -> None:
-    """Adds the nodes that leave the loop to the current block. So do rows that are there twice."""
+    """Adds the nodes that leave the loop to the current block."""
     body, inner = loop.blocks[0], {*graph.given_to_block(loop)}
     inner.update(name for node in body.nodes for name in graph.defined_by(node))
     moved, collected = _moved_nodes(loop, inner), dict[Any, Value]()
@@ -56,11 +61,11 @@ def _sink(loop: Loop) -> None:
         return collected[key]
 
     def for_all_steps(formula: Formula) -> Formula:
-        def element(step: Size, *index: Size) -> Expr:
+        def element(row: Size, *index: Size) -> Expr:
             def change(x: Expr) -> Size | None:
                 if x.op == "load" and x.data in inner:
-                    return rows_of(x.data).at([step, *map(scalars.as_size, x.args)])
-                return step if x is loop.step else None
+                    return rows_of(x.data).at([row, *map(scalars.as_size, x.args)])
+                return loop.row_of(row) if x is loop.step else None
 
             return indices.transform(formula.at(index), change)
 

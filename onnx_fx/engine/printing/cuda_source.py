@@ -7,6 +7,7 @@ from onnx_fx.engine.language import indices
 from onnx_fx.engine.language import statements as s
 from onnx_fx.engine.language.scalars import Expr, symbols_of
 from onnx_fx.engine.passes.barriers import buffers_changed, buffers_read, insert_barriers
+from onnx_fx.engine.passes.prefetching import prefetch_rows, unguarded_stores
 from onnx_fx.engine.printing.c_nests import merged_axes
 from onnx_fx.engine.printing.c_source import header
 from onnx_fx.engine.printing.control_code import ControlPrinter, aligned, work_of
@@ -14,14 +15,14 @@ from onnx_fx.engine.printing.cuda_nests import Held, NestPrinter, Spread
 from onnx_fx.engine.printing.scalar_code import TYPES, Code
 from onnx_fx.library.cuda import WARP, Gpu, Source
 
-# These are reasoned from the hardware's limits. None has been measured.
 POINTS_FOR_A_THREAD = 8
 # Every thread computes a buffer of so few points for itself, which saves a barrier.
 MAX_PRIVATE_POINTS = 4
 # A buffer up to this size goes into shared memory before any weight does.
 MAX_STATE_BYTES = 2**14
-# With 512 threads each has 128 registers, and the statements need the rest.
-HELD_REGISTERS = 32
+# With 512 threads each has 128 registers, and the statements need the rest. On an H100, a step of
+# an LSTM of width 128 is a quarter slower with 32.
+HELD_REGISTERS = 64
 MAX_HELD_ELEMENTS = 192
 
 
@@ -50,13 +51,15 @@ def _private_buffers(kernel: s.Kernel) -> set[s.Buffer]:
 
 class _Loop(NamedTuple):
     changed: set[s.Buffer]
-    has_read: list[str]  # for each nest, the flag that says that what it holds is current
+    unguarded: list[s.Store]
+    before: list[str]  # the lines that go ahead of it
 
 
 class _Printer(ControlPrinter):
     def __init__(self, kernel: s.Kernel, gpu: Gpu, share: Expr | None) -> None:
         super().__init__(kernel, Code())
         self._gpu, self._share, self._threads = gpu, share, _threads(kernel, gpu)
+        prefetch_rows(kernel)
         self._private = _private_buffers(kernel)
         self._on_chip: dict[s.Buffer, str] = {}
         self._shared_bytes, self._fixed_bytes, self._free_registers = 0, 0, HELD_REGISTERS
@@ -110,15 +113,21 @@ class _Printer(ControlPrinter):
         self._declarations.append(f"  {kind}* {name}_rest = {memory};")
         return Held(load, name, in_registers)
 
-    def _nest(self, store: s.Store, threads: int) -> NestPrinter:
-        """What is held is read at the first step that gets here, so it is known to be in bounds."""
+    def _nest(self, store: s.Store, threads: int, statement: s.Store) -> NestPrinter:
+        """What is held is read before the loop, or else at the first step that needs it."""
         code, spread = self.code, Spread.of(store, threads)
         loads = self._invariant_loads(store) if threads > 1 else ()
         if not (held := [x for load in loads if (x := self._hold(load, spread))]):
             far = [load for load in store.expr.loads if load.data not in self._private]
             return NestPrinter(code, spread.coalesced(far), [])
-        self._loops[-1].has_read.append(flag := code.fresh("has_read"))
-        nest = NestPrinter(code, spread, held)
+        nest, loop, start = NestPrinter(code, spread, held), self._loops[-1], len(code.lines)
+        if statement in loop.unguarded:
+            with code.braces():
+                nest.fill()
+            loop.before.extend(code.lines[start:])
+            del code.lines[start:]
+            return nest
+        loop.before.append(f"  int {(flag := code.fresh('has_read'))} = 0;")
         with code.braces(f"if (!{flag})"):
             nest.fill()
             code.line(f"{flag} = 1;")
@@ -130,7 +139,7 @@ class _Printer(ControlPrinter):
             NestPrinter(self.code, Spread(statement.apart, None, threads), []).scatter(statement)
             return
         store = merged_axes(statement)
-        nest = self._nest(store, threads)
+        nest = self._nest(store, threads, statement)
         (nest.map if store.over is None else nest.reduce)(store)
 
     def guard(self, statement: s.Guard) -> None:
@@ -157,9 +166,9 @@ class _Printer(ControlPrinter):
 
     def _repeat(self, statement: s.Repeat) -> None:
         start = len(self.code.lines)
-        self._loops.append(_Loop(buffers_changed(statement.body), []))
+        self._loops.append(_Loop(buffers_changed(statement.body), unguarded_stores(statement), []))
         super()._repeat(statement)
-        self.code.lines[start:start] = [f"  int {x} = 0;" for x in self._loops.pop().has_read]
+        self.code.lines[start:start] = self._loops.pop().before
 
     def _declare(self, buffer: s.Buffer) -> str:
         name, kind = self.code.name(buffer), TYPES[buffer.storage]

@@ -214,6 +214,7 @@ class _Loop:
         with builder.writing(graph.Block()) as ahead:
             traced = control.loop(trips, tuple(starts), back)
             loop: Any = ahead.nodes.pop()
+            loop.is_reversed = True
         with builder.writing(graph.Block()) as behind:
             totals = Totals(loop, ahead)
             sums = [None if value is None else totals.of(value) for value in of_a_step]

@@ -6,6 +6,7 @@ once for all steps. So a step sums nothing over the batch, and its rows stay apa
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from onnx_fx.engine.language import builder, graph, indices, scalars
@@ -25,6 +26,15 @@ def _largest_load(expr: Expr) -> int:
 
 def _mapped(formula: Formula) -> Value:
     return builder.map_(formula.shape, lambda *index: formula.at(index))
+
+
+def _transposed(node: Any, shape: Shape, at: list[Size]) -> graph.Node | None:
+    """A map or a reduction of this shape, whose element is the node's at an index in its axes."""
+    if not isinstance(node, graph.Map | graph.Reduce):
+        return None
+    whole = (*shape, *node.formula.shape[len(at) :])
+    expr = node.formula.at([*at, *graph.index_of(whole)[len(shape) :]])
+    return replace(node, formulas=[Formula(whole, expr)])
 
 
 class Totals:
@@ -105,6 +115,7 @@ class Totals:
 
     def _of_element(self, shape: Shape, x: Expr) -> Expr:
         """The sum of an expression in the axes of a shape. Roundings to 16 bits are dropped."""
+        index = graph.index_of(shape)
         if _is_zero(x):
             return x
         if x.op == "round_to":
@@ -115,10 +126,20 @@ class Totals:
             scale, other = x.args if steady[0] else x.args[::-1]
             return apply("mul", scale, self._of_element(shape, other))
         if x.op == "load" and self._is_steady(*x.args, *x.data.shape):
+            at, source = list(map(scalars.as_size, x.args)), x.data.node
+            if (
+                x.data in self._inner
+                and {*at} == {*index}
+                and len(at) == len(index)
+                and at != index
+            ):
+                # What is only transposed is summed the right way round at once.
+                turned = self._of_node(_transposed(source, shape, at))
+                if turned is not None:
+                    return turned.at(index)
             is_part = graph.typical_count(x.data.shape) > graph.typical_count(shape)
-            if not is_part or isinstance(x.data.node, graph.Reduce | graph.Map):
-                return self.of(x.data).at(list(map(scalars.as_size, x.args)))
-        index = graph.index_of(shape)
+            if not is_part or isinstance(source, graph.Reduce | graph.Map):
+                return self.of(x.data).at(at)
         # A short product has been spelled out.
         terms = Formula((*shape, 1), apply("product", *x.args[:2])) if x.op == "fma" else None
         if terms and (total := self._of_products(terms)):
@@ -142,7 +163,8 @@ class Totals:
                 rows = self._collected(new)
 
                 def element(*at: Size, axis: int = axis, rows: Value = rows) -> Expr:
-                    made_at = at[axis] if place[axis] is step else trips - 1 - at[axis]
+                    is_in_order = place[axis] == self._loop.row_of(step)
+                    made_at = at[axis] if is_in_order else trips - 1 - at[axis]
                     return rows.at([made_at, *at[:axis], *at[axis + 1 :]])
 
                 return builder.map_(shape, element)

@@ -1,6 +1,5 @@
 """The schedules of one body, and which of them a call may take."""
 
-import copy
 import operator
 from collections.abc import Callable
 from functools import cache, partial
@@ -14,7 +13,7 @@ from onnx_fx.loops.hoisting.chunks import run_schedule
 from onnx_fx.loops.hoisting.closed_forms import NoClosedForm, Rounds
 from onnx_fx.loops.hoisting.parts import ancestors
 from onnx_fx.loops.hoisting.schedule import Hoist, Schedule
-from onnx_fx.loops.identity import digests
+from onnx_fx.loops.identity import digests, private_copy
 from onnx_fx.loops.operands import Packed
 from onnx_fx.loops.reference import Outcome, Runner, run_steps
 from onnx_fx.loops.spec import LoopCall, LoopSpec
@@ -38,7 +37,7 @@ class Plan:
     """Equal bodies share a plan, so it has a copy of its own. The body must be pure."""
 
     def __init__(self, body: fx.GraphModule, call: LoopCall) -> None:
-        spec = LoopSpec.of(copy.deepcopy(body), call)
+        spec = LoopSpec.of(private_copy(body), call)
         self.schedule = cache(partial(Schedule, spec))
         self._forgets_steps = cache(partial(_forgets_steps, spec))
         self._sums_round = False

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from onnx_fx._torch.dynamo import graph_break, traces_for_inductor
@@ -16,6 +16,7 @@ from onnx_fx.compiler import sites
 from onnx_fx.compiler.regions import autocast_type, new_seed
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.identity import digests, find
+from onnx_fx.loops.interpreting import is_branch
 from onnx_fx.loops.operands import Layout, Packed
 from onnx_fx.loops.purity import calls_in
 from onnx_fx.loops.spec import LoopCall, Values
@@ -46,6 +47,11 @@ def _node_count(*bodies: tuple[str, ...]) -> int:
     return max(len(calls_in(find(body))) for body in bodies)
 
 
+@constant_result
+def _has_branch(body: tuple[str, ...]) -> bool:
+    return any(map(is_branch, find(body).modules()))
+
+
 def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
     packed, name, has_seed = Packed(args), "", False
     tensors = packed.tensors
@@ -60,7 +66,10 @@ def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
     tensors = [*tensors, new_seed()] if has_seed else tensors
     wanted = [torch.is_grad_enabled() and x.requires_grad for x in tensors]
     if any(wanted):
-        return tuple(operators.control(name, tensors, packed.numbers, wanted))
+        trains = any([isinstance(x, nn.Parameter) and x.requires_grad for x in tensors])  # noqa: C419
+        if trains and (len(bodies) == 2 or _has_branch(known_as[0])):
+            prefer_graph_break("in a graph, a branch that is not taken gives its weights zeros")
+        return tuple(operators.control(name, tensors, packed.numbers, wanted)[:-1])
     return tuple(operators.control_without_gradients(name, tensors, packed.numbers))
 
 

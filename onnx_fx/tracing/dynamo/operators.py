@@ -1,7 +1,10 @@
-"""The operator `onnx_fx::control`, its shapes and its gradients."""
+"""The operators that stand for a loop or a branch, their shapes and their gradients."""
 
+import itertools
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 from onnx_fx._torch import fakes
 from onnx_fx._torch.modes import ordinary_dispatch
 from onnx_fx._torch.operators import storage_id
-from onnx_fx.compiler.regions import Tape
+from onnx_fx.compiler.regions import Tape, device_of, pulled_back
 from onnx_fx.compiler.routes import Route, Suspect
 from onnx_fx.compiler.sites import SITES, Site
 from onnx_fx.fallbacks import Refused
@@ -32,7 +35,7 @@ def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _fake_results(site: Site, env: ShapeEnv, tensors: list[Tensor], numbers: list[int]) -> Values:
-    autocast, device = site.key.autocast, tensors[0].device.type
+    autocast, device = site.key.autocast, device_of(tensors).type
     with (
         env.ignore_fresh_unbacked_symbols(),
         ordinary_dispatch() if autocast else torch.no_grad(),  # type: ignore[union-attr]
@@ -50,12 +53,23 @@ def _without_rows(site: Site, position: int, tensors: list[Tensor], numbers: lis
     return torch.empty([0, *like.shape[1:]], dtype=like.dtype, device=like.device)
 
 
-def _run(name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool]) -> list[Tensor]:
+def _as_tensors(
+    site: Site, results: Values, tensors: list[Tensor], numbers: list[int]
+) -> list[Tensor]:
+    return [
+        (torch.stack(x) if x else _without_rows(site, i, tensors, numbers))
+        if isinstance(x, list)
+        else x
+        for i, x in enumerate(results)
+    ]
+
+
+def _run_without_gradients(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
     site = SITES[name]
     autocast, made = site.key.autocast, []
 
     def in_kernel() -> Values:
-        made.extend(site.in_kernel(tensors, numbers, autocast, wanted)[0])
+        made.extend(site.kernels.run(tensors, numbers, autocast)[0])
         return ()
 
     # A kernel that is ready needs none of the contexts, which a short loop would notice.
@@ -66,16 +80,53 @@ def _run(name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool
     with ordinary_dispatch(), torch.no_grad(), site.replaying(tensors, autocast):  # type: ignore[union-attr]
         args = unpack(site.layout, tensors, numbers)
         results = site.first_route(in_kernel if site.key.for_inductor else None, lambda: args)
-        stacked = [
-            (torch.stack(x) if x else _without_rows(site, i, tensors, numbers))
-            if isinstance(x, list)
-            else x
-            for i, x in enumerate(results)
-        ]
-    return made or _fresh(stacked, tensors)
+        return made or _fresh(_as_tensors(site, results, tensors, numbers), tensors)
 
 
-def _shapes(name: str, tensors: list[Tensor], numbers: list[int], *_: Any) -> list[Tensor]:
+class _Recorded(NamedTuple):
+    """A forward pass that autograd has recorded."""
+
+    results: list[Tensor]
+    leaves: list[Tensor]
+
+
+# What forward passes have left for their backward passes. An operator cannot return it, as the
+# shapes are not known ahead. It returns a ticket, and the entry lives no longer than that.
+_KEPT: dict[int, Tape | _Recorded] = {}
+_TICKETS = itertools.count()
+
+
+def _ticket_for(kept: Tape | _Recorded) -> Tensor:
+    ticket = torch.tensor(number := next(_TICKETS), device="cpu")
+    _KEPT[number] = kept
+    weakref.finalize(ticket.untyped_storage(), _KEPT.pop, number, None)
+    return ticket
+
+
+def _run(name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool]) -> list[Tensor]:
+    """The results, and last a ticket."""
+    site = SITES[name]
+    autocast, made = site.key.autocast, []
+
+    def in_kernel() -> Values:
+        with torch.no_grad():
+            results, tape = site.in_kernel(tensors, numbers, autocast, wanted)
+        made.extend([*results, _ticket_for(tape)])
+        return ()
+
+    with ordinary_dispatch(), torch.enable_grad(), site.replaying(tensors, autocast):  # type: ignore[union-attr]
+        leaves = [x.detach().requires_grad_(want) for x, want in zip(tensors, wanted)]
+        args = partial(unpack, site.layout, leaves, numbers)
+        results = site.first_route(in_kernel if site.key.for_inductor else None, args)
+        if made:
+            return made
+        ends = _as_tensors(site, results, tensors, numbers)
+        # Inductor may write into a result, which autograd may have saved.
+        copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in ends]
+        return [*copies, _ticket_for(_Recorded(ends, leaves))]
+
+
+def _shapes(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
     context, env = torch.library.get_ctx(), fakes.shape_env_of(tensors[0])
     outer = set(env.var_to_range)
     try:
@@ -98,15 +149,19 @@ def _shapes(name: str, tensors: list[Tensor], numbers: list[int], *_: Any) -> li
     return [result.new_empty([promised(size) for size in result.shape]) for result in results]
 
 
-control = torch.library.custom_op("onnx_fx::control", _run, mutates_args=(), tags=MAY_WAIT)
-control.register_fake(_shapes)
+def _shapes_with_ticket(
+    name: str, tensors: list[Tensor], numbers: list[int], _: Any
+) -> list[Tensor]:
+    return [*_shapes(name, tensors, numbers), torch.empty([], dtype=torch.int64, device="cpu")]
 
 
-def _run_without_gradients(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
-    return _run(name, tensors, numbers, [])
+control = torch.library.custom_op(
+    "onnx_fx::control_with_ticket", _run, mutates_args=(), tags=MAY_WAIT
+)
+control.register_fake(_shapes_with_ticket)
 
 
-# The same without the layers of Python that `custom_op` adds.
+# This one does without the layers of Python that `custom_op` adds.
 _BARE = "onnx_fx::control_without_gradients"
 torch.library.define(
     _BARE, torch.library.infer_schema(_run_without_gradients, mutates_args=()), tags=MAY_WAIT
@@ -128,15 +183,20 @@ def _tape(site: Site, tensors: list[Tensor], numbers: list[int], wanted: Any) ->
 def _gradients(
     name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool], grads: list[Tensor]
 ) -> list[Tensor]:
-    site = SITES[name]
+    """The last gradient is the ticket. A second backward pass must run the forward pass again."""
+    site, (*grads, ticket) = SITES[name], grads
+    kept = _KEPT.pop(int(ticket), None)
     with ordinary_dispatch(), torch.no_grad():  # type: ignore[union-attr]
-        may_use_kernel, tape = site.key.for_inductor, None
-        if site.has_seed and may_use_kernel:
-            may_use_kernel = (tape := _tape(site, tensors, numbers, wanted)) is not None
         seeds = [grad if grad.is_floating_point() else None for grad in grads]
-        found = site.gradients(
-            tensors, numbers, site.key.autocast, wanted, seeds, tape, may_use_kernel
-        )
+        if isinstance(kept, _Recorded):
+            found = pulled_back(kept.results, seeds, kept.leaves, False)
+        else:
+            may_use_kernel = site.key.for_inductor
+            if kept is None and site.has_seed and may_use_kernel:
+                may_use_kernel = (kept := _tape(site, tensors, numbers, wanted)) is not None
+            found = site.gradients(
+                tensors, numbers, site.key.autocast, wanted, seeds, kept, may_use_kernel
+            )
         triples = zip(found, tensors, wanted)
         results = [
             x.new_zeros(x.shape) if g is None else g.detach() for g, x, want in triples if want
@@ -153,15 +213,15 @@ def _gradient_shapes(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.site, tensors, ctx.numbers, ctx.wanted = inputs
-    ctx.floats = [result.is_floating_point() for result in output]
-    ctx.save_for_backward(*tensors)
+    ctx.floats = [result.is_floating_point() for result in output[:-1]]
+    ctx.save_for_backward(*tensors, output[-1])
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    tensors = list(ctx.saved_tensors)
+    *tensors, ticket = ctx.saved_tensors
     absent = tensors[0].new_empty([0], dtype=torch.bool)
     seeds = [grad if is_float else absent for grad, is_float in zip(grads, ctx.floats)]
-    found = iter(_gradients(ctx.site, tensors, ctx.numbers, ctx.wanted, seeds))
+    found = iter(_gradients(ctx.site, tensors, ctx.numbers, ctx.wanted, [*seeds, ticket]))
     # torch takes an empty list for a list of tensors.
     numbers = None if ctx.numbers else []  # type: ignore[var-annotated]
     return None, [next(found) if want else None for want in ctx.wanted], numbers, None

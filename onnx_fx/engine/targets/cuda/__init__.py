@@ -1,4 +1,6 @@
-"""Kernels as CUDA: one launch, with a block of threads for each share of the rows."""
+"""Kernels as CUDA: launches with a block of threads for each share of the rows."""
+
+from functools import partial
 
 import torch
 
@@ -6,12 +8,15 @@ from onnx_fx import fallbacks
 from onnx_fx.engine.language import graph, indices
 from onnx_fx.engine.language.graph import Program
 from onnx_fx.engine.language.scalars import Size
+from onnx_fx.engine.passes.batching import hoist_products
 from onnx_fx.engine.passes.fusion import fuse
 from onnx_fx.engine.passes.invariants import hoist_invariants
 from onnx_fx.engine.passes.memory import assign_memory
+from onnx_fx.engine.passes.phases import MIN_PRODUCT_WORK
 from onnx_fx.engine.passes.rows import find_rows, keep_share
 from onnx_fx.engine.targets import interface
 from onnx_fx.engine.targets.cuda.launching import Executable
+from onnx_fx.engine.targets.phased import in_phases
 from onnx_fx.fallbacks import Refused
 from onnx_fx.library import cuda
 
@@ -46,7 +51,6 @@ def _check_is_light(block: graph.Block, turns: int) -> None:
 
 def _compile(program: Program, dtypes: list[torch.dtype], device: torch.device) -> Executable:
     multiprocessors = cuda.device_at(device).gpu.multiprocessors
-    interface.optimise(program, batches=False)
     shares: Size = 1
     share = None
     if rows := find_rows(program):
@@ -60,10 +64,15 @@ def _compile(program: Program, dtypes: list[torch.dtype], device: torch.device) 
     return Executable(assign_memory(program), dtypes, device, share, shares)
 
 
-def compile(program: Program, dtypes: list[torch.dtype], device: torch.device) -> Executable:
+def compile(
+    program: Program, dtypes: list[torch.dtype], device: torch.device
+) -> interface.Executable:
     """Nothing that fails here is the model's fault, so the next route gets its turn."""
     try:
-        return _compile(program, dtypes, device)
+        interface.optimise(program, batches=False)
+        hoist_products(program.block, MIN_PRODUCT_WORK)
+        fuse(program.block)
+        return in_phases(program, dtypes, partial(_compile, device=device))
     except Refused:
         raise
     except Exception as error:
