@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -10,9 +11,11 @@ from onnx_fx.frontend.blocks import record, split_into_blocks
 from onnx_fx.frontend.conversion import onnx2torch_fallback
 from onnx_fx.frontend.conversion.audit import audit
 from onnx_fx.frontend.conversion.graph import to_module
-from onnx_fx.frontend.layers import build_tree
+from onnx_fx.frontend.layers import Tree, build_tree
 from onnx_fx.frontend.layers.calls import calls_by_layer
+from onnx_fx.frontend.layers.separating import separate_duplicates, separation
 from onnx_fx.frontend.read import read
+from onnx_fx.frontend.read.normalise import normalised
 from onnx_fx.frontend.read.source import Source, describe
 from onnx_fx.frontend.rewrite import fuse_compounds, rewrite
 from onnx_fx.frontend.rewrite.float16 import widen_float16
@@ -67,17 +70,29 @@ def build(
     original, model = read(source, outputs, inputs)
     if inputs is not None:
         outputs = [value.name or "" for value in model.graph.outputs]
-    if edit is not None:  # it changes what the module computes, but not what `save` writes
-        edit(model.graph)
-    onnx2torch_fallback.borrow(model.graph)
+
+    def prepare(model: ir.Model) -> ir.Model:
+        if edit is not None:  # it changes what the module computes, but not what `save` writes
+            edit(model.graph)
+        onnx2torch_fallback.borrow(model.graph)
+        return model
+
+    def find_layers(model: ir.Model) -> tuple[Any, Tree]:
+        recorded = record(model.graph) if blocks else None
+        rewrite(model)
+        return recorded, build_tree(model, original, trainable)
+
+    prepare(model)
     audit(model.graph, describe(source))
     if dynamic_batch:
         from onnx_fx.frontend.batching import free_batch  # late, since it imports sympy
 
         model, required = free_batch(original, outputs)
-    recorded = record(model.graph) if blocks else None
-    rewrite(model)
-    tree = build_tree(model, original, trainable)
+    recorded, tree = find_layers(model)
+    if merged := separate_duplicates(original, tree):
+        del tree  # with its copy of the weights
+        model = prepare(normalised(original, outputs))
+        recorded, tree = find_layers(model)
     fuse_compounds(model.graph)
     widen_float16(model.graph, tree.root)
     unsavable = onnx2torch_fallback.install(model.graph, tree.root)
@@ -87,7 +102,7 @@ def build(
         module._inputs = tuple(replace(port, required=sizes) for port, sizes in ports)
     if recorded is not None:
         split_into_blocks(module, recorded)
-    module._key_changes = tree.key_changes
+    module._key_changes = separation(merged, tree) if merged else tree.key_changes
     if adapt is not None:
         adapt(module, model.graph)
     if tree.in_training:  # so that the module computes what the file says

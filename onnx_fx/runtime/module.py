@@ -24,6 +24,7 @@ from onnx_fx.runtime.generated import Generated
 from onnx_fx.runtime.inlining import Assumptions, inlined, still_hold
 from onnx_fx.runtime.jit_trace import nothing_frozen
 from onnx_fx.runtime.migration import KeyChanges
+from onnx_fx.runtime.separation import Separation
 from onnx_fx.runtime.signature import Port, bind, has_strings, in_order, other_keywords
 from onnx_fx.runtime.strings import revealed
 from onnx_fx.runtime.tokens import TokenRoute
@@ -40,7 +41,7 @@ class OnnxModule(Generated):
         "output_names",
     ]
 
-    _key_changes = KeyChanges({}, ())
+    _key_changes: KeyChanges | Separation = KeyChanges({}, ())
     _assumptions: ClassVar[Assumptions]
     _eager_route: ClassVar[EagerRoute]
     _replay: ClassVar[Replay]
