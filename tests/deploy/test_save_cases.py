@@ -38,6 +38,21 @@ def tensors(path):
     return [onnx.numpy_helper.to_array(tensor) for tensor in found]
 
 
+def with_own_initializers(original, saved):
+    """The file, with initializers in place of the Identity nodes that `saved` has them for."""
+    model, names = onnx.load(original), [t.name for t in onnx.load(saved).graph.initializer]
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    if not (added := [name for name in names if name not in stored]):
+        return original
+    for name in added:
+        (node,) = [n for n in model.graph.node if (n.op_type, n.output[0]) == ("Identity", name)]
+        model.graph.initializer.append(stored[node.input[0]])
+        model.graph.initializer[-1].name = name
+        model.graph.node.remove(node)
+    onnx.save(model, path := saved.with_name("separated.onnx"))
+    return path
+
+
 def save_checked(module, original, saved):
     onnx_fx.save(module, saved)
     assert outline(saved) == outline(original)
@@ -52,6 +67,8 @@ def save_checked(module, original, saved):
 def check_round_trip(original, saved):
     """Returns the module, with every weight changed and saved."""
     module = onnx_fx.load(original)
+    onnx_fx.save(module, saved)
+    original = with_own_initializers(original, saved)
     save_checked(module, original, saved)
     for before, after in zip(tensors(original), tensors(saved), strict=True):
         np.testing.assert_array_equal(after, before, strict=True)

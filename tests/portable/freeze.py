@@ -1,7 +1,8 @@
 """Record what a release promises of pickles.
 
 `python -m tests.portable.freeze` records the stable names that this version adds. With `--release`
-it also writes this version's pickle. The files of a release never change afterwards.
+it also writes this version's pickle and other stored files. The files of a release never
+change afterwards.
 """
 
 import argparse
@@ -69,11 +70,14 @@ def record_pickle():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--release", action="store_true", help="also write this version's pickle")
+    parser.add_argument("--release", action="store_true", help="also write this version's files")
     is_release = parser.parse_args().release
     record_names()
     if is_release:
+        from tests.portable import stored_files  # which imports onnxruntime's quantiser
+
         record_pickle()
+        stored_files.record_files(RELEASED / f"{VERSION}.zip")
 
 
 if __name__ == "__main__":
