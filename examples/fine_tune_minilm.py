@@ -3,17 +3,15 @@
 A review counts as praise if it is nearer to a sentence of praise than to a complaint. The original
 model often goes by the adjective alone. The unseen reviews have other subjects and adjectives.
 
-Needs `pip install huggingface_hub tokenizers peft`, and downloads 90 MB.
+Needs `pip install 'onnx-fx[transformers]' accelerate peft`, and downloads 90 MB.
 """
 
 import argparse
 import itertools
-import random
 
 import torch
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
-from torch import nn
+from torch.nn import functional
+from transformers import AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 import onnx_fx
 
@@ -26,7 +24,7 @@ def reviews(subjects, bad, good):
     """Pairs of a sentence and whether it is praise."""
     adjectives = dict.fromkeys(bad.split(), False) | dict.fromkeys(good.split(), True)
     return [
-        (f"the {subject} {verb} {adjective}", adjectives[adjective] != VERBS[verb])
+        (f"the {subject} {verb} {adjective}", int(adjectives[adjective] != VERBS[verb]))
         for subject, verb, adjective in itertools.product(subjects.split(), VERBS, adjectives)
     ]
 
@@ -45,57 +43,53 @@ UNSEEN = reviews(
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--lora", action="store_true", help="train only adapters on query and value")
-parser.add_argument("--output", default="minilm_tuned.onnx")
+parser.add_argument("--output", default="minilm_tuned")
 args = parser.parse_args()
 
-random.seed(0)
-torch.manual_seed(0)
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.enable_padding()
-model = onnx_fx.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+set_seed(0)
+tokenizer, model = AutoTokenizer.from_pretrained(REPOSITORY), onnx_fx.from_pretrained(REPOSITORY)
 if args.lora:
     import peft
 
-    config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=["query", "value"])
-    model = peft.get_peft_model(model, config)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16))
 
 
-def embed(sentences):
-    encoded = tokenizer.encode_batch(sentences)
-    ids = torch.tensor([sentence.ids for sentence in encoded])
-    mask = torch.tensor([sentence.attention_mask for sentence in encoded])
-    tokens = model(input_ids=ids, attention_mask=mask, token_type_ids=torch.zeros_like(ids))
-    return nn.functional.normalize((tokens * mask.unsqueeze(2)).sum(1))
+def collate(pairs):
+    sentences, answers = zip(*pairs)
+    batch = tokenizer([*ANCHORS, *sentences], padding=True, return_tensors="pt")
+    return {**batch, "labels": torch.tensor(answers)}
 
 
-def predict(pairs):
-    """Each review's similarity to the two anchors, and which is the right one."""
-    vectors = embed(ANCHORS + [sentence for sentence, _ in pairs])
-    return vectors[2:] @ vectors[:2].T, torch.tensor([int(praise) for _, praise in pairs])
+def similarities(model, batch):
+    """Of each review to the two anchors."""
+    tokens = model(**batch | {"labels": None}).last_hidden_state
+    vectors = functional.normalize((tokens * batch["attention_mask"].unsqueeze(2)).sum(1))
+    return vectors[2:] @ vectors[:2].T
+
+
+class SimilarityTrainer(Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return functional.cross_entropy(10 * similarities(model, inputs), inputs["labels"])
 
 
 @torch.no_grad()
 def accuracy():
-    model.eval()
-    similarities, answers = predict(UNSEEN)
-    return (similarities.argmax(1) == answers).float().mean()
+    batch = collate(UNSEEN)
+    return (similarities(model.cpu().eval(), batch).argmax(1) == batch["labels"]).float().mean()
 
 
-weights = [weight for weight in model.parameters() if weight.requires_grad]
-print(f"Training {sum(weight.numel() for weight in weights):,} numbers.")
+print(f"Training {sum(x.numel() for x in model.parameters() if x.requires_grad):,} numbers.")
 print(f"Accuracy on unseen data before: {accuracy():.0%}")
-optimiser = torch.optim.AdamW(weights, lr=2e-3 if args.lora else 1e-4, fused=True)
-model.train()
-for step in range(1, args.steps + 1):
-    similarities, answers = predict(random.sample(TRAINING, 16))
-    loss = nn.functional.cross_entropy(10 * similarities, answers)
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-    if step % 5 == 0:
-        print(f"step {step:3}/{args.steps}  loss {loss.item():.3f}", flush=True)
-if args.lora:
-    model = model.merge_and_unload()
+settings = TrainingArguments(
+    args.output,
+    max_steps=args.steps,
+    learning_rate=2e-3 if args.lora else 1e-4,
+    per_device_train_batch_size=16,
+    logging_steps=5,
+    save_strategy="no",
+)
+SimilarityTrainer(model, settings, collate, TRAINING).train()
+model = model.merge_and_unload() if args.lora else model
 print(f"Accuracy on unseen data after: {accuracy():.0%}")
-onnx_fx.save(model, args.output)
-print(f"Saved the tuned model as {args.output}.")
+model.save_pretrained(args.output)
+print(f"Saved the tuned model in {args.output}.")

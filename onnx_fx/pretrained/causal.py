@@ -14,11 +14,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from onnx_fx._torch.dynamo import eval_frame_callback, graph_break
 from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.errors import InputError
-from onnx_fx.pretrained.base import OnnxPreTrainedModel, refuse_keywords
+from onnx_fx.pretrained.base import refuse_keywords
+from onnx_fx.pretrained.generating import GeneratingModel
 from onnx_fx.pretrained.host import OUTSIDE_THE_GRAPH
 
 
-class OnnxForCausalLM(OnnxPreTrainedModel, GenerationMixin):
+class OnnxForCausalLM(GeneratingModel, GenerationMixin):
     @not_a_frame
     def forward(
         self,

@@ -24,6 +24,13 @@ _TOKEN_AXES = {
 }
 
 
+def dtype_of(module: OnnxModule, name: str) -> torch.dtype:
+    """The dtype in which the module now takes this input."""
+    kind = next(port.dtype for port in module._inputs if port.name == name) or "FLOAT"
+    anchor = getattr(module._modules.get("_constants"), ANCHORS.get(kind, ""), None)
+    return HELD_AS[kind] if anchor is None else anchor.dtype
+
+
 @dataclass(frozen=True)
 class Step:
     """New tokens. `mask` covers those before them too."""
@@ -47,10 +54,8 @@ class Graph(NamedTuple):
     roles: Roles
 
     def zeros(self, name: str, like: Tensor) -> Tensor:
-        """An input before the first token, with the dtype that the module now computes in."""
-        kind = next(port.dtype for port in self.module._inputs if port.name == name) or "FLOAT"
-        anchor = self.module._modules["_constants"]._buffers.get(ANCHORS.get(kind, ""))  # type: ignore[union-attr]
-        dtype = HELD_AS[kind] if anchor is None else anchor.dtype
+        """An input before the first token."""
+        dtype = dtype_of(self.module, name)
         return like.new_zeros([like.size(0), *self.roles.sizes[name]], dtype=dtype)
 
     def run(self, step: Step, memory: Feeds, dropped: dict[str, int]) -> Feeds:

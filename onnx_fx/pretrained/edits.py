@@ -51,7 +51,7 @@ class Roles:
     switch: int | None = None
 
 
-def _set(values: MutableSequence[ir.Value], kept: list[ir.Value]) -> None:
+def set_values(values: MutableSequence[ir.Value], kept: list[ir.Value]) -> None:
     values.clear()
     values.extend(kept)
 
@@ -75,7 +75,7 @@ def _take_branch(graph: ir.Graph, with_past: bool) -> bool:
     for old, new in zip(nodes[0].outputs, results):
         replace(old, new)
     graphs.drop_dead_nodes(graph)
-    _set(graph.inputs, [value for value in graph.inputs if graphs.is_used(value)])
+    set_values(graph.inputs, [value for value in graph.inputs if graphs.is_used(value)])
     return True
 
 
@@ -98,6 +98,16 @@ def _sizes(value: ir.Value, is_cache: bool, head_size: int | None) -> list[int] 
         sizes = [sizes[0], 0, sizes[2] if isinstance(sizes[2], int) else head_size]
     whole = [size for size in sizes if isinstance(size, int) and size >= 0]
     return whole if sizes and len(whole) == len(sizes) else None
+
+
+def empty_past(graph: ir.Graph, head_size: int | None) -> dict[str, list[int]]:
+    """The sizes, without the batch, of each input that holds a past before the first token."""
+    inputs = {value.name or "": value for value in graph.inputs}
+    growing = {name for pair in cache_pairs(list(inputs), False) for name in pair}
+    found = {
+        k: _sizes(v, k in growing, head_size) for k, v in inputs.items() if k.startswith("past")
+    }
+    return {name: sizes for name, sizes in found.items() if sizes is not None}
 
 
 def _roles(graph: ir.Graph, file: str, head_size: int | None) -> Roles:
@@ -124,14 +134,22 @@ def _roles(graph: ir.Graph, file: str, head_size: int | None) -> Roles:
     problems += [] if "logits" in given else ["it has no output 'logits'"]
     if problems:
         raise UnsupportedError(
-            f"{file} is not a decoder as optimum or onnxruntime-genai writes one: "
-            f"{'; '.join(problems)}. onnx_fx.load takes any model"
+            f"{file} fits none of from_pretrained's tasks, and is not a decoder as optimum or "
+            f"onnxruntime-genai writes one: {'; '.join(problems)}. onnx_fx.load takes any model"
         )
     return roles
 
 
 def _is_grouped_attention(node: ir.Node | None) -> bool:
     return markers.is_contrib(node, "GroupQueryAttention")
+
+
+def without_bounded_caches(graph: ir.Graph) -> list[ir.Node]:
+    """Let each GroupQueryAttention take a past of any length, and return these nodes."""
+    nodes = list(filter(_is_grouped_attention, graph))
+    for node in nodes:
+        node.attributes.pop("sliding_window_cache", None)
+    return nodes
 
 
 def _appender(past: ir.Value, present: ir.Value) -> ir.Node | None:
@@ -153,7 +171,7 @@ def _write_in_place(graph: ir.Graph, roles: Roles) -> bool:
     if not nodes or None in nodes.values():
         return False
     dropped = {present for _, present in names}
-    _set(graph.outputs, [value for value in graph.outputs if value.name not in dropped])
+    set_values(graph.outputs, [value for value in graph.outputs if value.name not in dropped])
     roles.windows = tuple(
         let_window_slide(graph, node) if node and _is_grouped_attention(node) else None
         for node in [nodes[values[key]] for key, _ in roles.past]
@@ -218,14 +236,12 @@ def for_decoding(
     """Edit the graph. `with_past` chooses the branch, if it is a merged decoder's."""
     is_merged = _take_branch(graph, with_past)
     roles = _roles(graph, file, head_size)
-    roles.is_merged, roles.pads_right = is_merged, any(map(_is_grouped_attention, graph))
+    roles.is_merged, roles.pads_right = is_merged, bool(without_bounded_caches(graph))
     if roles.cross_past:  # what a merged decoder then returns for it is empty
         roles.cross_present = []
     pairs = [*roles.present, *roles.cross_present]
     wanted = {"logits", *roles.states.values(), *(name for pair in pairs for name in pair)}
-    _set(graph.outputs, [value for value in graph.outputs if value.name in wanted])
-    for node in filter(_is_grouped_attention, graph):
-        node.attributes.pop("sliding_window_cache", None)  # the cache's layers drop rows instead
+    set_values(graph.outputs, [value for value in graph.outputs if value.name in wanted])
     roles.switch = take_over_switch(graph, second_table)
     roles.in_place = _write_in_place(graph, roles)
     if roles.past and not roles.in_place:

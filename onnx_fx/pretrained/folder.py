@@ -13,11 +13,26 @@ import huggingface_hub
 
 from onnx_fx.errors import InputError, ModelError
 
-# Configurations and tokenisers, which `save_pretrained` writes again.
-_COMPANION = re.compile(r"(?!.*\.index\.json$)[^/]+\.(json|txt|jinja|model|spm|tiktoken)")
+TOKENISER_FILE = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|tekken|emoji|byte_maps)\.json"
+    r"|[\w-]*vocab[\w-]*\.(json|txt)|(merges|dict)\.txt|bpe\.codes|chat_template\.(json|jinja)"
+    r"|[^/]+\.(model|spm|tiktoken)"
+)
+# What `save_pretrained` writes again. Other files may be private, such as notes, logs and data.
+_COMPANION = re.compile(
+    rf"{TOKENISER_FILE.pattern}|(\w*processor_|generation_|genai_|sentence_bert_|ort_)?config\.json"
+    r"|(config_sentence_transformers|modules|normalizer|quantize_config)\.json"
+    r"|(LICENSE|NOTICE)(\.\w+)?"
+)
+# The pooling and dense layers that sentence-transformers puts after the model.
+_OF_A_MODULE = re.compile(r"\d+_[A-Za-z]+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 # optimum's names for a decoder, the most useful first. What follows one names a variant.
 _DECODERS = ("decoder_model_merged", "model", "decoder_model", "decoder_with_past_model")
 _ROLE_AND_VARIANT = re.compile(rf"({'|'.join(_DECODERS)})(.*)\.onnx")
+
+
+def is_of_a_module(name: str) -> bool:
+    return bool(_OF_A_MODULE.fullmatch(name))
 
 
 @dataclass
@@ -26,13 +41,15 @@ class Folder:
     # Returns the local path of a file, with its external data beside it.
     fetch: Callable[[str], Path]
     companions: dict[str, bytes]
+    # The one file of a model that has no encoder of its own, whether it generates or not.
     decoder: str
     # A second file for all tokens but the first.
     decoder_with_past: str | None = None
     encoder: str | None = None
 
     def json(self, name: str) -> dict[str, Any] | None:
-        found = [data for path, data in self.companions.items() if PurePosixPath(path).name == name]
+        own = {path: data for path, data in self.companions.items() if not is_of_a_module(path)}
+        found = [data for path, data in own.items() if PurePosixPath(path).name == name]
         try:
             return dict(json.loads(found[-1])) if found else None
         except (TypeError, ValueError) as error:
@@ -79,7 +96,8 @@ def _decoder(name: str, models: list[PurePosixPath], file_name: str | None) -> P
     else:
         # The files at the top, or else in `onnx`, hide those in other folders.
         near = [[path for path in models if str(path.parent) == home] for home in (".", "onnx")]
-        found = [path for path in near[0] or near[1] or models if "encoder" not in path.name]
+        found = near[0] or near[1] or models
+        found = [path for path in found if "encoder" not in path.name] or found
         for role in _DECODERS:
             if plain := [path for path in found if path.stem == role]:
                 found = plain
@@ -113,6 +131,7 @@ def find(name_or_folder: str | os.PathLike[str], file_name: str | None) -> Folde
         for file in names
         if file.startswith(home) and _COMPANION.fullmatch(file.removeprefix(home))
     ]
+    companions += filter(is_of_a_module, names if "modules.json" in names else ())
     folder = Folder(
         name, fetch, {file: fetch(file).read_bytes() for file in companions}, str(decoder)
     )

@@ -23,6 +23,11 @@ def _input(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def takes_bias(node: ir.Node) -> bool:
+    """Whether a GroupQueryAttention is told, by column, what to hide."""
+    return _input(node, _BIAS) is not None
+
+
 def constant_int(value: ir.Value | None) -> int | None:
     node = made_by(value, "Constant")
     stored = None if node is None else node.attributes.get_tensor("value")
@@ -94,7 +99,7 @@ def let_window_slide(graph: ir.Graph, node: ir.Node) -> int | None:
     The operator takes a row's index for its position, so the lengths and the tables shift too.
     """
     window = node.attributes.get_int("local_window_size", -1)
-    if window <= 0 or _input(node, _BIAS) is not None or not node.attributes.get_int("causal", 1):
+    if window <= 0 or takes_bias(node) or not node.attributes.get_int("causal", 1):
         return None
     writer = Writer.before(node)
     count = markers.count(graph, markers.dropped(window), writer)

@@ -13,14 +13,15 @@ from transformers.models.whisper.generation_whisper import WhisperGenerationMixi
 from onnx_fx._torch.dynamo import call_under, eval_frame_callback, graph_break
 from onnx_fx.common.frames import eager_frame, not_a_frame
 from onnx_fx.errors import InputError
-from onnx_fx.pretrained.base import OnnxPreTrainedModel, refuse_keywords
+from onnx_fx.pretrained.base import refuse_keywords
 from onnx_fx.pretrained.decoder import Decoder
 from onnx_fx.pretrained.encoder import Encoder
 from onnx_fx.pretrained.folder import Folder
+from onnx_fx.pretrained.generating import GeneratingModel
 from onnx_fx.pretrained.host import OUTSIDE_THE_GRAPH
 
 
-class OnnxForSeq2SeqLM(OnnxPreTrainedModel, GenerationMixin):
+class OnnxForSeq2SeqLM(GeneratingModel, GenerationMixin):
     def __init__(
         self, config: PreTrainedConfig, folder: Folder, decoder: Decoder, encoder: Encoder
     ) -> None:

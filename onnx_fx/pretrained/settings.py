@@ -1,6 +1,8 @@
 """A folder's settings as transformers' configurations."""
 
+import importlib.util
 import re
+import sys
 from typing import Any
 
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
@@ -31,6 +33,28 @@ _NEVER_SAID = (
 
 class GenericConfig(PreTrainedConfig):
     """The settings of a model for which transformers has no class, or the folder no config.json."""
+
+    # An instance has its own, but `to_dict` gives this one, by which peft picks LoRA's targets.
+    model_type = "onnx_fx"
+
+    def to_dict(self) -> dict[str, Any]:
+        # peft calls this just before it looks, and importing it any earlier would take seconds.
+        if "peft" in sys.modules:
+            _add_lora_targets(GenericConfig.model_type, "q_proj", "v_proj", "qkv_proj")
+        return super().to_dict()
+
+
+def _add_lora_targets(model_type: str, *names: str) -> None:
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULTS
+
+    if not isinstance(known := DEFAULTS.get(model_type, []), str):
+        DEFAULTS[model_type] = list(dict.fromkeys([*known, *names]))
+
+
+def name_joined_projections(config: PreTrainedConfig) -> None:
+    """Add `qkv_proj`, as the builder joins the three, to peft's targets for this kind of model."""
+    if not isinstance(config, GenericConfig) and importlib.util.find_spec("peft"):
+        _add_lora_targets(config.model_type, "qkv_proj")
 
 
 def _described(model: dict[str, Any]) -> dict[str, Any]:

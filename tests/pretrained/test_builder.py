@@ -1,5 +1,7 @@
 """Tiny models from onnxruntime-genai's builder, against onnxruntime and against their originals."""
 
+import shutil
+
 import numpy as np
 import onnxruntime_genai as genai
 import peft
@@ -94,6 +96,21 @@ def test_qlora_is_saved_for_the_tools_runtime(built, family, tmp_path):
     assert losses[-1] < 0.9 * losses[0]
     model.get_base_model().save_pretrained(tmp_path)
     check_against_genai(model.eval(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "has_config"), [("llama", False), ("llama", True), ("lfm2", False), ("qwen3", False)]
+)
+def test_lora_finds_its_targets(built, family, has_config, tmp_path):
+    folder = shutil.copytree(built(family, *EXACT), tmp_path / "onnx")
+    if has_config:
+        builder.original(family).config.save_pretrained(folder)
+    model = onnx_fx.from_pretrained(folder)
+    tuned = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    tuned(**batch_with_labels(model)).loss.backward()
+    trained = [x for name, x in tuned.named_parameters() if "lora_B" in name and "attn" in name]
+    assert trained and all(weight.grad.any() for weight in trained)
+    assert model.config.model_type == family
 
 
 @pytest.mark.parametrize(
