@@ -11,6 +11,7 @@ from torch import nn
 from onnx_fx.deploy.adapters import written_beside
 from onnx_fx.deploy.save import save
 from onnx_fx.pretrained.folder import TOKENISER_FILE, is_of_a_module
+from onnx_fx.pretrained.heads import with_new_layers
 from onnx_fx.runtime.module import OnnxModule
 
 _CONFIG, _GENAI_CONFIG = "config.json", "genai_config.json"
@@ -42,7 +43,7 @@ def _with_trained_copies(module: nn.Module) -> Iterator[None]:
 def write_graphs(root: Path, files: dict[str, OnnxModule]) -> None:
     for name, module in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        with _with_trained_copies(module), written_beside(module):
+        with _with_trained_copies(module), with_new_layers(module), written_beside(module):
             save(module, root / name)
 
 

@@ -53,7 +53,7 @@ class TaskModel(OnnxPreTrainedModel):
     ) -> None:
         super().__init__(config, folder, {folder.decoder: graph}, [graph], [])
         self.main_input_name, self._ports = ports.main, ports
-        self._label_count: int = config.num_labels  # as it was when the logits last fitted
+        self._label_count = config.num_labels or 0  # as it was when the logits last fitted
         self._ends_in_layer = self.task.has_labels and self._head_width() == config.num_labels
 
     def get_output_embeddings(self) -> nn.Module | None:

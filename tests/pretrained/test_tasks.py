@@ -225,6 +225,16 @@ def test_a_classifier_gets_other_labels(task, path, variant, tmp_path):
     assert again.state_dict().keys() == model.state_dict().keys()
 
 
+def test_a_quantised_gemm_has_its_authors_name_and_takes_its_former_keys(tmp_path):
+    quantize_dynamic(ROOT / "sequence" / "model.onnx", tmp_path / "model.onnx")
+    module = onnx_fx.load(tmp_path / "model.onnx")
+    state = {key: x + 1 for key, x in module.state_dict().items()}
+    module.load_state_dict(
+        {k.replace("out_proj", "out_proj.Transposed"): x for k, x in state.items()}
+    )
+    assert module.classifier.out_proj.scales.equal(state["classifier.out_proj.scales"])
+
+
 def test_a_new_last_layer_brings_its_labels():
     model = load("reranker")
     model.classifier = nn.Linear(16, 4)

@@ -167,6 +167,8 @@ def _place_quantised(
         moved |= {} if loose[stored] == path else {path: loose[stored]}
     for (path, layer), (match, *_), own in zip(placed, layers, owned):
         members[path] = layer
+        if former_path := quantised_linear.former_path(match):
+            moved[former_path] = path
         for name, view in match.tensors.items():
             key = f"{path}.{name}"
             if name in own:

@@ -22,6 +22,8 @@ from onnx_fx.ops.registry import is_standard, is_supplied
 from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear
 
 # What quantisers make of the name of a weight.
+# onnxruntime's quantiser turns a Gemm into a MatMul, and says so in the weight's name.
+_TURNED = re.compile(r"(?<=\.weight)_Transposed(?=_)")
 _QUANTISED_NAME = re.compile(r"_(?:Q\d+\w*|quantized)(?=(?:_merged_\d+)?$)|(?<=\.)q(?=weight$)")
 
 
@@ -175,8 +177,14 @@ def owned(calls: list[Match]) -> dict[str, View]:
 def wanted_path(match: Match) -> naming.Path:
     """The path of the float layer that a quantiser made this one of."""
     views = [view for key, view in match.tensors.items() if key in ("levels", "weight", "bias")]
-    names = [naming.unmerged(_QUANTISED_NAME.sub("", view.name)) for view in views]
+    names = [naming.unmerged(_QUANTISED_NAME.sub("", _TURNED.sub("", v.name))) for v in views]
     return naming.layer_path(match.kind, match.node, names)
+
+
+def former_path(match: Match) -> str | None:
+    """The layer's path up to release 0.2.1, if that was another."""
+    is_turned = "levels" in match.tensors and _TURNED.search(match.tensors["levels"].name)
+    return ".".join([*wanted_path(match), "Transposed"]) if is_turned else None
 
 
 def place(layers: list[list[Match]], paths: naming.Paths) -> list[tuple[str, nn.Module]]:
