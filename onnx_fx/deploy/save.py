@@ -1,8 +1,6 @@
 """The original file again, with the module's current weights."""
 
-import dis
 import inspect
-import itertools
 import math
 import os
 import warnings
@@ -14,6 +12,7 @@ import onnx_ir as ir
 from torch import nn
 
 from onnx_fx._torch.modules import forward_hooks, uncompiled
+from onnx_fx.common.hooks import returns_nothing
 from onnx_fx.deploy.adapters import with_residuals
 from onnx_fx.deploy.edited_constants import write_back
 from onnx_fx.deploy.files import staging
@@ -68,20 +67,6 @@ def _record_of(module: Any) -> dict[str, Any]:
     return record
 
 
-def _returns_nothing(hook: Any) -> bool:
-    """Whether each `return` in the hook's code is one of None, as in a hook that only looks."""
-    if not (inspect.isfunction(hook) or inspect.ismethod(hook)):
-        return False
-    steps = list(dis.get_instructions(hook))
-    return all(
-        step.argval is None
-        if step.opname == "RETURN_CONST"
-        else (before.opname, before.argval, step.is_jump_target) == ("LOAD_CONST", None, False)
-        for before, step in itertools.pairwise(steps)
-        if step.opname in ("RETURN_CONST", "RETURN_VALUE")
-    )
-
-
 def _check_hooks(module: nn.Module) -> None:
     """Refuse hooks that may replace a value. Others could only change one in place."""
     harmless = []
@@ -92,7 +77,7 @@ def _check_hooks(module: nn.Module) -> None:
                 continue
             # Accelerate wraps `forward` to place tensors and to set autocast.
             own = type(child).forward
-            if inspect.unwrap(hook) not in (own, own.__get__(child)) and not _returns_nothing(hook):
+            if inspect.unwrap(hook) not in (own, own.__get__(child)) and not returns_nothing(hook):
                 raise InputError(
                     f"{name} has a hook or a replaced forward that may change its results, which "
                     f"the file would lack; remove it first, or {_USE_EXPORT}"

@@ -106,6 +106,13 @@ def _build(module: OnnxModule, record: dict[str, Any], names: tuple[str, ...]) -
             layout = held.pop(index)
             fed.append((layout.keys, partial(layout.to_file, shape=shapes[index])))
         _make_inputs(graph, [in_main[index] for index in unlike])
+    now = vars(variant)["_origin"]["supplied"]
+    if (before := record.get("supplied", now)) != now:
+        name = next(name for name in before | now if before.get(name) != now.get(name))
+        raise InputError(
+            f"passing {names[0]!r} loads the graph again, but {name} has another definition than "
+            "when the module was loaded; load the model again"
+        )
     _move_like(variant, module)
     shared = [pair for i, ours in held.items() for pair in zip(theirs[str(i)].keys, ours.keys)]
     return Variant(variant, shared, fed)

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from onnx_fx.common.hooks import returns_nothing
 from onnx_fx.errors import InputError
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.printing import folded
@@ -15,6 +16,16 @@ _ADVICE = "onnx_fx.load(..., blocks=True) makes the authors' blocks modules that
 def _warn(consequence: str, depth: int = 3) -> None:
     message = f"this module only holds layers and is never called, so {consequence}; {_ADVICE}"
     warnings.warn(message, stacklevel=depth)
+
+
+def _check_hook(hook: Any) -> None:
+    """Tools put hooks that only look on every module, so those are accepted."""
+    if not returns_nothing(hook):
+        raise InputError(
+            "this module only holds layers and is never called, so a hook that may change its "
+            f"values would have no effect; {_ADVICE}"
+        )
+    _warn("the hook will not fire", depth=4)
 
 
 @pickled_as("Container")
@@ -35,13 +46,13 @@ class Container(nn.Module):
         check_replacement(self, name, module)
         super().add_module(name, module)
 
-    def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
-        _warn("the hook will not fire")
-        return super().register_forward_hook(*args, **kwargs)
+    def register_forward_hook(self, hook: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_hook(hook)
+        return super().register_forward_hook(hook, *args, **kwargs)
 
-    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
-        _warn("the hook will not fire")
-        return super().register_forward_pre_hook(*args, **kwargs)
+    def register_forward_pre_hook(self, hook: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_hook(hook)
+        return super().register_forward_pre_hook(hook, *args, **kwargs)
 
     def register_full_backward_hook(self, *args: Any, **kwargs: Any) -> Any:
         _warn("the hook will not fire")

@@ -154,8 +154,10 @@ def test_a_file_without_scopes_loads_flat():
 def test_a_flat_model_says_that_its_containers_are_not_called():
     module = onnx_fx.load(authored.hybrid_file())
     with pytest.warns(UserWarning, match="will not fire.*blocks=True") as caught:
-        module.layer1.register_forward_hook(print)
+        module.layer1.register_forward_hook(lambda _, x, y: [].append(y))
     assert caught[0].filename == __file__
+    with pytest.raises(onnx_fx.InputError, match="no effect.*blocks=True"):
+        module.layer1.register_forward_hook(lambda _, x, y: -y)
     with pytest.raises(onnx_fx.InputError, match="blocks=True"):
         module.blocks[0](torch.ones(1, 2, 8))
     for owner, name in (module, "layer1"), (module.blocks, "0"):

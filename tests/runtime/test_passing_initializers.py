@@ -149,3 +149,10 @@ def test_a_changed_module_is_refused(module):
     module.linear = nn.Sequential(module.linear)
     with pytest.raises(onnx_fx.InputError, match="original graph, but the type of 'linear'"):
         check(module, PASSED["a constant"])
+
+
+def test_an_operator_that_was_replaced_since_the_load_is_refused():
+    module = onnx_fx.load(model())
+    onnx_fx.op("Max")(torch.minimum)
+    with pytest.raises(onnx_fx.InputError, match="Max has another definition"):
+        module(torch.from_numpy(X), floor=torch.tensor(0.0))

@@ -16,7 +16,7 @@ from onnx_fx.frontend.conversion.binder import bind, returns_several
 from onnx_fx.frontend.conversion.folding import Evaluator
 from onnx_fx.frontend.conversion.symbols import MAX_SCALARS, Constant, Symbol
 from onnx_fx.ops import sequence
-from onnx_fx.ops.registry import is_standard
+from onnx_fx.ops.registry import TRAITS, is_standard
 
 # An array, or a list of them for a sequence.
 Data = Any
@@ -72,7 +72,9 @@ def results(node: ir.Node, inputs: list[Data]) -> list[Data]:
         raise UnsupportedError(f"{graphs.place(node)} is not supported")
     symbols: list[Symbol] = [None if x is None else Constant(x) for x in inputs]
     try:
-        with torch.no_grad(), torch.device("cpu"):
+        # A Dropout must leave the user's generator as it was.
+        rng = torch.random.fork_rng(devices=[], enabled=TRAITS[function].random)
+        with torch.no_grad(), torch.device("cpu"), rng:
             args, kwargs = bind(_Evaluator(), node, symbols, signature_of(function))
             found = function(*args, **kwargs)
     except Exception as error:

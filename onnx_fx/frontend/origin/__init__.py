@@ -13,6 +13,7 @@ It is plain data, because pickles keep it and every later release must read them
 - `guessed`: the keys of parameters that the file does not say were trained. It may be missing.
 - `calls`: where the file calls each layer, as `layers/calls.py` says. Absent before 0.3.0.
 - `in_training`: whether the file puts layers in training mode. Absent up to 0.2.1.
+- `supplied`: the user's function for each of the file's operators that has one. It may be missing.
 - `structure`: what `structure.describe` said of the module.
 - `constants`: the values of the buffers outside the `state_dict`, by path. `reloading` fills in
   what earlier releases left out.
@@ -31,6 +32,7 @@ from onnx_fx.frontend.layers.layout import Layout
 from onnx_fx.frontend.origin import constants, structure
 from onnx_fx.frontend.read import to_proto
 from onnx_fx.frontend.read.external import replace_tensors, stored_tensors
+from onnx_fx.ops.registry import SUPPLIED
 from onnx_fx.ops.widening import widened
 
 VERSION = 1
@@ -81,6 +83,16 @@ def _cut(graph: ir.Graph, like: ir.Graph) -> bool:
     return True
 
 
+def _supplied(model: ir.Model) -> dict[str, list[str]]:
+    roots = [model.graph, *(function.graph for function in model.functions.values())]
+    used = {(n.domain, n.op_type) for root in roots if SUPPLIED for n in graphs.all_nodes(root)}
+    return {
+        "::".join(filter(None, key)): [getattr(f, "__qualname__", "") for f in found.values()]
+        for key, found in SUPPLIED.items()
+        if key in used
+    }
+
+
 def record(
     module: nn.Module,
     original: ir.Model,
@@ -111,6 +123,7 @@ def record(
         "tensors": tensors,
         "external": external,
         "borrowed": borrowed,
+        "supplied": _supplied(original),
         "structure": structure.describe(module),
         "constants": constants.snapshot(module),
         "with_nan": [key for key, tensor in module.state_dict().items() if has_nan(tensor)],
