@@ -140,6 +140,12 @@ def find_duplicates(model: ir.Model) -> list[Duplicate]:
     return [found for found in (*_by_identities(model), *_by_metadata(model)) if found.uses]
 
 
+def _renamed(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
+    if isinstance(tensor, ir.LazyTensor):  # external data stays unread
+        return ir.LazyTensor(lambda: tensor, tensor.dtype, tensor.shape, name=name)
+    return ir.Tensor(tensor.numpy(), tensor.dtype, name=name)
+
+
 def separate(model: ir.Model, duplicates: list[Duplicate]) -> dict[int, ir.TensorProtocol]:
     """Give each duplicate an initializer. Returns the file's tensors by the ids of their copies."""
     graph, originals = model.graph, {}
@@ -149,7 +155,7 @@ def separate(model: ir.Model, duplicates: list[Duplicate]) -> dict[int, ir.Tenso
         for node, index in found.uses:
             node.replace_input_with(index, value)
     aliases = [value for value in read if value and not graphs.is_used(value)]
-    graph.remove([node for value in aliases if (node := value.producer())], safe=True)
+    graph.remove(list(filter(None, map(ir.Value.producer, aliases))), safe=True)
     taken = {value.name for node in graphs.all_nodes(graph) for value in node.outputs}
     taken |= {value.name for value in graph.inputs}
     for (name, stored, _), value in zip(duplicates, values):
@@ -157,14 +163,8 @@ def separate(model: ir.Model, duplicates: list[Duplicate]) -> dict[int, ir.Tenso
             name += "_"
         tensor = stored.const_value
         assert tensor is not None
-        copy: ir.TensorProtocol
-        if isinstance(tensor, ir.LazyTensor):  # external data stays unread
-            copy = ir.LazyTensor(
-                lambda tensor=tensor: tensor, tensor.dtype, tensor.shape, name=name
-            )  # type: ignore[misc]
-        else:
-            copy = ir.Tensor(tensor.numpy(), tensor.dtype, name=name)
-        value.name, value.const_value, originals[id(copy)] = name, copy, tensor
-        value.type, value.shape = ir.TensorType(tensor.dtype), tensor.shape
+        value.name, value.const_value = name, _renamed(tensor, name)
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        originals[id(value.const_value)] = tensor
         graph.register_initializer(value)
     return originals
