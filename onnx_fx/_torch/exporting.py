@@ -1,12 +1,14 @@
 """What `torch.export` and torch's writer of ONNX offer only privately."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode
 
 from onnx_fx._torch.lookup import constant_result, for_export
 
@@ -47,6 +49,26 @@ def shape_env(tensors: Sequence[Tensor] = ()) -> Any:
     return for_export("torch._guards:detect_fake_mode")(tensors).shape_env
 
 
+@contextmanager
+def on_trial() -> Iterator[None]:
+    """A context whose calls leave no nodes, symbols or guards in the trace, and log no failure."""
+    env, log = shape_env(), logging.getLogger("torch._subclasses.fake_tensor")
+    # A module that raises stays on the tracer's stack.
+    stack = getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
+    depth, was_disabled, log.disabled = len(stack), log.disabled, True
+    try:
+        with (
+            disable_proxy_modes_tracing(),
+            env.ignore_fresh_unbacked_symbols(),
+            env.suppress_guards(),
+        ):
+            yield
+    finally:
+        log.disabled = was_disabled
+        while len(stack) > depth:
+            stack.popitem()
+
+
 def with_weights(layer: nn.Module, weights: dict[str, Tensor]) -> AbstractContextManager[None]:
     """A context in which the layer computes with other tensors."""
     replace = for_export("torch.nn.utils.stateless:_reparametrize_module")
@@ -73,7 +95,14 @@ def for_onnx(module: nn.Module, tensors: tuple[Tensor, ...], dynamic_shapes: Any
 
 @cache
 def _translations(opset: int) -> Any:
-    return for_export(f"{_ONNX}._registration:ONNXRegistry").from_torchlib(opset)
+    from onnxscript import INT8, INT32, opset18
+
+    def int_mm(a: INT8, b: INT8) -> INT32:
+        return opset18.MatMulInteger(a, b)
+
+    registry = for_export(f"{_ONNX}._registration:ONNXRegistry").from_torchlib(opset)
+    registry.register_op(torch.ops.aten._int_mm.default, int_mm)  # which torchao's layers call
+    return registry
 
 
 def to_onnx(program: Any, opset: int) -> Any:

@@ -101,7 +101,7 @@ def _check_training_info(model: onnx.ModelProto) -> None:
             )
 
 
-def _size(tensor: onnx.TensorProto) -> int:
+def size_in_bytes(tensor: onnx.TensorProto) -> int:
     return -(-math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth // 8)
 
 
@@ -129,7 +129,9 @@ def save_without_hooks(module: nn.Module, path: str | os.PathLike[str]) -> None:
     write_back(model, record, module)
     held, places = contents.held_tensors(module), contents.places(model)
     contents.refuse_new_nan(record, held)
-    total = len(record["model"]) + sum(_size(t) + _BYTES_AROUND_TENSOR for t in places.values())
+    total = len(record["model"]) + sum(
+        size_in_bytes(t) + _BYTES_AROUND_TENSOR for t in places.values()
+    )
     external = record["external"] or total > MAX_FILE_BYTES
     # onnx does not look for external data in the defaults of a function's attributes.
     defaults = {origin.index_of(a.t) for f in model.functions for a in f.attribute_proto}
@@ -137,8 +139,12 @@ def save_without_hooks(module: nn.Module, path: str | os.PathLike[str]) -> None:
         for index, place in places.items():
             blocks = contents.data(place, record["tensors"][index], held)
             place.ClearField("external_data")
-            if external and _size(place) >= SMALLEST_EXTERNAL_BYTES and index not in defaults:
-                files.add_external(place, _size(place), blocks)
+            if (
+                external
+                and size_in_bytes(place) >= SMALLEST_EXTERNAL_BYTES
+                and index not in defaults
+            ):
+                files.add_external(place, size_in_bytes(place), blocks)
             else:
                 place.raw_data = b"".join(blocks)
         files.commit(model)

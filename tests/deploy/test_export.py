@@ -108,8 +108,9 @@ def test_keywords_name_inputs_and_keys_name_outputs(path):
 
 def test_size_that_departs_from_the_file_becomes_dynamic(path):
     text = "g (float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }"
-    module = Wrapper(lambda m, x: m(x) / x.size(0), onnx_fx.load(with_weights(text, {})))
-    check_export(module, [[normal(3, 4)], [normal(5, 4)]], path)
+    model = onnx_fx.load(with_weights(text, {}))
+    for module in model, Wrapper(lambda m, x: m(x) / x.size(0), model):
+        check_export(module, [[normal(3, 4)], [normal(5, 4)]], path)
 
 
 def test_wrapper_may_check_sizes(path):
@@ -160,6 +161,46 @@ def test_branch_on_an_optional_is_refused(path):
     present = [feeds for feeds in inputs if feeds[1] is not None]
     with pytest.raises(onnx_fx.UnsupportedError, match="whether .*optional 'bias'"):
         check_export(branching, present, path)
+
+
+def test_module_from_torch_export(path):
+    module = Wrapper(lambda m, drop, x: drop(m(x)), encoder(), nn.Dropout())
+    args, free = (torch.randn(2, 3, 4),), dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    program = torch.export.export(module, args, dynamic_shapes=((free,),)).module()
+    check_export(program, [INPUTS[0], INPUTS[2]], path)
+    with pytest.raises(onnx_fx.UnsupportedError, match="dropout.* in training mode"):
+        onnx_fx.export(torch.export.export(module.train(), args).module(), args, path)
+
+
+def test_refused_module_keeps_its_buffers(path):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            return x + self.calls.add_(1)
+
+    with pytest.raises(onnx_fx.UnsupportedError, match="it has state"):
+        onnx_fx.export(module := Counting(), torch.ones(2), path)
+    assert module.calls == 0
+
+
+def test_nan_is_not_written(path):
+    head = nn.Linear(4, 2)
+    head.bias.data[0] = torch.nan
+    with pytest.raises(onnx_fx.InputError, match="bias' has NaN"):
+        check_export(Wrapper(lambda m, head, x: head(m(x)), encoder(), head), INPUTS, path)
+
+
+def test_advice_is_only_for_the_users_own_code(path):
+    def refusal(function):
+        with pytest.raises(onnx_fx.UnsupportedError) as caught:
+            check_export(Wrapper(function, encoder()), INPUTS, path)
+        return str(caught.value)
+
+    assert "torch.cond" in refusal(lambda m, x: m(x) if x.size(1) < 100 else -m(x))
+    assert "torch.cond" not in refusal(lambda m, x: sum(m(x).unbind(1)))
 
 
 def test_missing_extra_is_named(path, monkeypatch):

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import onnx_fx
+from onnx_fx.runtime.recurrent import LSTM
 from tests.support.cases import assert_same
 from tests.support.models import node_model, run_module, run_onnxruntime, run_reference
 from tests.support.weights import change_weights, layer_names, normal, with_weights
@@ -118,3 +119,23 @@ def test_weights_of_two_nodes(second, layers):
     module = onnx_fx.load(model)
     assert layer_names(module) == layers and len(module.state_dict()) == 2
     assert_same(run_module(module, feeds), run_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("features", "state", "lengths", "cause"),
+    [
+        (9, (1, 4, 3), None, "takes 2 features"),
+        (2, (1, 2, 3), None, "first state"),
+        (2, (2, 4, 3), None, "first state"),
+        (2, (1, 4, 3), [5], "one length for each"),
+    ],
+)
+def test_operands_of_wrong_sizes_raise(features, state, lengths, cause):
+    h, lengths = torch.zeros(state), lengths and torch.tensor(lengths)
+    with pytest.raises(ValueError, match=cause):
+        LSTM(2, 3)(torch.zeros(5, 4, features), h, h, lengths)
+
+
+def test_one_row_of_state_serves_the_batch():
+    layer, x, h = LSTM(2, 3), torch.randn(5, 4, 2), torch.randn(1, 1, 3)
+    torch.testing.assert_close(layer(x, h, h), layer(x, h.repeat(1, 4, 1), h.repeat(1, 4, 1)))

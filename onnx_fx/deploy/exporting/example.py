@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from onnx_fx._torch import pytree
-from onnx_fx.deploy.exporting.originals import loaded_models
 from onnx_fx.runtime.module import OnnxModule
 
 
@@ -53,7 +52,8 @@ class Example:
     """`leaves` are the arguments, taken apart as far as ONNX would."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.module, self.models = module, loaded_models(module)
+        self.module = module
+        self.models = [child for child in module.modules() if isinstance(child, OnnxModule)]
         kinds = {port.kind for model in self.models for port in model._inputs}
 
         def is_leaf(value: Any) -> bool:

@@ -11,18 +11,18 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
+import onnx_ir as ir
 import sympy
-import torch
 from torch import Tensor
 
 from onnx_fx._torch import pytree
 from onnx_fx.common import graphs
+from onnx_fx.deploy.exporting.comparing import Comparison, agree
 from onnx_fx.deploy.exporting.example import eagerly
 from onnx_fx.deploy.exporting.opaque_values import is_opaque
-from onnx_fx.deploy.exporting.piece import OtherCalls, Piece, resized
-from onnx_fx.deploy.exporting.tracing import Axis, Guard, Trace
+from onnx_fx.deploy.exporting.piece import Piece, resized
+from onnx_fx.deploy.exporting.tracing import Axis, Guard, Trace, is_installed
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.frontend.loading import load
 
 # Limits of a probe, unless the example itself is near them.
 _LONGEST_AXIS = 2050
@@ -32,42 +32,6 @@ Group = tuple[Axis, ...]
 Probe = tuple[Group, int]  # these axes get this size
 
 
-def _is_close(actual: Tensor, expected: Tensor, is_random: bool) -> bool:
-    if is_random:
-        return actual.dim() == expected.dim()
-    if actual.shape != expected.shape:
-        return actual.numel() == expected.numel() == 0
-    actual, expected = actual.cpu(), expected.cpu()
-    if not expected.is_floating_point() or expected.numel() == 0:
-        return torch.equal(actual, expected)
-    tolerance = max(1e-3, 16 * torch.finfo(expected.dtype).eps)
-    actual, expected = actual.double(), expected.double()
-    scale = expected.nan_to_num(0, 0, 0).abs().mean().item()
-    return torch.allclose(actual, expected, tolerance, tolerance * scale + 1e-6, equal_nan=True)
-
-
-def _agree(actual: Any, expected: Any, is_random: bool) -> bool:
-    sides = [
-        [x for x in pytree.tree_leaves(side) if isinstance(x, Tensor)]
-        for side in (actual, expected)
-    ]
-    ours, theirs = sides
-    return len(ours) == len(theirs) and all(
-        _is_close(a, b, is_random) for a, b in zip(ours, theirs)
-    )
-
-
-def _is_random(piece: Piece) -> bool:
-    def state() -> list[Tensor]:
-        on_devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return [torch.get_rng_state(), *on_devices]
-
-    before = state()
-    with eagerly():
-        piece(*piece.tensors)
-    return not all(map(torch.equal, before, state()))
-
-
 def _grouped(axes: Iterable[Axis], key: Any) -> list[Group]:
     groups: dict[Any, list[Axis]] = {}
     for axis in axes:
@@ -75,12 +39,29 @@ def _grouped(axes: Iterable[Axis], key: Any) -> list[Group]:
     return [tuple(group) for group in groups.values()]
 
 
+def _require_equal(graph: ir.Graph, first: Axis, other: Axis) -> None:
+    """Pass an input through a Reshape that fails unless its axis is as long as the first one."""
+    x, source = graph.inputs[other.tensor], graph.inputs[first.tensor]
+    uses = list(x.uses())
+    nodes = [
+        ir.node("Shape", [x], {"end": other.dim}),
+        ir.node("Shape", [source], {"start": first.dim, "end": first.dim + 1}),
+        ir.node("Shape", [x], {"start": other.dim + 1}),
+    ]
+    nodes.append(ir.node("Concat", [node.outputs[0] for node in nodes], {"axis": 0}))
+    nodes.append(ir.node("Reshape", [x, *nodes[-1].outputs], {"allowzero": 1}, name="equal_sizes"))
+    graph.insert_before(graph[0], nodes)
+    for node, index in uses:
+        node.replace_input_with(index, nodes[-1].outputs[0])
+
+
 class GuardChecker:
     def __init__(self, piece: Piece, trace: Trace, labels: list[str]) -> None:
         """`labels` name the piece's tensors in messages."""
         self._piece, self._trace, self._labels = piece, trace, labels
-        self._tensors, self._is_random = piece.samples, _is_random(piece)
-        self._translation = load(trace.model) if trace.model.graph.outputs else lambda *_: ()
+        self._tensors = piece.samples
+        self._compare = Comparison(piece, trace.model, piece.samples)
+        self._is_random = self._compare.is_random
         self._sizes = {a.symbol: self._tensors[a.tensor].size(a.dim) for a in trace.axes}
         self._outcome = cache(self._try)
         # Axes move together if they share a name. One without a name moves with its equals.
@@ -93,28 +74,15 @@ class GuardChecker:
             ),
         )
         alike = _grouped(trace.axes, lambda a: self._sizes[a.symbol])
-        equal = _grouped(trace.axes, lambda a: a.final)
-        self._groups = list(dict.fromkeys([*self._units, *equal, *alike]))
+        self._equal = _grouped(trace.axes, lambda a: a.final)
+        self._tied: dict[Group, None] = {}
+        self._groups = list(dict.fromkeys([*self._units, *self._equal, *alike]))
 
     def _resized(self, probe: Probe) -> list[Tensor]:
         tensors, (group, size) = list(self._tensors), probe
         for axis in group:
             tensors[axis.tensor] = resized(tensors[axis.tensor], axis.dim, size)
         return tensors
-
-    def _compare(self, tensors: Iterable[Tensor]) -> bool | None:
-        """Whether the translation does as the piece does, or None if the piece fails."""
-        try:
-            expected = self._piece(*tensors)
-        except OtherCalls:
-            return False
-        except Exception:
-            return None
-        try:
-            actual = self._translation(*[x.cpu() for x in tensors])
-        except Exception:
-            return False
-        return _agree(actual, expected, self._is_random)
 
     def _try(self, probe: Probe) -> bool | None:
         return self._compare(self._resized(probe))
@@ -161,9 +129,9 @@ class GuardChecker:
             message += f": the trace assumes {condition}, at {guard.place}"
         if probe is not None:
             message += f"; the module also runs where {self._axis(probe[0][0])} is {probe[1]}"
-        return UnsupportedError(
-            f"{message}. Compute with sizes in place of reading them in Python, or use torch.cond"
-        )
+        if guard is not None and guard.is_users and not is_installed(guard.place):
+            message += ". Compute with sizes in place of reading them in Python, or use torch.cond"
+        return UnsupportedError(message)
 
     def _check_guard(self, guard: Guard) -> None:
         probes = list(self._breaking(guard))
@@ -176,8 +144,26 @@ class GuardChecker:
             fixes = any(
                 a.symbol in symbols and a.final.is_number and self._is_argument(a) for a in probe[0]
             )
+            if outcome is False and not guard.is_users and self._can_tie(probe):
+                continue
             if outcome is False or (outcome and (guard.is_users or fixes)):
                 raise self._refusal(guard, probe)
+
+    def _can_tie(self, probe: Probe) -> bool:
+        """Whether the probe parts sizes of arguments that the trace took to be equal.
+
+        The module broadcasts one to the other then. The file can refuse such a call instead.
+        """
+        moved = set(probe[0])
+        parted = [
+            group
+            for group in self._equal
+            if set() < moved & set(group) < set(group)
+            and not group[0].final.is_number
+            and all(map(self._is_argument, group))
+        ]
+        self._tied.update(dict.fromkeys(parted))
+        return bool(parted)
 
     def _is_argument(self, axis: Axis) -> bool:
         arguments = self._piece.entering[: len(self._piece.positions)]
@@ -202,7 +188,7 @@ class GuardChecker:
 
         expected = piece(*piece.tensors)
         results = [resolved(value, expected) for value in piece.last.results if value is not None]
-        if not _agree(results, piece.example.results, self._is_random):
+        if not agree(results, piece.example.results, self._is_random):
             raise UnsupportedError(
                 "the module gives other results on a second call: it has state, or it looks into "
                 "a sequence, an optional or strings"
@@ -215,7 +201,7 @@ class GuardChecker:
                 next(tensors).clone() if x.stand_in is None else x.stand_in for x in piece.entering
             ]
             actual = piece.run([None if x is absent.stand_in else x for x in values])
-            if self._wiring(absent.stand_in) != wiring or not _agree(
+            if self._wiring(absent.stand_in) != wiring or not agree(
                 actual, expected, self._is_random
             ):
                 raise UnsupportedError(
@@ -234,20 +220,25 @@ class GuardChecker:
         ]
 
     def check(self) -> None:
+        """Raise, or else make the translation refuse the calls for which it would be wrong."""
         with eagerly():
             self._check_stand_ins()
-            if not self._compare(self._tensors):
+            if not self._compare.example_agrees:
                 raise UnsupportedError("torch's translation does not give the module's results")
             self._check_branches()
             for guard in self._trace.guards:
                 self._check_guard(guard)
             # Torch assumes without a guard that sizes are not 1, and not equal by chance.
-            for group in self._units:
+            for group in [*self._units, *self._equal]:
                 for size in (1, self._sizes[group[0].symbol] + 1):
                     is_free = not any(axis.final.is_number for axis in group)
                     if (
                         is_free
                         and self._fits((group, size))
                         and self._outcome((group, size)) is False
+                        and not self._can_tie((group, size))
                     ):
                         raise self._refusal(None, (group, size))
+        for first, *others in self._tied:
+            for other in others:
+                _require_equal(self._trace.model.graph, first, other)

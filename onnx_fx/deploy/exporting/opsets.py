@@ -4,7 +4,7 @@ onnx's version converter changes some results, so this does only what is known t
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnx_fx.common import graphs
 from onnx_fx.errors import UnsupportedError
-from onnx_fx.ops import registry
+from onnx_fx.ops import registry, retired
 from onnx_fx.ops.versions import is_reviewed
 
 # The opset for which torch's translations are written.
@@ -72,7 +72,7 @@ def _batch_norm(node: ir.Node) -> None:
 
 
 def _split(node: ir.Node) -> None:
-    if graphs.input_at(node, 1) is None and "split" not in node.attributes:
+    if graphs.input_at(node, 1) is None and not {"split", "num_outputs"} & set(node.attributes):
         _set(node, num_outputs=len(node.outputs))
 
 
@@ -99,6 +99,15 @@ def _resize_10(node: ir.Node) -> None:
     _upsample(node)
 
 
+def _layer_norm(node: ir.Node) -> None:
+    """Before opset 17 it was onnxruntime's, whose result has the type of the scale."""
+    x, scale = (value and value.dtype for value in node.inputs[:2])
+    if x and scale and x != scale:
+        if scale.bitwidth <= x.bitwidth:
+            raise _refusal(node)
+        node.replace_input_with(0, _before(node, "Cast", node.inputs[0], to=int(scale)))
+
+
 def _refuse(node: ir.Node) -> None:
     raise _refusal(node)
 
@@ -115,6 +124,7 @@ _CHANGES: dict[str, dict[int, Callable[[ir.Node], None]]] = {
         12: lambda node: _refuse(node) if any(map(graphs.is_used, node.outputs[1:])) else None
     },
     "GridSample": {20: _grid_sample},
+    "LayerNormalization": {17: _layer_norm},
     "Resize": {11: _resize_10, 13: _resize},
     "RoiAlign": {16: lambda node: _set(node, coordinate_transformation_mode="output_half_pixel")},
     "Scan": {9: _refuse},
@@ -162,17 +172,56 @@ def _upgrade(node: ir.Node, old: int, new: int) -> None:
         raise _refusal(node)
     for change in steps:
         change(node)
-    schema = _schema(node, new)
-    if schema is not None and schema.deprecated:
+
+
+def is_retired(domain: str, op_type: str) -> bool:
+    """Whether ONNX has dropped the operator. onnxruntime runs it up to opset 9."""
+    function = registry.find(domain, op_type, TORCH_OPSET)
+    return function is not None and function.__module__ == retired.__name__
+
+
+def _fit_schema(node: ir.Node, version: int) -> None:
+    """Mend the forms that `load` forgives at any opset."""
+    schema = _schema(node, version)
+    if is_retired(node.domain, node.op_type) or (schema is not None and schema.deprecated):
         raise _refusal(node)
-    if schema is not None:
-        _attributes_to_inputs(node, schema)
+    if schema is None or registry.is_supplied(node):
+        return
+    if node.op_type == "Split":
+        _split(node)
+    _attributes_to_inputs(node, schema)
+    # Exporters pad with omitted inputs, and leave out a Loop's count and condition.
+    node.resize_inputs(max(schema.min_input, min(len(node.inputs), schema.max_input)))
+
+
+def earliest_like_newest(nodes: Sequence[ir.Node]) -> int:
+    """An opset for nodes that import none. They mean the newest, which runtimes may not know."""
+    newest = onnx.defs.onnx_opset_version()
+
+    def fits(node: ir.Node, version: int) -> bool:
+        schema, functions = (
+            _schema(node, version),
+            [registry.find("", node.op_type, v) for v in (version, newest)],
+        )
+        return (
+            schema is not None
+            and functions[0] is functions[1]
+            and set(node.attributes) <= set(schema.attributes)
+            and len(node.inputs) <= schema.max_input
+        )
+
+    standard = [node for node in nodes if not node.domain and _schema(node, newest)]
+    versions = range(TORCH_OPSET, newest)
+    return next((v for v in versions if all(fits(node, v) for node in standard)), newest)
 
 
 def newest_opsets(models: Iterable[ir.Model]) -> dict[str, int]:
     opsets = {"": TORCH_OPSET}
     for model in models:
-        for domain, version in model.opset_imports.items():
+        # A function may import later opsets. Inlining adds Identity nodes of the newest.
+        nodes = [node for node in graphs.all_nodes(model.graph) if node.op_type != "Identity"]
+        needed = [(node.domain, node.version or 1) for node in nodes]
+        for domain, version in [*model.opset_imports.items(), *needed]:
             opsets[domain] = max(version, opsets.get(domain, version))
     return opsets
 
@@ -186,5 +235,6 @@ def upgrade(model: ir.Model, opsets: dict[str, int]) -> None:
             if not node.domain and old < _OLDEST and _has_changed(node, old, _OLDEST):
                 raise _refusal(node)
             _upgrade(node, old, new)
-            node.version = None
+        _fit_schema(node, new)
+        node.version = None
     imported.update({d: max(version, opsets.get(d, 0)) for d, version in imported.items()})

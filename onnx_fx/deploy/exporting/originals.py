@@ -1,26 +1,24 @@
-"""The graphs of the loaded models that still compute what their files say."""
+"""The graphs of the loaded models that still compute what their files say, but for some layers."""
 
 import contextlib
 import tempfile
-import warnings
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common
-from torch import nn
 
 from onnx_fx._torch.modules import has_hooks
 from onnx_fx.common import dtypes
 from onnx_fx.deploy.adapters import written_beside
+from onnx_fx.deploy.exporting import new_layers
+from onnx_fx.deploy.exporting.example import Example
 from onnx_fx.deploy.exporting.opsets import newest_opsets, upgrade
-from onnx_fx.deploy.save import save
-from onnx_fx.errors import Error
+from onnx_fx.deploy.exporting.tidying import read_inlined, tidy
+from onnx_fx.deploy.save import save_without_hooks
+from onnx_fx.errors import Error, UnsupportedError
 from onnx_fx.frontend.origin import constants, structure
-from onnx_fx.frontend.read.external import attach_external_data
-from onnx_fx.frontend.read.protos import to_ir
+from onnx_fx.frontend.reloading import with_all_constants
 from onnx_fx.runtime.module import OnnxModule
-from onnx_fx.runtime.quantised import QuantisedLinear
+from onnx_fx.runtime.residual import Widenable
 
 
 def _has_file_dtypes(model: OnnxModule) -> bool:
@@ -42,44 +40,50 @@ def why_traced(model: OnnxModule) -> str | None:
         return "it was cut inside a function, or has weights that onnx2torch made"
     if record.get("in_training"):
         return "its file is in training mode"
-    for path in constants.edited(model, record):
+    for path in constants.edited(model, with_all_constants(model, record)):
         return f"the constant {path!r} was edited"
     return structure.difference(record["structure"], structure.describe(model))
 
 
+def has_declared_sizes(model: OnnxModule, example: Example) -> bool:
+    """Whether the example gives the model every size that its file fixes."""
+    return not any(
+        isinstance(fixed, int) and 0 < fixed != size
+        for call in example.calls
+        if call.model is model
+        for port, value in zip(model._inputs, call.given)
+        for fixed, size in zip(port.shape or (), getattr(value, "shape", ()))
+    )
+
+
 def _with_current_weights(model: OnnxModule, folder: Path) -> ir.Model:
+    if reason := why_traced(model):
+        raise UnsupportedError(reason)
     path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* has a hook")  # the model's own hooks are traced
-        save(model, path)
-    original = to_ir(onnx.load(path, load_external_data=False))
-    attach_external_data(original, lambda _: path)
-    common.InlinePass()(original)
-    common.RemoveUnusedOpsetsPass()(original)
-    common.RemoveInitializersFromInputsPass()(original)
-    return original
-
-
-def loaded_models(module: nn.Module) -> list[OnnxModule]:
-    return [child for child in module.modules() if isinstance(child, OnnxModule)]
+    save_without_hooks(model, path)  # the model's own hooks are traced
+    return read_inlined(path)
 
 
 class Originals:
-    """`graphs` has the models that need no tracing, and `traced` says why others do."""
+    """`graphs` has the models that are not traced whole, and `traced` says why others are.
 
-    def __init__(self, module: nn.Module, folder: Path) -> None:
+    With `translate`, changed layers go into their model's graph, and `have_new_layers` lists those
+    models.
+    """
+
+    def __init__(
+        self, example: Example, folder: Path, translate: new_layers.Translate | None
+    ) -> None:
         self.graphs: dict[OnnxModule, ir.Model] = {}
         self.traced: dict[OnnxModule, str] = {}
-        for model in loaded_models(module):
+        self.have_new_layers: list[OnnxModule] = []
+        self._example, self._folder, self._translate = example, folder, translate
+        for model in example.models:
+            if "_origin" not in vars(model):  # it stands for one call of a new layer
+                continue
             try:
-                # A trace would lose the operators that were fused around quantised layers.
-                is_quantised = any(isinstance(child, QuantisedLinear) for child in model.modules())
-                with written_beside(model) if is_quantised else contextlib.nullcontext():
-                    if reason := why_traced(model):
-                        self.traced[model] = reason
-                    else:
-                        self.graphs[model] = _with_current_weights(model, folder)
-            except (Error, ir.passes.PassError, ValueError) as error:
+                self.graphs[model] = self._graph(model)
+            except (Error, ValueError) as error:
                 self.traced[model] = str(error)
         opsets = newest_opsets(self.graphs.values())
         for model, original in list(self.graphs.items()):
@@ -88,3 +92,16 @@ class Originals:
             except Error as error:
                 self.traced[model] = str(error)
                 del self.graphs[model]
+
+    def _graph(self, model: OnnxModule) -> ir.Model:
+        # A trace of an adapted layer would lose the operators that were fused into its base.
+        is_quantised = any(isinstance(child, Widenable) for child in model.modules())
+        with written_beside(model) if is_quantised else contextlib.nullcontext():
+            paths = new_layers.changed_layers(model) if self._translate else []
+            with new_layers.left_out(model, paths):
+                original = _with_current_weights(model, self._folder)
+        if paths and self._translate:
+            new_layers.put_in(original, model, paths, self._example, self._translate)
+            self.have_new_layers.append(model)
+        tidy(original, not paths and has_declared_sizes(model, self._example))
+        return original

@@ -5,10 +5,12 @@ further outputs. So sizes that they compute are as symbolic as those of the real
 """
 
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
@@ -44,6 +46,12 @@ class Label(NamedTuple):
 
 def _kind(port: Port) -> type:
     return _KINDS.get(port.kind, np.ndarray if port.dtype == "STRING" else Tensor)
+
+
+def _as_declared(port: Port, value: ir.Value) -> Port:
+    """The port with the shape that the graph to be written gives it, perhaps after a new layer."""
+    dims = [n if isinstance(n, int) else n.value for n in value.shape or ()]
+    return replace(port, shape=None if value.shape is None else tuple(dims))
 
 
 def _model_output(model: OnnxModule, port: Port, value: Any) -> Entering:
@@ -98,15 +106,17 @@ def resized(x: Tensor, dim: int, size: int) -> Tensor:
 class Piece:
     """`entering` has the module's arguments, then the outputs of each call that is cut out."""
 
-    def __init__(self, example: Example, spliced: Collection[OnnxModule]) -> None:
+    def __init__(self, example: Example, spliced: Mapping[OnnxModule, ir.Model]) -> None:
         self.module, self.example, self.spliced = example.module, example, spliced
         self.calls = [call for call in example.calls if call.model in spliced]
         found = [_argument(example, index) for index in range(len(example.leaves))]
         self.positions = [index for index, item in enumerate(found) if item is not None]
         self.entering = [item for item in found if item is not None] + [
-            _model_output(call.model, port, value)
+            _model_output(call.model, _as_declared(port, declared), value)
             for call in self.calls
-            for port, value in zip(call.model._outputs, call.outputs)
+            for port, declared, value in zip(
+                call.model._outputs, spliced[call.model].graph.outputs, call.outputs
+            )
         ]
         self.last = Passage()
         traced = [(i, item) for i, item in enumerate(self.entering) if item.stand_in is None]

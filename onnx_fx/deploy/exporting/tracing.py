@@ -1,6 +1,7 @@
 """A piece as an ONNX model, with all that its trace assumed about sizes."""
 
 import re
+import site
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.export import Dim
 from onnx_fx import errors
 from onnx_fx._torch.exporting import first_symbol, for_onnx, to_onnx
 from onnx_fx.common import graphs
-from onnx_fx.deploy.exporting.opsets import TORCH_OPSET
+from onnx_fx.deploy.exporting.opsets import TORCH_OPSET, upgrade
 from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.runtime.module import OnnxModule
@@ -20,6 +21,8 @@ from onnx_fx.tracing.exported.branches import guards_are_checked
 
 # What `_AsModule`, `torch.compile` and checkpointing add to the user's paths.
 _WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
+# The first in which Transpose and Reshape take these types.
+_FLOAT8_OPSET = 21
 _LIBRARIES = (Path(torch.__file__).parent, Path(errors.__file__).parent)
 
 
@@ -76,11 +79,19 @@ def _translated(program: torch.export.ExportedProgram) -> ir.Model:
         node.metadata_props.clear()  # stack traces, with the user's paths
     model.graph.metadata_props.clear()
     weights = list(model.graph.initializers.values())
+    if any("FLOAT8" in weight.dtype.name for weight in weights if weight.dtype):
+        upgrade(model, {"": _FLOAT8_OPSET})
     model.graph.initializers.clear()
     for weight in weights:
         weight.name = _WRAPPERS.sub("", weight.name or "")
         model.graph.register_initializer(weight)
     return model
+
+
+def is_installed(place: str) -> bool:
+    """Whether the code at a place is a library's, so that the user cannot be asked to change it."""
+    folders = [*_LIBRARIES, *map(Path, [*site.getsitepackages(), site.getusersitepackages()])]
+    return place.startswith("<eval_with_key") or any(map(Path(place).is_relative_to, folders))
 
 
 def _guard(condition: Any, origin: Any) -> Guard:
@@ -89,6 +100,7 @@ def _guard(condition: Any, origin: Any) -> Guard:
     is_library = (
         not file
         or file.startswith("<eval_with_key")
+        or "torchao" in Path(file).parts  # its tensors implement torch's operators
         or any(map(Path(file).is_relative_to, _LIBRARIES))
     )
     return Guard(condition, f"{file}:{frame.lineno}" if file else str(frame), not is_library)

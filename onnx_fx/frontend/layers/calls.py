@@ -25,7 +25,9 @@ Call = dict[str, Any]
 
 
 def _edge(value: ir.Value | None) -> tuple[str | None, int | None, int | None] | None:
-    return value and (value.name, int(value.dtype) if value.dtype else None, rank_of(value))
+    if value is None:
+        return None
+    return value.name, int(value.dtype) if value.dtype else None, rank_of(value)
 
 
 def describe_call(match: Match, nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> Call:
@@ -34,7 +36,7 @@ def describe_call(match: Match, nodes: Sequence[ir.Node], results: Sequence[ir.V
 
     def operand(value: ir.Value | None) -> int | list[int] | str | None:
         if value is None or value in values:
-            return value and values.index(value)
+            return None if value is None else values.index(value)
         stored = value.const_value
         is_list = (
             stored is not None and stored.dtype == ir.DataType.INT64 and len(stored.shape) == 1

@@ -12,8 +12,9 @@ from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import c_kernels, opaque
 from onnx_fx.ops.quantisation.dynamic import dynamic_linear
 from onnx_fx.ops.recurrent.cells import Activation, lstm_step
+from onnx_fx.ops.recurrent.onnx_layout import node_attributes
 from onnx_fx.ops.recurrent.operators import gate_order, read_activations
-from onnx_fx.ops.recurrent.run import default_activations
+from onnx_fx.ops.recurrent.run import check_count, default_activations
 from onnx_fx.ops.registry import choices, fixed, ignores, op, prepared_by
 
 # Whether it runs in reverse, activations, clip and input_forget.
@@ -108,13 +109,29 @@ def dynamic_quantize_lstm(
     batch, hidden = x.size(1), r.size(1)
     if sequence_lens is None:
         sequence_lens = x.new_zeros([batch], dtype=torch.int64) + x.size(0)
+    check_count(sequence_lens, batch)
     in_range = ((sequence_lens >= 0) & (sequence_lens <= x.size(0))).all()
     assert_async(in_range, "sequence_lens must lie between 0 and the number of steps")
+    directions = 2 if direction == "bidirectional" else 1
+    functions = [(name, 0.0, 0.0) for name in default_activations("LSTM") * directions]
+    if activations is not None and alphas is not None and betas is not None:
+        functions = [(activations[j], alphas[j], betas[j]) for j in range(3 * directions)]
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if opaque.is_writing_onnx():
+            inputs = [x, w, r, b, sequence_lens.int(), initial_h, initial_c, p]
+            inputs += [w_scale, w_zero_point, r_scale, r_zero_point]
+            layer = (direction, functions, clip, input_forget, False)
+            y, h, c = torch.onnx.ops.symbolic_multi_out(
+                f"{MICROSOFT}::DynamicQuantizeLSTM",
+                inputs,
+                node_attributes("LSTM", int(hidden), layer),
+                dtypes=[x.dtype] * 3,
+                shapes=[(x.size(0), directions, batch, hidden), *[(directions, batch, hidden)] * 2],
+                version=1,
+            )
+            return y, h, c
     results: list[list[Tensor]] = []
-    for i in range(2 if direction == "bidirectional" else 1):
-        functions = [(name, 0.0, 0.0) for name in default_activations("LSTM")]
-        if activations is not None and alphas is not None and betas is not None:
-            functions = [(activations[j], alphas[j], betas[j]) for j in range(3 * i, 3 * i + 3)]
+    for i in range(directions):
         tensors = [
             x,
             _of_direction(initial_h, i, x, [batch, hidden]),
@@ -123,7 +140,12 @@ def dynamic_quantize_lstm(
             _of_direction(p, i, x, [3, hidden]),
         ]
         tensors += [w[i], w_scale[i], w_zero_point[i], r[i], r_scale[i], r_zero_point[i]]
-        options = (direction == "reverse" or i == 1, functions, clip, input_forget)
+        options = (
+            direction == "reverse" or i == 1,
+            functions[3 * i : 3 * i + 3],
+            clip,
+            input_forget,
+        )
         results.append(_run(tensors, sequence_lens.long(), options))
     return (
         torch.stack([result[0] for result in results], 1),

@@ -31,7 +31,7 @@ def gate_order(kind: str) -> list[int]:
     return [1, 0, 2] if kind == "GRU" else [0]
 
 
-def _attributes(kind: str, hidden_size: int, options: Options) -> dict[str, Any]:
+def node_attributes(kind: str, hidden_size: int, options: Options) -> dict[str, Any]:
     direction, activations, clip, input_forget, linear_before_reset = options
     taken = [(SPELLINGS[name], alpha, beta) for name, alpha, beta in activations]
     attributes = {
@@ -78,7 +78,7 @@ def write_node(
     y, *states = torch.onnx.ops.symbolic_multi_out(
         kind,
         inputs if peepholes is None else [*inputs, peepholes],
-        _attributes(kind, hidden, options),
+        node_attributes(kind, hidden, options),
         dtypes=[x.dtype] * len(shapes),
         shapes=shapes,
     )

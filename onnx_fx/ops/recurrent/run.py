@@ -10,7 +10,7 @@ from onnx_fx._torch.dynamo import traces_for_inductor
 from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.operators import assert_async
 from onnx_fx.ops import opaque
-from onnx_fx.ops.guards import statically_known_true
+from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.recurrent import onnx_layout
 from onnx_fx.ops.recurrent.cells import Options, run_direction
 
@@ -19,6 +19,22 @@ def default_activations(kind: str) -> list[str]:
     if kind == "LSTM":
         return ["sigmoid", "tanh", "tanh"]
     return ["sigmoid", "tanh"] if kind == "GRU" else ["tanh"]
+
+
+def check_count(lengths: Tensor, batch: int) -> None:
+    if guard_or_false(lengths.numel() != batch):
+        raise ValueError("sequence_lens must have one length for each sequence of the batch")
+
+
+def _first_state(state: Tensor, directions: int, batch: int, hidden: int) -> Tensor:
+    """The state for the whole batch, for which one row may stand."""
+    is_other = guard_or_false(state.size(1) != batch)
+    is_wrong = guard_or_false(state.size(0) != directions) or guard_or_false(
+        state.size(2) != hidden
+    )
+    if is_wrong or (is_other and guard_or_false(state.size(1) != 1)):
+        raise ValueError(f"a first state must have the shape [{directions}, {batch}, {hidden}]")
+    return state.repeat([1, batch, 1]) if is_other else state
 
 
 def recurrent(
@@ -54,10 +70,15 @@ def recurrent(
     directions = 2 if direction == "bidirectional" else 1
     if x.dim() != 3 or (h is not None and h.dim() != 3) or (c is not None and c.dim() != 3):
         raise ValueError("the input and the states of a recurrent layer must have rank 3")
+    if lengths is not None:
+        check_count(lengths, x.size(1))
     if h is None:
         h = x.new_zeros([directions, x.size(1), weights[1].size(1)])
-    if c is None:
-        c = torch.zeros_like(h)
+    # torch 2.13's LSTM kernel checks no size, and writes past its buffers if one is wrong.
+    if guard_or_false(x.size(2) != weights[0].size(1)):
+        raise ValueError(f"the layer takes {weights[0].size(1)} features, not {x.size(2)}")
+    h = _first_state(h, directions, x.size(1), weights[1].size(1))
+    c = torch.zeros_like(h) if c is None else _first_state(c, directions, x.size(1), h.size(2))
     names = default_activations(kind) * directions if activations is None else activations
     functions = [
         (name, 0.0 if alphas is None else alphas[index], 0.0 if betas is None else betas[index])

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from onnx_fx._torch.exporting import cond, shape_env
-from onnx_fx._torch.operators import check
+from onnx_fx._torch.exporting import cond, on_trial
+from onnx_fx._torch.operators import assert_async, check
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.loops.spec import Values
 from onnx_fx.tracing.exported.operands import Operands, fresh, plain, read_size, scalar
 
 Branch = Callable[..., Values]
 
+# What operators raise on operands that do not fit. Subclasses of these are the tracer's own errors.
+_WRONG_SIZES = (AssertionError, IndexError, RuntimeError, ValueError)
 _GUARDS_ARE_CHECKED = ContextVar("guards_are_checked", default=False)
 
 
@@ -98,15 +99,24 @@ def choose(
     ]
 
 
-def _can_join(branches: Sequence[Branch], captured: Values) -> bool:
-    """Whether both branches run on these sizes, and give tensors of the same ranks."""
-    env = shape_env()
-    with disable_proxy_modes_tracing(), env.ignore_fresh_unbacked_symbols(), env.suppress_guards():
+def _ranks(run: Branch, captured: Values) -> list[int] | Exception:
+    """The ranks of a branch's results on these sizes, or why it fails."""
+    with on_trial():
         try:
-            first, second = ([_as_tensor(x).dim() for x in run(*captured)] for run in branches)
-        except Exception:
-            return False
-    return first == second
+            return [_as_tensor(x).dim() for x in run(*captured)]
+        except Exception as error:
+            return error
+
+
+def _only_branch(branches: Sequence[Branch], side: int, condition: Any, captured: Values) -> Values:
+    """The other branch fails on these sizes. So does the program, if a call takes that one."""
+    if torch.onnx.is_in_onnx_export():  # which drops assertions
+        raise UnsupportedError(
+            "one branch of an If fails on the example's sizes, so torch cannot trace both"
+        )
+    is_true = scalar(condition, torch.bool)
+    assert_async(~is_true if side else is_true, "this branch of an If needs inputs of other sizes")
+    return branches[side](*captured)
 
 
 def branch(branches: Sequence[Branch], condition: Any, captured: Values) -> Values:
@@ -114,7 +124,11 @@ def branch(branches: Sequence[Branch], condition: Any, captured: Values) -> Valu
     if isinstance(condition, bool):
         return branches[not condition](*captured)
     is_data = isinstance(condition, Tensor) or free_unbacked_symbols(condition)
-    if is_data or _can_join(branches, captured):
+    ranks = [_ranks(run, captured) for run in branches]
+    for side in (0, 1) if is_data else ():
+        if isinstance(ranks[side], list) and type(ranks[1 - side]) in _WRONG_SIZES:
+            return _only_branch(branches, side, condition, captured)
+    if is_data or ranks[0] == ranks[1]:
         return tuple(result.joined() for result in choose(condition, branches, captured))
     if torch.onnx.is_in_onnx_export() and not _GUARDS_ARE_CHECKED.get():
         raise UnsupportedError(
