@@ -15,11 +15,10 @@ from onnx_fx.errors import UnsupportedError
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import Layout, unpack
 from onnx_fx.loops.spec import Values
+from onnx_fx.ops.tickets import Gradients, pulled_back
 
 if TYPE_CHECKING:
     from onnx_fx.compiler.kernel_cache import KernelCache
-
-Gradients = list[Tensor | None]
 
 
 class Tape(NamedTuple):
@@ -80,6 +79,7 @@ class Region:
         # The results that were given gradients last. Many callers never go backward, so until
         # one does, nothing is saved for it.
         self._seeded: tuple[int, ...] | None = None
+        self._unfit: dict[Any, str] = {}  # why a backward kernel gave up, by the shapes it had
 
     def staged(self, stager: Any, args: Any) -> Values:
         raise NotImplementedError
@@ -128,6 +128,8 @@ class Region:
     ) -> tuple[list[Tensor], Tape]:
         """Once a region has gone backward, it takes a kernel only if both passes have one."""
         is_trained = any(wanted) and self._seeded is not None
+        if is_trained and self._unfit and (reason := self._unfit.get(_shapes_of(tensors))):
+            raise Refused(reason)
         backward = _backward(wanted, self._seeded) if is_trained else None
         results, tape = self._taped(tensors, numbers, autocast, backward)
         # Python could not draw a kernel's random masks again.
@@ -155,29 +157,30 @@ class Region:
         autocast: torch.dtype | None,
         wanted: Sequence[bool],
         seeds: Gradients,
-        tape: Tape | None = None,
-        may_use_kernel: bool = True,
+        tape: Tape,
     ) -> Gradients:
         """The gradient of each tensor, given those of the results.
 
-        The forward pass runs again, unless the tape of its kernel was made for these seeds.
+        The forward pass runs again, unless its tape was made for these seeds.
         """
-        is_drawn = tape is not None and tape.traced.is_random
-        layout = tape and tape.traced.layout
 
         def in_kernel() -> Gradients:
             if torch.is_grad_enabled():
                 raise Refused("a second derivative is asked for")
             given = {i: seed.contiguous() for i, seed in enumerate(seeds) if seed is not None}
             self._seeded, used = tuple(given), tape
-            if used is None or used.seeded != self._seeded:
+            if used.seeded != self._seeded:
                 used = self._taped(tensors, numbers, autocast, _backward(wanted, given))[1]
             if any(seed.shape != used.shapes[i] for i, seed in given.items()):
                 raise Refused("its results are laid out otherwise than in the forward pass")
-            return _from_tape(used, tensors, [*given.values()])
+            try:
+                return _from_tape(used, tensors, [*given.values()])
+            except _Unfit as refusal:
+                self._unfit[_shapes_of(tensors)] = str(refusal)
+                raise
 
         def as_written() -> Gradients:
-            if is_drawn:
+            if tape.traced.is_random:
                 raise UnsupportedError(
                     "this backward pass through Dropout in a compiled loop has no kernel, as for a "
                     "second derivative; call the module without torch.compile"
@@ -190,11 +193,10 @@ class Region:
                 ]
                 with self.replaying(tensors, autocast):
                     results = self.in_python(unpack(self.layout, leaves, numbers))
-                ends = results if layout is None else list(_flattened(results, layout))
+                ends = list(_flattened(results, tape.traced.layout))
             return pulled_back(ends, seeds, leaves, keeps_graph)
 
-        faster = [(Route.KERNEL, in_kernel)] if may_use_kernel else []
-        return self.recorder.first_of(faster, as_written, is_backward=True)
+        return self.recorder.first_of([(Route.KERNEL, in_kernel)], as_written, is_backward=True)
 
     def call(self, tensors: list[Tensor], numbers: Sequence[int]) -> Values:
         """The results from a kernel, with gradients. Raises as `KernelCache.run` does."""
@@ -207,6 +209,14 @@ class Region:
         else:
             results, traced = self.kernels.run(tensors, numbers, autocast)
         return tuple(results) if traced.is_flat else unpack(traced.layout, results, traced.numbers)
+
+
+class _Unfit(Refused):
+    """A backward kernel gave up, as it would again on tensors of these shapes."""
+
+
+def _shapes_of(tensors: Sequence[Tensor]) -> tuple[torch.Size, ...]:
+    return tuple(x.shape for x in tensors)
 
 
 def _backward(wanted: Sequence[bool], seeded: Any) -> Any:
@@ -241,7 +251,7 @@ def _from_tape(tape: Tape, tensors: Sequence[Tensor], seeds: list[Tensor]) -> Gr
     except Stopped as stop:
         if stop.reason.is_error:
             raise Suspect(f"a kernel stopped, as {stop}") from None
-        raise Refused(f"the kernel assumes that {stop}") from None
+        raise _Unfit(f"the backward kernel assumes that {stop}") from None
     layout = tape.traced.backward.layout
     count = layout.count(("tensor",))
     # Where autograd skips a step that no gradient reaches, a kernel multiplies by zeros. The two
@@ -251,20 +261,6 @@ def _from_tape(tape: Tape, tensors: Sequence[Tensor], seeds: list[Tensor]) -> Gr
     if len(found) > count:
         found = [x if is_reached else None for x, is_reached in zip(found, found[-1].tolist())]
     return list(unpack(layout, found, ()))
-
-
-def pulled_back(ends: Any, seeds: Gradients, leaves: list[Tensor], keeps_graph: bool) -> Gradients:
-    pairs = [
-        (y, g) for y, g in zip(ends, seeds) if g is not None and y is not None and y.requires_grad
-    ]
-    wanted = [x for x in leaves if x.requires_grad]
-    if not pairs:
-        return [None] * len(leaves)
-    results, grads = zip(*pairs)
-    found = iter(
-        torch.autograd.grad(results, wanted, grads, create_graph=keeps_graph, allow_unused=True)
-    )
-    return [next(found) if x.requires_grad else None for x in leaves]
 
 
 class _InKernel(torch.autograd.Function):

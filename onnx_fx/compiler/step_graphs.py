@@ -14,7 +14,7 @@ from onnx_fx import fallbacks
 from onnx_fx._torch.inductor import is_limit_of_dynamo
 from onnx_fx._torch.tracing import can_intercept, intercepting, shapes_depend_on_values
 from onnx_fx.compiler.first_steps import compare
-from onnx_fx.compiler.regions import Gradients, autocast_type, pulled_back
+from onnx_fx.compiler.regions import autocast_type
 from onnx_fx.engine.targets.cuda_graphs import Graphs
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops import identity
@@ -22,6 +22,7 @@ from onnx_fx.loops.interpreting import is_loop
 from onnx_fx.loops.operands import FlatLayer, Layout, Packed, unpack
 from onnx_fx.loops.reference import Blocks, Outcome, Step, add_rows
 from onnx_fx.loops.spec import Values
+from onnx_fx.ops.tickets import Gradients, pulled_back
 
 DEVICE_TYPES = {"cuda"}
 

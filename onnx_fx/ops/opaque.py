@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +14,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from onnx_fx._torch.exporting import scan_closure
 from onnx_fx._torch.lookup import constant_result
-from onnx_fx._torch.modes import is_exporting
+from onnx_fx._torch.modes import is_exporting, ordinary_dispatch
+from onnx_fx.ops import tickets
+from onnx_fx.ops.tickets import PullBack
 from onnx_fx.ops.traits import MAY_WAIT
 
 # Both take options as text, the tensors that have gradients, and one that has none.
@@ -25,11 +28,14 @@ Scan = Callable[[Step, list[Tensor], list[Tensor], list[Any]], tuple[list[Tensor
 
 
 class Shortcut(Protocol):
-    """Runs an operator, or with `grads` its backward pass, in a faster way. None if it cannot."""
+    """Runs an operator in a faster way, and if it `trains`, gives its backward pass too.
+
+    None if it cannot.
+    """
 
     def __call__(
-        self, run: Run, options: str, tensors: list[Tensor], indices: Any, grads: Any = None
-    ) -> list[Tensor] | None: ...
+        self, run: Run, options: str, tensors: list[Tensor], indices: Any, trains: bool
+    ) -> tuple[list[Tensor], Any] | None: ...
 
 
 # By the name of an operator. The compiler, which builds on the operators, fills it.
@@ -100,44 +106,73 @@ def _fresh(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def define(name: str, run: Run, shapes: Shapes) -> Run:
-    """`run` as one operator, whose results have the first tensor's type.
-
-    Its backward pass runs it again. Both passes try the operator's shortcut first.
-    """
+    """`run` as one operator, whose results have the first tensor's type."""
 
     def plain(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
         with torch.autocast(tensors[0].device.type, enabled=False):
             return run(options, tensors, indices)
 
+    def recorded(
+        options: str, tensors: list[Tensor], indices: Any
+    ) -> tuple[list[Tensor], PullBack]:
+        if name in SHORTCUTS and (found := SHORTCUTS[name](run, options, tensors, indices, True)):
+            return found
+        if (context := ordinary_dispatch()) is None:
+            again = partial(torch.func.vjp, lambda given: plain(options, given, indices))
+            return _fresh(plain(options, tensors, indices)), lambda x, grads: again(x)[1](grads)[0]
+        with context, torch.enable_grad():
+            leaves = [x.detach().requires_grad_() for x in tensors]
+            return tickets.by_autograd(plain(options, leaves, indices), leaves)
+
     @torch.library.custom_op(f"onnx_fx::{name}", mutates_args=(), tags=MAY_WAIT)
     def forward(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
-        results = SHORTCUTS[name](run, options, tensors, indices) if name in SHORTCUTS else None
-        return results or _fresh(plain(options, tensors, indices))
+        if name in SHORTCUTS and (found := SHORTCUTS[name](run, options, tensors, indices, False)):
+            return found[0]
+        return _fresh(plain(options, tensors, indices))
+
+    @torch.library.custom_op(f"onnx_fx::{name}_with_ticket", mutates_args=(), tags=MAY_WAIT)
+    def with_ticket(options: str, tensors: list[Tensor], indices: Tensor | None) -> list[Tensor]:
+        results, pull_back = recorded(options, tensors, indices)
+        return [*results, tickets.issue(pull_back)]
 
     @torch.library.custom_op(f"onnx_fx::{name}_backward", mutates_args=(), tags=MAY_WAIT)
     def gradients(
-        options: str, tensors: list[Tensor], indices: Tensor | None, grads: list[Tensor]
+        options: str,
+        tensors: list[Tensor],
+        indices: Tensor | None,
+        grads: list[Tensor],
+        ticket: Tensor | None = None,
     ) -> list[Tensor]:
-        if name in SHORTCUTS and (found := SHORTCUTS[name](run, options, tensors, indices, grads)):
-            return found
-        with torch.enable_grad():
-            pull_back = torch.func.vjp(lambda given: plain(options, given, indices), tensors)[1]
-        return _fresh(pull_back(grads)[0])
+        pull_back = None if ticket is None else tickets.redeem(ticket)
+        found = (pull_back or recorded(options, tensors, indices)[1])(tensors, grads)
+        return _fresh([x.new_zeros(x.shape) if g is None else g for g, x in zip(found, tensors)])
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    def remember(has_ticket: bool, ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         ctx.options, tensors, indices = inputs
-        ctx.save_for_backward(indices, *tensors)
+        ctx.save_for_backward(output[-1] if has_ticket else None, indices, *tensors)
 
     def backward(ctx: Any, grads: list[Tensor]) -> tuple[None, list[Tensor], None]:
-        indices, *tensors = ctx.saved_tensors
-        return None, gradients(ctx.options, tensors, indices, grads), None
+        ticket, indices, *tensors = ctx.saved_tensors
+        grads = grads if ticket is None else grads[:-1]
+        return None, gradients(ctx.options, tensors, indices, grads, ticket), None
 
-    forward.register_fake(
-        lambda options, tensors, _: [tensors[0].new_empty(s) for s in shapes(options, tensors)]
-    )
+    def results_like(options: str, tensors: list[Tensor], _: Any) -> list[Tensor]:
+        return [tensors[0].new_empty(shape) for shape in shapes(options, tensors)]
+
+    def call(options: str, tensors: list[Tensor], indices: Any) -> list[Tensor]:
+        if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):  # noqa: C419
+            return with_ticket(options, tensors, indices)[:-1]
+        return forward(options, tensors, indices)
+
+    forward.register_fake(results_like)
+    with_ticket.register_fake(lambda *args: [*results_like(*args), tickets.blank()])
     gradients.register_fake(lambda _, tensors, *rest: [x.new_empty(x.shape) for x in tensors])
-    forward.register_autograd(backward, setup_context=remember)
-    return forward
+    # A graph that was traced without gradients may yet be called with them.
+    for operator in (forward, with_ticket):
+        operator.register_autograd(
+            backward, setup_context=partial(remember, operator is with_ticket)
+        )
+    return call
 
 
 def scan(

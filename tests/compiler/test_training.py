@@ -3,12 +3,17 @@
 import peft
 import pytest
 import torch
+from onnx import numpy_helper
 from torch import nn
+from torch.profiler import profile
 
 import onnx_fx
+from onnx_fx.compiler import kernel_cache, routes
+from onnx_fx.compiler.compiled_step import only_tracing
 from onnx_fx.compiler.routes import Route
+from onnx_fx.fallbacks import Refused
 from tests.support.cases import assert_same, to_torch
-from tests.support.loop_models import LOOPS
+from tests.support.loop_models import LOOPS, floats
 from tests.support.loops import as_written, gradients, python_calls, taking
 from tests.support.models import parse
 
@@ -41,9 +46,10 @@ def compiler(request):
 def test_gradients_are_those_of_the_loop_as_written(name):
     model, inputs = LOOPS[name]
     module, written = onnx_fx.load(model), as_written(onnx_fx.load(model))
-    with in_kernels():
-        actual = gradients(torch.compile(module), module, inputs(24))
-    assert_same(actual, gradients(written, written, inputs(24)))
+    compiled, expected = torch.compile(module), gradients(written, written, inputs(24))
+    for _ in range(2):  # only the second forward pass saves anything
+        with in_kernels():
+            assert_same(gradients(compiled, module, inputs(24)), expected)
 
 
 def test_the_backward_pass_of_any_length_runs_without_python():
@@ -175,3 +181,184 @@ def test_a_second_derivative_comes_from_the_loop_as_written():
         return torch.autograd.grad(slope.square().sum(), scores)
 
     assert_same(curvature(torch.compile(module)), curvature(module))
+
+
+def _with_weights(text, **shapes):
+    model = parse(text)
+    for name, shape in shapes.items():
+        weight = torch.randn(shape) / shape[0] ** 0.5
+        model.graph.initializer.append(numpy_helper.from_array(weight.numpy(), name))
+    return onnx_fx.load(model)
+
+
+def _weights_gradients(run, module, *inputs, position=0):
+    results = run(*inputs)
+    loss = (results[position] if isinstance(results, tuple) else results).square().sum()
+    return torch.autograd.grad(loss, [*module.parameters()], allow_unused=True)
+
+
+_EITHER = """
+    g (float[T, 2, 8] x, bool[T] which, float[2, 8] h0) => (float[2, 8] h, float[2, 8] other) {
+      early = MatMul(h0, c)
+      h, other = Scan(h0, h0, x, which) <num_scan_inputs = 2,
+          body = step (float[2, 8] s, float[2, 8] t, float[2, 8] r, bool on)
+          => (float[2, 8] s2, float[2, 8] t2) {
+        u = Add(s, r)
+        v = If(on) <then_branch = first () => (float[2, 8] p) { p = MatMul(u, a) },
+            else_branch = second () => (float[2, 8] q) { m = MatMul(u, b)  q = Add(m, early) }>
+        s2 = Tanh(v)  t2 = MatMul(t, d)
+      }>
+    }"""
+
+
+class _Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *inputs):
+        return self.inner(*inputs)
+
+
+def test_a_weight_that_no_gradient_reaches_gets_none():
+    module = _with_weights(_EITHER, **dict.fromkeys("abcd", (8, 8)))
+    compiled, x = torch.compile(module), torch.randn(3, 2, 8)
+    for which, position, missing in [
+        ([True, True, True], 0, 3),
+        ([False, False, False], 0, 2),
+        ([True, False, True], 0, 1),
+        ([True, False, True], 1, 3),
+    ]:
+        inputs = x, torch.tensor(which), x[0]
+        with in_kernels():
+            actual = _weights_gradients(compiled, module, *inputs, position=position)
+        assert sum(grad is None for grad in actual) == missing
+        assert_same(actual, _weights_gradients(module, module, *inputs, position=position))
+
+
+def test_the_weights_of_an_untaken_branch_get_none_inside_other_compiled_code():
+    module = _with_weights(
+        """g (float[1, 8] x, bool c) => (float[1, 8] y) {
+          y = If(c) <then_branch = t () => (float[1, 8] p) { p = MatMul(x, a) },
+              else_branch = e () => (float[1, 8] q) { q = MatMul(x, b) }>
+        }""",
+        a=(8, 8),
+        b=(8, 8),
+    )
+    compiled, inputs = torch.compile(_Wrapper(module), backend="aot_eager"), torch.ones(1, 8)
+    for condition in map(torch.tensor, (True, False)):
+        actual = _weights_gradients(compiled, module, inputs, condition)
+        assert sum(grad is None for grad in actual) == 1
+        assert_same(actual, _weights_gradients(module, module, inputs, condition))
+
+
+# How a step uses its weights, whose gradients are summed after the loop.
+_USES = {
+    "sliced": "k = Slice(w, zero, eight, zero) l = Slice(w, eight, end, zero) "
+    "p = MatMul(s, k) q = MatMul(r, l) v = Add(p, q)",
+    "joined": "j = Concat<axis = 1>(s, r) p = MatMul(j, w) v = Mul(p, gain)",
+    "transposed and scaled": "j = Concat<axis = 1>(s, r) k = Mul(w, gain) t = Transpose(k) "
+    "v = Gemm<transB = 1>(j, t)",
+    "looked up": "i = ArgMax<axis = 1, keepdims = 0>(r) e = Gather(w, i) p = Add(e, s) "
+    "v = Mul(p, gain)",
+}
+
+
+@pytest.mark.parametrize(
+    ("use", "batch"),
+    [
+        pytest.param(use, batch, marks=[pytest.mark.slow] * (batch != usual))
+        for use, usual in zip(_USES, (5, 2, 1, 5))
+        for batch in (1, 2, 5)
+    ],
+)
+def test_the_sum_over_the_steps_of_a_weights_gradient(use, batch):
+    module = _with_weights(
+        f"""g (float[T, B, 8] x, float[B, 8] h0) => (float[T, B, 8] y)
+        <int64[1] zero = {{0}}, int64[1] eight = {{8}}, int64[1] end = {{16}}> {{
+          h, y = Scan(h0, x) <num_scan_inputs = 1, scan_input_directions = [1],
+              body = step (float[B, 8] s, float[B, 8] r) => (float[B, 8] s2, float[B, 8] row) {{
+            {_USES[use]}  s2 = Tanh(v)  row = Mul(s2, gain)
+          }}>
+        }}""",
+        w=(16, 8),
+        gain=(8,),
+    )
+    inputs = [floats(7, batch, 8), floats(batch, 8)]
+    with in_kernels():
+        actual = gradients(torch.compile(module), module, inputs)
+    assert_same(actual, gradients(as_written(module), module, inputs))
+
+
+def test_an_input_that_numpy_refills_leaves_the_gradients_alone():
+    module, arrays = onnx_fx.load(MODEL), [x.copy() for x in INPUTS(12)]
+    compiled, expected = (
+        torch.compile(module),
+        _weights_gradients(module, module, *to_torch(arrays)),
+    )
+
+    def refilling(*inputs):
+        results = compiled(*map(torch.from_numpy, copies := [x.copy() for x in inputs]))
+        copies[0][:] = -2
+        return results
+
+    for _ in range(2):
+        assert_same(_weights_gradients(refilling, module, *arrays), expected)
+
+
+def test_a_state_that_only_grows_is_saved_once():
+    module = _with_weights(
+        """g (int64 n, float[1, 64] x) => (float[k, 64] y) {
+          last, y = Loop(n, "", x, x) <body = b (int64 i, bool c, float[1, 64] h, float[k, 64] s)
+              => (bool go, float[1, 64] t, float[j, 64] u) {
+            go = Identity(c)  mean = ReduceMean<keepdims = 0>(s)  a = MatMul(h, w)
+            m = Add(a, mean)  t = Tanh(m)  u = Concat<axis = 0>(s, t)
+          }>
+        }""",
+        w=(64, 64),
+    )
+    compiled, inputs = torch.compile(module), (torch.tensor(600), torch.randn(1, 64))
+    _weights_gradients(compiled, module, torch.tensor(2), inputs[1])
+    with in_kernels(), profile(profile_memory=True) as seen:
+        (actual,) = _weights_gradients(compiled, module, *inputs)
+    (expected,) = _weights_gradients(module, module, *inputs)
+    assert (actual - expected).norm() < 1e-5 * expected.norm()
+    # All 600 states together would take 46 MB.
+    assert max(event.cpu_memory_usage for event in seen.events()) < 16 * 2**20
+
+
+def _products_in(run, module, inputs):
+    with profile() as seen, routes.recording() as records:
+        gradients(run, module, inputs)
+    return sum(
+        x.count for x in seen.key_averages() if x.key in ("aten::mm", "aten::addmm")
+    ), records
+
+
+def test_without_a_backward_kernel_the_forward_pass_takes_none_and_runs_once(monkeypatch):
+    def bound(self, tensors, numbers, autocast, backward=None, real=kernel_cache.KernelCache.bound):
+        if backward:
+            raise Refused("planted")
+        return real(self, tensors, numbers, autocast)
+
+    monkeypatch.setattr(kernel_cache.KernelCache, "bound", bound)
+    torch.compiler.reset()
+    module, written = onnx_fx.load(MODEL), as_written(onnx_fx.load(MODEL))
+    compiled = torch.compile(module)
+    with only_tracing():
+        for _ in range(3):
+            assert_same(
+                gradients(compiled, module, INPUTS(6)), gradients(module, module, INPUTS(6))
+            )
+        products, records = _products_in(compiled, module, INPUTS(6))
+    assert {x.route for x in records} == {Route.COMPILED_GRAPH, Route.COMPILED_STEP}
+    assert 0 < products <= _products_in(written, written, INPUTS(6))[0]
+
+
+def test_two_backward_passes_of_one_call(compiler):
+    module, inputs = onnx_fx.load(MODEL), to_torch(INPUTS(12))
+    compiled, weights = compiler(module), [*module.parameters()]
+    for _ in range(2):
+        losses = [[y.square().sum() for y in run(*inputs)[:2]] for run in (compiled, module)]
+        for pair in zip(*losses):
+            assert_same(*(torch.autograd.grad(x, weights, retain_graph=True) for x in pair))

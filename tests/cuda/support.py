@@ -5,11 +5,13 @@ import pytest
 import torch
 from onnx import numpy_helper
 
+from onnx_fx import backend
 from onnx_fx.ops.quantisation.blockwise import dequantise_blocks
 from tests.support.cases import CASES, data_sets, model_path
 from tests.support.loop_models import floats
 from tests.support.loops import NotTaken
 from tests.support.models import parse
+from tests.support.node_suite import as_numpy, check_outputs
 
 BENCHMARKS = [case.removeprefix("bench/") for case in CASES if case.startswith("bench/")]
 
@@ -30,6 +32,17 @@ def expect_torch_to_fix_sizes(name, request):
     if name in ("greedy_decode", "torchscript_kv_cache_decoder") and torch.__version__ < "2.12":
         reason = "torch 2.11's attention asks for the fixed size of a cache that grows"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=NotTaken, strict=True))
+
+
+def failure(case, device):
+    """Why a node test fails on a device, or None."""
+    try:
+        prepared = backend.prepare(case.model, device)
+        for inputs, expected in case.data_sets:
+            check_outputs(case, prepared.run(as_numpy(inputs)), expected)
+    except Exception as error:
+        return repr(error)[:300]
+    return None
 
 
 def wide_rnn(width, steps, batch):

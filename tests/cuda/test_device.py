@@ -27,13 +27,14 @@ from tests.cuda.support import (
     benchmark,
     chain_inputs,
     expect_torch_to_fix_sizes,
+    failure,
     packed_operands,
     wide_rnn,
 )
 from tests.support.cases import CASES, as_outputs, assert_same, data_sets, model_path, to_torch
 from tests.support.loop_models import LOOPS, floats, integers
 from tests.support.loops import in_one_kernel, taking
-from tests.support.node_suite import as_numpy, check_outputs, node_tests
+from tests.support.node_suite import node_tests
 
 DEVICE = os.environ.get("ONNX_FX_TEST_DEVICE", "cuda")
 IS_GPU = DEVICE != "cpu"
@@ -78,20 +79,10 @@ def _gradients(model, inputs, device, wrap=lambda module: module, dtype=None):
     return grads
 
 
-def _failure(case, device):
-    try:
-        prepared = backend.prepare(case.model, device)
-        for inputs, expected in case.data_sets:
-            check_outputs(case, prepared.run(as_numpy(inputs)), expected)
-    except Exception as error:
-        return repr(error)[:300]
-    return None
-
-
 @pytest.mark.parametrize("part", range(_PARTS))
 def test_the_node_tests_that_pass_on_the_cpu(part, pytestconfig):
     cases = list(node_tests(pytestconfig).values())[part::_PARTS]
-    failed = {x.name: e for x in cases if (e := _failure(x, DEVICE)) and not _failure(x, "CPU")}
+    failed = {x.name: e for x in cases if (e := failure(x, DEVICE)) and not failure(x, "CPU")}
     assert len(cases) > 0
     assert not failed, failed
 

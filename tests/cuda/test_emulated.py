@@ -47,14 +47,16 @@ def test_a_benchmark_as_an_h100_gets_it(name, request):
 
 
 @pytest.mark.parametrize("name", _named(_QUICK))
-def test_a_loop_has_no_race(name):
+def test_a_loop_has_no_race(name, request):
+    expect_torch_to_fix_sizes(name, request)
     model, inputs = LOOPS[name]
     with emulating(sanitiser="thread"):
         _check(model, inputs(6))
 
 
 @pytest.mark.parametrize("name", _named(["causal_pooling", "masked_lstm"]))
-def test_a_loop_stays_in_bounds_at_any_length(name):
+def test_a_loop_stays_in_bounds_at_any_length(name, request):
+    expect_torch_to_fix_sizes(name, request)
     model, inputs = LOOPS[name]
     with emulating(sanitiser="address"):
         _check(model, inputs(4), inputs(7), inputs(5))

@@ -1,7 +1,5 @@
 """Eager mode away from the CPU, on a stand-in that has CUDA's rules."""
 
-import importlib.util
-
 import numpy as np
 import pytest
 import torch
@@ -12,11 +10,10 @@ import onnx_fx
 from onnx_fx import backend
 from onnx_fx.runtime import recurrent
 from tests.cuda.other_device import DEVICE, Elsewhere, moved, other_device
-from tests.cuda.support import BENCHMARKS, benchmark
+from tests.cuda.support import BENCHMARKS, benchmark, failure
 from tests.support.cases import CASES, as_outputs, assert_same, data_sets, model_path, to_torch
 from tests.support.models import node_model, run_module
 from tests.support.node_suite import as_numpy, check_outputs, one_node_tests
-from tests.test_node_suite import KNOWN_FAILURES
 
 
 def _run(model, inputs):
@@ -36,16 +33,16 @@ def test_node_tests(each, pytestconfig):
     for case in [
         case for cases in one_node_tests(pytestconfig).values() for case in cases[::-1][:each]
     ]:
-        if "regex" in case.name and not importlib.util.find_spec("re2"):
-            continue  # `make test-cuda` runs without the extras
-        module, (inputs, expected) = onnx_fx.load(case.model), case.data_sets[0]
+        inputs, expected = case.data_sets[0]
         try:
+            module = onnx_fx.load(case.model)
             with other_device():
                 actual = backend._Prepared(module, DEVICE.type).run(as_numpy(inputs))
             check_outputs(case, actual, expected)
         except Exception as error:
-            failed[case.name] = repr(error)[:200]
-    assert {name: error for name, error in failed.items() if name not in KNOWN_FAILURES} == {}
+            # Which cases fail on the CPU too depends on the release of onnx, and on the extras.
+            failed |= {} if failure(case, "CPU") else {case.name: repr(error)[:200]}
+    assert failed == {}
 
 
 @pytest.mark.parametrize("case", [x for x in CASES if not x.startswith(("bench/", "timed/"))])
@@ -101,6 +98,7 @@ def test_reduce_overhead_leaves_out_the_operators_that_may_wait():
         "control_with_ticket",
         "control_backward",
         "recurrent",
+        "recurrent_with_ticket",
         "recurrent_backward",
         "suppress_boxes",
     )

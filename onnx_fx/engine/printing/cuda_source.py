@@ -16,6 +16,9 @@ from onnx_fx.engine.printing.scalar_code import TYPES, Code
 from onnx_fx.library.cuda import WARP, Gpu, Source
 
 POINTS_FOR_A_THREAD = 8
+# A thread waits for memory once for each element that it takes of a step's rows. On an H100, a scan
+# over rows of 1,024 is three times slower with 8.
+ROW_ELEMENTS_FOR_A_THREAD = 2
 # Every thread computes a buffer of so few points for itself, which saves a barrier.
 MAX_PRIVATE_POINTS = 4
 # A buffer up to this size goes into shared memory before any weight does.
@@ -39,7 +42,16 @@ def _threads(kernel: s.Kernel, gpu: Gpu) -> int:
     """Enough for the largest nest of a step. More would only slow its barriers."""
     statements = _in_loops(kernel) or s.statements_in(kernel.body)
     points = max((indices.typical(work_of(x)) for x in statements), default=1)
-    return min(gpu.threads, max(WARP, 1 << (points // POINTS_FOR_A_THREAD - 1).bit_length()))
+    steps = {x.step for x in s.statements_in(kernel.body) if isinstance(x, s.Repeat)}
+    rows = [
+        indices.typical(indices.product(indices.extent(a) for a in x.axes if a in load.symbols))
+        for x in statements
+        if isinstance(x, s.Store)
+        for load in x.expr.loads
+        if load.symbols & steps
+    ]
+    wanted = max(points // POINTS_FOR_A_THREAD, max(rows, default=0) // ROW_ELEMENTS_FOR_A_THREAD)
+    return min(gpu.threads, max(WARP, 1 << (wanted - 1).bit_length()))
 
 
 def _private_buffers(kernel: s.Kernel) -> set[s.Buffer]:

@@ -1,10 +1,8 @@
 """The operators that stand for a loop or a branch, their shapes and their gradients."""
 
-import itertools
-import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +11,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 from onnx_fx._torch import fakes
 from onnx_fx._torch.modes import ordinary_dispatch
 from onnx_fx._torch.operators import storage_id
-from onnx_fx.compiler.regions import Tape, device_of, pulled_back
-from onnx_fx.compiler.routes import Route, Suspect
+from onnx_fx.compiler.regions import Tape, device_of
+from onnx_fx.compiler.routes import Route
 from onnx_fx.compiler.sites import SITES, Site
-from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import unpack
 from onnx_fx.loops.spec import Values
+from onnx_fx.ops import tickets
+from onnx_fx.ops.tickets import Gradients, by_autograd
 from onnx_fx.ops.traits import MAY_WAIT
 from onnx_fx.tracing.dynamo.shapes import ShapeFinder
 
@@ -83,47 +82,34 @@ def _run_without_gradients(name: str, tensors: list[Tensor], numbers: list[int])
         return made or _fresh(_as_tensors(site, results, tensors, numbers), tensors)
 
 
-class _Recorded(NamedTuple):
-    """A forward pass that autograd has recorded."""
-
-    results: list[Tensor]
-    leaves: list[Tensor]
-
-
-# What forward passes have left for their backward passes. An operator cannot return it, as the
-# shapes are not known ahead. It returns a ticket, and the entry lives no longer than that.
-_KEPT: dict[int, Tape | _Recorded] = {}
-_TICKETS = itertools.count()
-
-
-def _ticket_for(kept: Tape | _Recorded) -> Tensor:
-    ticket = torch.tensor(number := next(_TICKETS), device="cpu")
-    _KEPT[number] = kept
-    weakref.finalize(ticket.untyped_storage(), _KEPT.pop, number, None)
-    return ticket
-
-
-def _run(name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool]) -> list[Tensor]:
-    """The results, and last a ticket."""
-    site = SITES[name]
+def _recorded(
+    site: Site, tensors: list[Tensor], numbers: list[int], wanted: list[bool]
+) -> tuple[list[Tensor], tickets.PullBack]:
+    """The results, and the backward pass of the route that gave them."""
     autocast, made = site.key.autocast, []
+
+    def from_tape(tape: Tape, given: list[Tensor], seeds: Gradients) -> Gradients:
+        with ordinary_dispatch(), torch.no_grad():  # type: ignore[union-attr]
+            return site.gradients(given, numbers, autocast, wanted, seeds, tape)
 
     def in_kernel() -> Values:
         with torch.no_grad():
             results, tape = site.in_kernel(tensors, numbers, autocast, wanted)
-        made.extend([*results, _ticket_for(tape)])
+        made.append((results, partial(from_tape, tape)))
         return ()
 
     with ordinary_dispatch(), torch.enable_grad(), site.replaying(tensors, autocast):  # type: ignore[union-attr]
         leaves = [x.detach().requires_grad_(want) for x, want in zip(tensors, wanted)]
         args = partial(unpack, site.layout, leaves, numbers)
         results = site.first_route(in_kernel if site.key.for_inductor else None, args)
-        if made:
-            return made
-        ends = _as_tensors(site, results, tensors, numbers)
-        # Inductor may write into a result, which autograd may have saved.
-        copies = [x.detach().clone(memory_format=torch.contiguous_format) for x in ends]
-        return [*copies, _ticket_for(_Recorded(ends, leaves))]
+        return (
+            made[0] if made else by_autograd(_as_tensors(site, results, tensors, numbers), leaves)
+        )
+
+
+def _run(name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool]) -> list[Tensor]:
+    results, pull_back = _recorded(SITES[name], tensors, numbers, wanted)
+    return [*results, tickets.issue(pull_back)]
 
 
 def _shapes(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
@@ -152,7 +138,7 @@ def _shapes(name: str, tensors: list[Tensor], numbers: list[int]) -> list[Tensor
 def _shapes_with_ticket(
     name: str, tensors: list[Tensor], numbers: list[int], _: Any
 ) -> list[Tensor]:
-    return [*_shapes(name, tensors, numbers), torch.empty([], dtype=torch.int64, device="cpu")]
+    return [*_shapes(name, tensors, numbers), tickets.blank()]
 
 
 control = torch.library.custom_op(
@@ -171,37 +157,17 @@ torch.library.register_fake(_BARE, _shapes)
 control_without_gradients = torch.ops.onnx_fx.control_without_gradients.default
 
 
-def _tape(site: Site, tensors: list[Tensor], numbers: list[int], wanted: Any) -> Tape | None:
-    """Which route the forward pass took follows from its arguments. None if not a kernel."""
-    try:
-        return site.in_kernel(tensors, numbers, site.key.autocast, wanted)[1]
-    except (Refused, Suspect):
-        return None
-
-
 @torch.library.custom_op("onnx_fx::control_backward", mutates_args=(), tags=MAY_WAIT)
 def _gradients(
     name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool], grads: list[Tensor]
 ) -> list[Tensor]:
-    """The last gradient is the ticket. A second backward pass must run the forward pass again."""
-    site, (*grads, ticket) = SITES[name], grads
-    kept = _KEPT.pop(int(ticket), None)
-    with ordinary_dispatch(), torch.no_grad():  # type: ignore[union-attr]
-        seeds = [grad if grad.is_floating_point() else None for grad in grads]
-        if isinstance(kept, _Recorded):
-            found = pulled_back(kept.results, seeds, kept.leaves, False)
-        else:
-            may_use_kernel = site.key.for_inductor
-            if kept is None and site.has_seed and may_use_kernel:
-                may_use_kernel = (kept := _tape(site, tensors, numbers, wanted)) is not None
-            found = site.gradients(
-                tensors, numbers, site.key.autocast, wanted, seeds, kept, may_use_kernel
-            )
-        triples = zip(found, tensors, wanted)
-        results = [
-            x.new_zeros(x.shape) if g is None else g.detach() for g, x, want in triples if want
-        ]
-        return _fresh(results, tensors + grads)
+    """The ticket follows the gradients."""
+    *grads, ticket = grads
+    pull_back = tickets.redeem(ticket) or _recorded(SITES[name], tensors, numbers, wanted)[1]
+    found = pull_back(tensors, [grad if grad.is_floating_point() else None for grad in grads])
+    triples = zip(found, tensors, wanted)
+    results = [x.new_zeros(x.shape) if g is None else g.detach() for g, x, want in triples if want]
+    return _fresh(results, tensors + grads)
 
 
 @_gradients.register_fake
