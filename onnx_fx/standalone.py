@@ -35,7 +35,7 @@ from onnx_fx.runtime.qdq import (
     QDQLayerNorm,
     QDQLinear,
 )
-from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear
+from onnx_fx.runtime.quantised import BlockQuantisedLinear, DequantisedLinear, DynamicInt8Linear
 from onnx_fx.runtime.recurrent import GRU, LSTM, RNN
 from onnx_fx.runtime.signature import Port, bind, has_strings
 from onnx_fx.runtime.strings import OnCodes, OnHost, hidden, revealed
@@ -48,6 +48,7 @@ __all__ = [
     "BlockQuantisedLinear",
     "Constants",
     "Converted",
+    "DequantisedLinear",
     "DynamicInt8Linear",
     "ExactConstants",
     "Gradient",

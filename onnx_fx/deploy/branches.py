@@ -150,7 +150,8 @@ class Branches:
             raise Refused(f"the weight of {path!r} is not an initializer alone")
         (weight, transposed), dtype = self._tensors[keys[0]], self._tensors[keys[-1]][0].data_type
         if isinstance(layer, nn.Linear):
-            calls = [*self._products(weight.name, is_packed or transposed, others)]
+            has_columns = getattr(layer, "transposed", True) if is_packed else transposed
+            calls = [*self._products(weight.name, has_columns, others)]
         elif isinstance(layer, nn.Embedding):
             calls = [*self._other_calls(weight.name, "Gather")]
         else:

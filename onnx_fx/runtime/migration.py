@@ -36,6 +36,14 @@ class KeyChanges(NamedTuple):
                 return self.moved[former] + path.removeprefix(former)
         return path
 
+    def then(self, moved: dict[str, str]) -> "KeyChanges":
+        """These changes, followed by more moves."""
+        moved = {former: key for former, key in moved.items() if former != key}
+        return self._replace(
+            moved={former: moved.get(path, path) for former, path in self.moved.items()} | moved,
+            added=tuple(moved.get(key, key) for key in self.added),
+        )
+
     def _converted(self, key: str, value: Tensor, own: Tensor, is_stale: bool) -> Tensor:
         """The value as the module holds it, if it is in the file's form."""
         shape, transposed, grid = self.converted[key]
@@ -66,6 +74,7 @@ class KeyChanges(NamedTuple):
                 state[prefix + key] = self._converted(key, value, own[key], key in stale)
         # Only a whole checkpoint is completed. A part, such as an adapter, leaves the rest alone.
         missing = {key for key in own if prefix + key not in state}
+        missing = {key for key in missing if not key.endswith(".residual")}  # of a widened layer
         is_recent = not (self.converted.keys() & self.moved.values()).isdisjoint(keys)
         open_keys = set() if is_recent else set(self.optional)
         lacked = {*self.added, *self.added_later} - open_keys, {*self.added_later} - open_keys

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="arg-type, misc, operator"
+# mypy: disable-error-code="arg-type, attr-defined, misc, operator"
 """The layers of statically quantised models: torch's own, with weights rounded at each call.
 
 `weight` and `bias` are float parameters. The rounding of activations stays outside a layer, but for
@@ -43,6 +43,7 @@ class QDQLayer(Widenable):
 
     __jit_unused_properties__ = ["grids"]
     is_pure = widens = True
+    copies = tuple(f"{role}_{name}" for role in _ROLES for name in ("scale", "zero_point"))
 
     def __init_subclass__(cls) -> None:
         if options := getattr(cls.__bases__[-1], "__constants__", None):
@@ -122,7 +123,8 @@ class QDQLayer(Widenable):
             return value
         if value.requires_grad:
             return value
-        if torch.compiler.is_compiling() or type(value) not in (Tensor, nn.Parameter):
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if is_traced or type(value) not in (Tensor, nn.Parameter):
             return value if self.residual is None else value + self.residual
         view = WeightView.of(value, self._whole_weight, self._store)
         # With this mark, torch takes a subclass for a parameter.

@@ -3,12 +3,15 @@
 from typing import Any, Self
 
 import torch
+from onnx_ir import DataType
 from torch import Tensor, nn
 from torch.nn import functional
 
+from onnx_fx.common import dtypes
+from onnx_fx.ops.cast import integer_limits
 from onnx_fx.ops.quantisation.blockwise import block_linear, dequantise_blocks, zero_levels
 from onnx_fx.ops.quantisation.dynamic import dynamic_linear
-from onnx_fx.ops.quantisation.linear import dequantise
+from onnx_fx.ops.quantisation.linear import dequantise, dequantize_linear, laid_over
 from onnx_fx.ops.quantisation.packed import unpack_bits
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, changed_buffer
@@ -45,7 +48,7 @@ class QuantisedLinear(Widenable, nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         shape, dtype = (self.out_features, self.in_features), self._buffers["like"].dtype  # type: ignore[union-attr]
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return self._whole_weight().to(dtype)
         # Whatever reads past `__torch_function__` gets NaN, not a plausible number.
         like = torch.full([], torch.nan, dtype=dtype, device=self.levels.device).expand(shape)
@@ -193,3 +196,68 @@ class DynamicInt8Linear(QuantisedLinear):
         levels, is_exact = nearest_exact(weight.t(), *grid)
         self.levels.copy_(torch.where(is_exact, levels, self.levels))
         return self.scales.reshape(-1, 1)
+
+
+@pickled_as("DequantisedLinear")
+class DequantisedLinear(QuantisedLinear):
+    """Levels behind a DequantizeLinear, with a scale for all, along `axis` or for blocks of it.
+
+    `levels` has the shape `[in_features, out_features]` if `transposed`, and the reverse if not.
+    """
+
+    __constants__ = [
+        "in_features",
+        "out_features",
+        "level_type",
+        "transposed",
+        "axis",
+        "block_size",
+    ]
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        level_type: int = int(DataType.INT8),
+        transposed: bool = True,
+        axis: int | None = None,
+        block_size: int = 0,
+        scale_dtype: torch.dtype = torch.float32,
+        zero_point_dtype: torch.dtype | None = None,
+        device: Any = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = in_features, out_features
+        self.level_type, self.transposed = level_type, transposed
+        self.axis, self.block_size = axis, block_size
+        shape = [in_features, out_features] if transposed else [out_features, in_features]
+        levels = torch.zeros(shape, dtype=dtypes.torch_dtype(DataType(level_type)), device=device)
+        if axis is not None and block_size:
+            shape[axis] = -(-shape[axis] // block_size)
+        else:
+            shape = [] if axis is None else [shape[axis]]
+        scales = torch.zeros(shape, dtype=scale_dtype, device=device)
+        zeros = None if zero_point_dtype is None else levels.new_zeros(shape)
+        self._hold(levels, scales, zeros, bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self._stored_weight().to(input.dtype)
+        return self._finished(functional.linear(input, weight), input)
+
+    def _stored_weight(self) -> Tensor:
+        axis, size = 0 if self.axis is None else self.axis, self.block_size
+        zeros = self.zero_points
+        weight = dequantize_linear(self.levels, self.scales, zeros, torch.float32, axis, size)  # type: ignore[arg-type]
+        return weight.t() if self.transposed else weight
+
+    def _take(self, weight: Tensor) -> Tensor:
+        layout, zeros = (self.levels, self.axis or 0, self.block_size), self._buffers["zero_points"]
+        scales = laid_over(self.scales, *layout)
+        if not self.levels.is_floating_point():
+            limits = integer_limits(self.levels.dtype, self.level_type)
+            zeros = None if zeros is None else laid_over(zeros, *layout)
+            values = weight.t() if self.transposed else weight
+            levels, is_exact = nearest_exact(values, scales, zeros, *limits)
+            self.levels.copy_(torch.where(is_exact, levels, self.levels))
+        return scales.t() if self.transposed else scales

@@ -1,6 +1,6 @@
 """Widen a quantised layer when it is given a weight that its levels cannot hold."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,9 @@ class Widenable(nn.Module):
     a merged adapter gives the same results as before, also where activations are rounded.
     """
 
+    # The buffers that are copies of the file's tensors, so that `save` cannot write them back.
+    copies: tuple[str, ...] = ()
+
     def _stored_weight(self) -> Tensor:
         """The weight without the residual."""
         raise NotImplementedError
@@ -44,7 +47,7 @@ class Widenable(nn.Module):
 
     @torch.no_grad()
     def _store(self, weight: Tensor) -> None:
-        before, dtype = self._whole_weight(), self.weight.dtype
+        before, dtype = self._whole_weight(), cast(Tensor, self.weight).dtype
         if weight.shape != before.shape or not weight.isfinite().all():
             raise InputError(f"a quantised weight takes finite values of shape {[*before.shape]}")
         # Reading in 16 bits rounded the weight, and that is no part of the change.
@@ -60,7 +63,7 @@ class Widenable(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
         """The layer becomes as wide as the checkpoint's was."""
         if f"{prefix}residual" in state_dict:
-            like = self.weight
+            like = cast(Tensor, self.weight)
             self.residual = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
         elif f"{prefix}weight" in state_dict or f"{prefix}levels" in state_dict:
             self.residual = None

@@ -89,6 +89,7 @@ STEPS = {
         activation_type=QuantType.QUInt8,
         per_channel=True,
     ),
+    "weights_in_qdq": functools.partial(four_bits, quant_format=QuantFormat.QDQ),
     "four_bits": functools.partial(four_bits, op_types_to_quantize=("MatMul", "Gather")),
 }
 

@@ -79,6 +79,12 @@ CASES = {
     f"r = Where(mask, q, z){BACK}": "y = Relu(x)",
     f'r = Resize<mode="linear">(q, "", twice){BACK}': 'y = Resize<mode="linear">(x, "", twice)',
     "c = Cast<to=1>(q) y = Mul(c, s)": "y = Identity(x)",
+    "i = Cast<to=6>(q) j = Cast<to=6>(z) d = Sub(i, j) y = DequantizeLinear(d, s)": (
+        "y = Identity(x)"
+    ),
+    "p = MatMulInteger(q, w, z, z) d = Add(p, bias) j = Mul(s, ws) y = DequantizeLinear(d, j)": (
+        "y = MatMul(x, fw)"
+    ),
     f"sums = ConvInteger(q, k, z, z){SUMS}": "y = Conv(x, fk)",
     f"sums = MatMulInteger(q, w, z, z){SUMS}": "y = MatMul(x, fw)",
     "sums = MatMulInteger(q, q, z, z) joint = Mul(s, s) y = DequantizeLinear(sums, joint)": (

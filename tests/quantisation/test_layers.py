@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import ml_dtypes
 import numpy as np
 import onnx
 import peft
@@ -11,15 +12,21 @@ import torch
 from onnx import numpy_helper
 
 import onnx_fx
-from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear, QuantisedLinear
+from onnx_fx.runtime.quantised import (
+    BlockQuantisedLinear,
+    DequantisedLinear,
+    DynamicInt8Linear,
+    QuantisedLinear,
+)
 from tests.microsoft import test_written_by_onnxruntime as tools
 from tests.support import small_networks
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same, to_torch
-from tests.support.models import parse, run_module, run_onnxruntime
+from tests.support.models import parse, run_module, run_onnxruntime, run_reference, with_weights
 from tests.support.modes import compile_whole
 from tests.support.pretrained import slow
-from tests.support.small_networks import Encoder
+from tests.support.quantised import quantised
+from tests.support.small_networks import Classifier, Encoder
 
 NAMES = ["query", "key", "value", "out", "up", "down"]
 KINDS = {
@@ -142,3 +149,71 @@ def test_a_weight_that_another_node_reads_stays_with_its_operator():
     module = onnx_fx.load(model)
     assert not any(isinstance(layer, QuantisedLinear) for layer in module.modules())
     assert_same(run_module(module, X), run_onnxruntime(model, X))
+
+
+def test_a_quantised_gemm_has_its_authors_name_and_takes_the_keys_of_release_0_2():
+    module = onnx_fx.load(quantised(Classifier, "dynamic_unsigned"))
+    assert isinstance(module.head, DynamicInt8Linear)
+    state = {key: x.clone() for key, x in module.state_dict().items()}
+    state["head.bias"] += 1
+    module.load_state_dict({k.replace("head.", "head.Transposed."): x for k, x in state.items()})
+    torch.testing.assert_close(dict(module.state_dict()), state)
+
+
+def test_a_pickle_of_release_0_2_has_no_residual():
+    layer, x = onnx_fx.load(quantised(Encoder, "four_bits")).up, torch.randn(32)
+    expected = layer(x)
+    del layer.residual
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("product", "options", "dtype", "grid"),
+    [
+        ("MatMul(x, d)", "", np.uint8, ()),
+        ("MatMul(x, d)", "<axis=-1>", np.int8, (40,)),
+        ("Gemm<transB=1>(x, d, b)", "<axis=0>", np.int8, (40,)),
+        ("MatMul(x, d)", "<axis=0, block_size=16>", ml_dtypes.int4, (3, 40)),
+        ("Gemm(x, d, b)", "", ml_dtypes.float8_e4m3fn, ()),
+    ],
+)
+def test_a_weight_that_stays_behind_dequantize_linear(product, options, dtype, grid, tmp_path):
+    draw, key = Draw(), "fc.weight_quantized"
+    arrays = {key: draw.rng.integers(0, 7, (40, 40)).astype(dtype), "s": draw.scales(*grid)}
+    arrays |= {"z": np.full(grid, "int" in np.dtype(dtype).name).astype(dtype)}
+    body = f'd = DequantizeLinear{options}("{key}", s, z) y = {product}'
+    model = with_weights(f"g (float[n, 40] x) => (y) {{ {body} }}", **arrays, b=draw.floats(40))
+    model.opset_import[0].version = 21
+    module, feeds = onnx_fx.load(model), {"x": draw.floats(3, 40)}
+    assert isinstance(module.fc, DequantisedLinear)
+    for run in module, torch.jit.script(module):
+        assert_same(run_module(run, feeds), run_reference(model, feeds))
+    # Release 0.2 had the levels and the bias under the file's names.
+    former = {key: module.fc.levels.clone()} | ({"b": module.fc.bias} if "Gemm" in product else {})
+    module.fc.weight[:5] *= 1.3
+    onnx_fx.save(module, tmp_path / "edited.onnx")
+    assert_same(
+        run_module(module, feeds), run_reference(onnx.load(tmp_path / "edited.onnx"), feeds)
+    )
+    module.load_state_dict(former)
+    assert_same(run_module(module, feeds), run_reference(model, feeds))
+
+
+def test_an_edit_of_a_copy_of_the_file_s_tensor_is_not_saved_silently(tmp_path):
+    product = "com.microsoft.DynamicQuantizeMatMul"
+    shared = with_weights(
+        f"g (float[n, 4] x) => (y) {{ h = {product}(x, a, s, z) y = {product}(h, b, t, z) }}",
+        **{name: Draw().levels(np.uint8, 4, 4) for name in "ab"},
+        s=np.float32(0.1),
+        t=np.float32(0.2),
+        z=np.uint8(128),
+    )
+    for source, key in (
+        (shared, "a.zero_points"),
+        (quantised(Classifier, "qdq"), "head.weight_scale"),
+    ):
+        module = onnx_fx.load(source)
+        onnx_fx.save(module, tmp_path / "same.onnx")
+        module.get_buffer(key).add_(1)
+        with pytest.raises(onnx_fx.InputError, match="was edited"):
+            onnx_fx.save(module, tmp_path / "edited.onnx")

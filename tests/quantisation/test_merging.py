@@ -24,6 +24,7 @@ FILES = [
     (Classifier, "operators", ["first", "hidden", "head"]),
     (Mixer, "qdq", ["words", "block.0", "head"]),
     (Mixer, "operators", ["words", "block.0", "head"]),
+    (Encoder, "weights_in_qdq", ["query", "up", "down"]),
 ]
 each_file = pytest.mark.parametrize(("network", "steps", "names"), FILES)
 
@@ -110,7 +111,7 @@ def test_a_write_to_a_slice_takes_effect(network, steps, name, write):
         layer.weight.numpy()[0] = 1
 
 
-@pytest.mark.parametrize("steps", ["four_bits", "dynamic_unsigned"])
+@pytest.mark.parametrize("steps", ["four_bits", "dynamic_unsigned", "weights_in_qdq"])
 def test_what_the_levels_can_hold_does_not_widen_a_layer(steps):
     layer = onnx_fx.load(quantised(Encoder, steps)).up
     before = copy.deepcopy(layer.state_dict())

@@ -1,5 +1,6 @@
 """QDQ and QOperator files have the layers of their float originals."""
 
+import copy
 import importlib
 import pickle
 
@@ -82,6 +83,38 @@ def test_blocks_take_and_give_values(steps):
         y = call(module, Mixer)
     torch.testing.assert_close(seen[1], seen[0], rtol=0, atol=0.05)
     assert torch.equal(y, call(onnx_fx.load(path), Mixer))
+
+
+def test_a_relu_that_was_folded_into_a_pair_stays_in_its_block():
+    """The dynamo exporter notes scopes on nodes, and the quantiser's own nodes have none."""
+    model = with_weights(
+        """g (float[n, 4] x) => (y) <float s = {0.02}> {
+            h = MatMul(x, a) q = QuantizeLinear(h, s) d = DequantizeLinear(q, s) y = MatMul(d, b)
+        }""",
+        a=Draw().floats(4, 4),
+        b=Draw(1).floats(4, 4),
+    )
+    for node, block in zip(model.graph.node[::3], ("first", "second")):
+        scopes = repr(["", block, f"{block}.fc", "linear"])
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    assert onnx_fx.load(model, blocks=True).first(torch.randn(9, 4)).min() == 0
+
+
+@torch.no_grad()
+def test_a_frozen_embedding_that_a_head_is_tied_to():
+    model = with_weights(
+        """g (int64[n] ids) => (y) <float s = {0.01}, int8 z = {0}> {
+            table = DequantizeLinear(w, s, z) rows = Gather(table, ids)
+            q = QuantizeLinear(rows, s, z) d = DequantizeLinear(q, s, z)
+            turned = Transpose(table) y = MatMul(d, turned)
+        }""",
+        w=Draw().levels(np.int8, 9, 4),
+    )
+    module, ids = onnx_fx.load(model).requires_grad_(False), torch.tensor([1, 2])
+    table = torch.tensor(Draw().levels(np.int8, 9, 4)) * 0.01
+    copies = torch.jit.script(module), torch.jit.trace(module, ids), copy.deepcopy(module)
+    for run in module, *copies, pickle.loads(pickle.dumps(module)):
+        torch.testing.assert_close(run(ids), table[ids] @ table.T)
 
 
 def test_copies_other_dtypes_and_written_source(tmp_path, monkeypatch):

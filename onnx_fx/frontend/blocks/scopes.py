@@ -19,6 +19,7 @@ Scopes = dict[fx.Node, Scope]
 
 # The TorchScript exporter calls the second call of `relu` this.
 _REPEAT = re.compile(r"(.+)_\d+")
+_ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 
 
 class Recorded(NamedTuple):
@@ -38,6 +39,11 @@ def record(graph: ir.Graph) -> Recorded:
         if (scope := naming.enclosing_modules(node)) is not None:
             found.scopes[graphs.place(node)] = scope
             found.numbered.update(scope[-1:] if (node.name or "").startswith("/") else ())
+        elif node.op_type in _ROUNDING:
+            # A block's result is rounded in it, since a quantiser folds its last Relu into that.
+            maker = x.producer() if (x := node.inputs[0]) else None
+            if maker and (scope := found.scopes.get(graphs.place(maker))) is not None:
+                found.scopes[graphs.place(node)] = scope
         # Other tools' names cannot be trusted: scripts relabel every first axis as the batch.
         if naming.has_dynamo_scope(node) and node.graph is graph:
             found.axes.update({value.name or "": declared_axes(value) for value in node.outputs})

@@ -151,34 +151,28 @@ def _place_quantised(
     changes: KeyChanges,
     members: Members,
     places: dict[Stored, tuple[Layout, tuple[int, ...]]],
-) -> KeyChanges:
-    """Make the layers, take their tensors out of `loose`, and note which keys that changes."""
+) -> tuple[KeyChanges, tuple[str, ...]]:
+    """Make the layers and take their tensors out of `loose`. Returns the moves and the new keys."""
     owned = [quantised_linear.owned(calls) for calls in layers]
     before = {view.stored: loose.pop(view.stored, None) for own in owned for view in own.values()}
-    moved: dict[str, str] = {}
-    added = []
-    paths = naming.Paths([], [])
-    for path in members:
-        paths.take(tuple(path.split(".")))
+    added, paths = [], naming.Paths.beside(members)
     placed = quantised_linear.place(layers, paths)
+    moved = dict(zip(quantised_linear.former_paths(layers, members), dict(placed)))
     # A tensor makes way for a layer, as a bias does that a fused operator reads.
     for stored, path in loose.items():
-        loose[stored] = paths.take(tuple(path.split(".")))
-        moved |= {} if loose[stored] == path else {path: loose[stored]}
+        moved[path] = loose[stored] = paths.take(tuple(path.split(".")))
     for (path, layer), (match, *_), own in zip(placed, layers, owned):
         members[path] = layer
-        if former_path := quantised_linear.former_path(match):
-            moved[former_path] = path
+        vars(layer)["copies"] = tuple(name for name in match.tensors if name not in own)
         for name, view in match.tensors.items():
             key = f"{path}.{name}"
             if name in own:
                 places[view.stored] = Layout((key,)), view.shape
             if (former := before.get(view.stored)) is None:
                 added.append(key)
-            elif former != key:
+            else:
                 moved[former] = key
-    released = {former: moved.pop(path, path) for former, path in changes.moved.items()}
-    return KeyChanges(released | moved, (*[moved.get(key, key) for key in changes.added], *added))
+    return changes.then(moved), tuple(added)
 
 
 def _described(layers: list[list[Match]]) -> list[tuple[str, ir.Node, list[str]]]:
@@ -235,9 +229,7 @@ def _place_rounded(
     places: dict[Stored, tuple[Layout, tuple[int, ...]]],
 ) -> KeyChanges:
     """Make the layers of a QDQ model, and note what becomes of the keys in `loose`."""
-    paths = naming.Paths([], [])
-    for path in members:
-        paths.take(tuple(path.split(".")))
+    paths = naming.Paths.beside(members)
     wanted = [qdq.wanted_path(match, loose) for match, *_ in layers]
     paths.expect(wanted)
     taken = [paths.for_layer(path, match.kind) for path, (match, *_) in zip(wanted, layers)]
@@ -252,17 +244,9 @@ def _place_rounded(
             moved[path] = loose[stored] = paths.take(tuple(path.split(".")))
         else:  # long vectors of scales, of which the layers have copies
             dropped.append(path)
-    moved = {former: key for former, key in moved.items() if former != key}
-    return changes._replace(
-        moved={former: moved.get(path, path) for former, path in changes.moved.items()} | moved,
-        added=tuple(moved.get(key, key) for key in changes.added),
-        dropped=tuple(dropped),
-        optional=tuple(
-            f"{p}.num_batches_tracked"
-            for p, (m, *_) in zip(taken, layers)
-            if m.kind == "batch_norm"
-        ),
-    )
+    counted = [path for path, (match, *_) in zip(taken, layers) if match.kind == "batch_norm"]
+    counts = tuple(f"{path}.num_batches_tracked" for path in counted)
+    return changes.then(moved)._replace(dropped=tuple(dropped), optional=counts)
 
 
 def _note_quantised(
@@ -285,7 +269,7 @@ def _first_reader(stored: Stored) -> ir.Node | None:
 def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) -> Tree:
     graph = model.graph
     in_file = list(stored_tensors(original))
-    has_levels = any("Quantize" in node.op_type for node in graphs.all_nodes(graph))
+    has_levels = any("quantize" in node.op_type.lower() for node in graphs.all_nodes(graph))
     thawed = {id(item.floats): item for item in thaw(graph, in_file, trainable)}
     context = Context(graph, [*in_file, *(item.floats for item in thawed.values())], trainable)
     judge = Judge(graph, original, context.rule, context.stored)
@@ -311,12 +295,17 @@ def build_tree(model: ir.Model, original: ir.Model, trainable: Collection[str]) 
     }
     loose_paths = paths | added
     changes = KeyChanges(namer.former, (*added.values(),))
-    if quantised := quantised_linear.find(context, graph, trained):
-        changes = _place_quantised(quantised, loose_paths, changes, members, places)
+    if quantised := quantised_linear.find(context, graph, trained, quantised_linear.products):
+        changes, keys = _place_quantised(quantised, loose_paths, changes, members, places)
+        changes = changes._replace(added=changes.added + keys)
         graphs.drop_dead_nodes(graph)
     free = [stored for stored in loose if stored not in places]
     if rounded := _rounded_layers(context, graph, set(free)):
         changes = _place_rounded(rounded, graph, judge, loose_paths, changes, members, places)
+    if quantised := quantised_linear.find(context, graph, trained, quantised_linear.dequantised):
+        changes, keys = _place_quantised(quantised, loose_paths, changes, members, places)
+        changes = changes._replace(optional=changes.optional + keys)
+        graphs.drop_dead_nodes(graph)
     last = _choose(context, filter(_is_placed_last, graphs.all_nodes(graph)), places)
     last_paths, changes = _place_last(last, judge, loose_paths, changes, members, places)
     on = [path for path, (m, *_) in zip(last_paths, last) if training_mode.is_training(m.node)]

@@ -159,6 +159,14 @@ class Paths:
         self._leaves: set[Path] = set()
         self._last_suffix: dict[Path, int] = {}
 
+    @classmethod
+    def beside(cls, taken: Iterable[str]) -> "Paths":
+        """Hands out other paths than these."""
+        paths = cls([], [])
+        for path in taken:
+            paths.take(tuple(path.split(".")))
+        return paths
+
     def expect(self, layers: Iterable[Path]) -> None:
         """Keep the paths above these layers free."""
         self._containers.update(path[:end] for path in layers for end in range(len(path)))

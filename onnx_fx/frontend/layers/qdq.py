@@ -5,7 +5,7 @@ releases kept these tensors loose, so the layers are made after all tensors have
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -131,12 +131,13 @@ class RoundedContext(Context):
         return matches
 
     def _rounded(self, match: Match) -> Match | None:
-        grids = {
+        found = {
             name: _moved(self.grids[view.stored][1], self.grids[view.stored][0], view)
             for name, view in match.tensors.items()
             if view.stored in self.grids
         }
-        if "weight" not in grids or None in grids.values():
+        grids = {name: grid for name, grid in found.items() if grid}
+        if "weight" not in grids or len(grids) < len(found):
             return None
         if type(match.build(device="meta")) not in qdq.CLASSES:
             return None
@@ -164,7 +165,7 @@ def wanted_path(match: Match, keys: dict[Stored, str]) -> naming.Path:
 
 
 def _build(
-    make: type[nn.Module],
+    make: Callable[..., nn.Module],
     args: tuple[object, ...],
     options: tuple[tuple[str, object], ...],
     grids: tuple[tuple[str, Grid], ...],

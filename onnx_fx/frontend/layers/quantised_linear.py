@@ -1,11 +1,11 @@
-"""Make layers of MatMulNBits and of the dynamic int8 products.
+"""Make layers of the products whose weights stay quantised.
 
-Release 0.1.0 kept their tensors loose, so these layers are made after all tensors have been named,
-and each tensor's move is noted for the checkpoints of that release.
+Earlier releases kept their tensors loose, so these layers are made after all tensors have been
+named, and each tensor's move is noted for the checkpoints of those releases.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,17 +14,17 @@ from torch import nn
 
 from onnx_fx.common import dtypes, graphs
 from onnx_fx.frontend.layers import naming, tree
-from onnx_fx.frontend.layers.matching import Context, Match, only_reader, step, unaliased
+from onnx_fx.frontend.layers.matching import Context, Match, only_reader, rank_of, step, unaliased
 from onnx_fx.frontend.layers.stored import Stored, View
-from onnx_fx.frontend.rewrite.editing import made_by, replace
-from onnx_fx.frontend.rewrite.fake_quantisation import is_quantiser
+from onnx_fx.frontend.rewrite.editing import made_by, readers, replace
+from onnx_fx.frontend.rewrite.fake_quantisation import is_built_in, is_quantiser
 from onnx_fx.ops.registry import is_standard, is_supplied
-from onnx_fx.runtime.quantised import BlockQuantisedLinear, DynamicInt8Linear
+from onnx_fx.runtime.quantised import BlockQuantisedLinear, DequantisedLinear, DynamicInt8Linear
 
 # What quantisers make of the name of a weight.
-# onnxruntime's quantiser turns a Gemm into a MatMul, and says so in the weight's name.
-_TURNED = re.compile(r"(?<=\.weight)_Transposed(?=_)")
 _QUANTISED_NAME = re.compile(r"_(?:Q\d+\w*|quantized)(?=(?:_merged_\d+)?$)|(?<=\.)q(?=weight$)")
+# What onnxruntime's dynamic quantiser adds before that, where it makes a MatMul of a Gemm.
+_TRANSPOSED = re.compile(r"_Transposed$")
 
 
 class Product(NamedTuple):
@@ -46,13 +46,14 @@ def _inputs(node: ir.Node, count: int) -> list[ir.Value | None]:
 def _unquantised(*values: ir.Value | None) -> ir.Value | None:
     """What a DynamicQuantizeLinear made these levels, this scale and this zero point of."""
     levels, *grid = map(unaliased, values)
-    twin, node = levels and levels.producer(), made_by(grid[0], "DynamicQuantizeLinear")
+    twin, node = levels.producer() if levels else None, made_by(grid[0], "DynamicQuantizeLinear")
     if twin is None or node is None or not is_quantiser(twin) or grid != [*node.outputs[1:]]:
         return None
     return node.inputs[0] if [*twin.inputs] == [node.inputs[0], *grid] else None
 
 
-def _products(node: ir.Node) -> Iterator[Product]:
+def products(node: ir.Node) -> Iterator[Product]:
+    """The ways to read a node as MatMulNBits or as a dynamic int8 product."""
     name = "" if is_supplied(node) else f"{node.domain}::{node.op_type}"
     output = node.outputs[0]
     if name == f"{graphs.MICROSOFT}::MatMulNBits":
@@ -74,6 +75,46 @@ def _products(node: ir.Node) -> Iterator[Product]:
         for a_scale, scales in factors, factors[::-1]:
             x = _unquantised(a, a_scale, a_zero)
             yield Product((sums, node), x, output, levels, scales, zeros, None)
+
+
+def dequantised(node: ir.Node) -> Iterator[Product]:
+    """A MatMul or a plain Gemm whose weight comes from a DequantizeLinear."""
+    if not is_standard(node, "MatMul", "Gemm") or node.attributes.get_int("transA"):
+        return
+    x, weight, bias = _inputs(node, 3)
+    maker = weight.producer() if (weight := unaliased(weight)) else None
+    is_plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
+    if maker is not None and is_plain and is_built_in(maker, "DequantizeLinear"):
+        levels, scales, zeros = _inputs(maker, 3)
+        is_made_a_row = node.op_type == "Gemm" and rank_of(x) == 1
+        if readers(maker.outputs[0]) == [node] and not is_made_a_row:
+            yield Product((node, maker), x, node.outputs[0], levels, scales, zeros, bias)
+
+
+def _dequantising(product: Product, tensors: dict[str, Stored]) -> partial[Any] | None:
+    (node, maker), levels, scales = product.nodes, tensors["levels"], tensors["scales"]
+    axis, block_size = (
+        maker.attributes.get_int("axis", 1),
+        maker.attributes.get_int("block_size", 0),
+    )
+    dtype, transposed = levels.tensor.dtype, not node.attributes.get_int("transB")
+    is_valid = len(levels.shape) == 2 and levels.tensor.size and -2 <= axis < 2 and block_size >= 0
+    if not is_valid or dtype.bitwidth > 8 or maker.outputs[0].dtype != scales.tensor.dtype:
+        return None
+    depth, width = levels.shape if transposed else levels.shape[::-1]
+    layer: partial[Any] = partial(
+        DequantisedLinear,
+        depth,
+        width,
+        level_type=int(dtype),
+        transposed=transposed,
+        axis=None if scales.tensor.size == 1 else axis % 2,
+        block_size=block_size,
+        scale_dtype=dtypes.torch_dtype(scales.tensor.dtype),
+        zero_point_dtype=dtypes.torch_dtype(dtype) if "zero_points" in tensors else None,
+    )
+    fits = not block_size or partial(layer, device="meta")().scales.shape == scales.shape
+    return layer if fits and scales.tensor.dtype in dtypes.FLOATS else None
 
 
 def _builder(node: ir.Node, tensors: dict[str, Stored]) -> partial[Any] | None:
@@ -107,7 +148,8 @@ def _match(context: Context, product: Product, trained: Collection[Stored]) -> M
     if product.x is None or tensors.keys() != found.keys() | {"levels", "scales"}:
         return None
     node = product.nodes[0]
-    if (build := _builder(node, tensors)) is None:
+    is_float = is_standard(node, "MatMul", "Gemm")
+    if (build := _dequantising(product, tensors) if is_float else _builder(node, tensors)) is None:
         return None
     layer, views = build(device="meta"), {}
     for name, stored in tensors.items():
@@ -148,11 +190,16 @@ def _readers(stored: Stored) -> list[ir.Node | None]:
     return found
 
 
-def find(context: Context, graph: ir.Graph, trained: Collection[Stored]) -> list[list[Match]]:
+def find(
+    context: Context,
+    graph: ir.Graph,
+    trained: Collection[Stored],
+    read: Callable[[ir.Node], Iterator[Product]],
+) -> list[list[Match]]:
     """For each layer, its calls. `trained` are the loose tensors that are parameters."""
     layers: dict[Any, list[tuple[Match, Product]]] = {}
     for node in graphs.all_nodes(graph):
-        for product in _products(node):
+        for product in read(node):
             if match := _match(context, product, trained):
                 key = *match.tensors.items(), match.build.args, *match.build.keywords.items()
                 layers.setdefault(key, []).append((match, product))
@@ -174,17 +221,22 @@ def owned(calls: list[Match]) -> dict[str, View]:
     return {n: v for n, v in calls[0].tensors.items() if len(_readers(v.stored)) == len(calls)}
 
 
+def _names(match: Match) -> list[str]:
+    views = [view for key, view in match.tensors.items() if key in ("levels", "weight", "bias")]
+    return [naming.unmerged(_QUANTISED_NAME.sub("", view.name)) for view in views]
+
+
 def wanted_path(match: Match) -> naming.Path:
     """The path of the float layer that a quantiser made this one of."""
-    views = [view for key, view in match.tensors.items() if key in ("levels", "weight", "bias")]
-    names = [naming.unmerged(_QUANTISED_NAME.sub("", _TURNED.sub("", v.name))) for v in views]
+    names = [_TRANSPOSED.sub("", name) for name in _names(match)]
     return naming.layer_path(match.kind, match.node, names)
 
 
-def former_path(match: Match) -> str | None:
-    """The layer's path up to release 0.2.1, if that was another."""
-    is_turned = "levels" in match.tensors and _TURNED.search(match.tensors["levels"].name)
-    return ".".join([*wanted_path(match), "Transposed"]) if is_turned else None
+def former_paths(layers: list[list[Match]], taken: Iterable[str]) -> list[str]:
+    """The layers' paths in release 0.2, which kept `Transposed` in them."""
+    paths = naming.Paths.beside(taken)
+    wanted = [naming.layer_path(match.kind, match.node, _names(match)) for match, *_ in layers]
+    return [paths.for_layer(path, "linear") for path in wanted]
 
 
 def place(layers: list[list[Match]], paths: naming.Paths) -> list[tuple[str, nn.Module]]:

@@ -32,9 +32,7 @@ def is_training(node: ir.Node) -> bool:
 
 def free_paths(layers: Sequence[tuple[str, ir.Node, list[str]]], taken: Iterable[str]) -> list[str]:
     """A path for each layer, given its kind, its node and the names of its tensors."""
-    paths = naming.Paths([], [])
-    for path in taken:
-        paths.take(tuple(path.split(".")))
+    paths = naming.Paths.beside(taken)
     wanted = [naming.layer_path(kind, node, names) for kind, node, names in layers]
     # The deepest first, so that a layer knows if others lie below the path that it wants.
     order = sorted(range(len(layers)), key=lambda index: -len(wanted[index]))

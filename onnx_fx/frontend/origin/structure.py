@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from onnx_fx._torch.modules import unwrapped_child
 from onnx_fx.pickles import name_of
+from onnx_fx.runtime.residual import Widenable
 
 Description = dict[str, dict[str, str]]
 
@@ -69,6 +70,9 @@ def _facts(module: nn.Module) -> dict[str, str]:
         for name, tensor in tensors_of(module).items()
         if is_encoded(tensor)
     }
+    for name in module.copies if isinstance(module, Widenable) else ():
+        if (buffer := module._buffers.get(name)) is not None and not buffer.is_meta:
+            facts[f"values of {name}"] = hashlib.sha256(repr(buffer.tolist()).encode()).hexdigest()
     if isinstance(module, fx.GraphModule):
         facts["graph"] = fingerprint(module.graph)
     elif not module._modules:
@@ -95,6 +99,8 @@ def difference(before: Description, now: Description) -> str | None:
             old, new = before[path].get(fact, "absent"), facts.get(fact, "absent")
             if old != new and fact == "graph":
                 return f"the fx graph of {name} was edited"
+            if old != new and fact.startswith("values of"):
+                return f"the {fact.removeprefix('values of ')} of {name} was edited"
             if old != new and fact.startswith("class of"):
                 return f"the {fact.removeprefix('class of ')} of {name} has become a {new}"
             if old != new:

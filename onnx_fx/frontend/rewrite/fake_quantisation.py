@@ -30,6 +30,8 @@ _PICKING = {
 }
 # Operators that make floats of levels, and take them as floats too, at these positions.
 _READING = {"DequantizeLinear": (0,), "MatMulIntegerToFloat": (0, 1), "QAttention": (0,)}
+# Their twins are rounded, as a Cast to float32 would round them.
+_WIDE = (ir.DataType.INT32, ir.DataType.INT64)
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 
 
@@ -57,20 +59,23 @@ def _follow(node: ir.Node, twins: Twins) -> None:
     elif is_standard(node, "MatMulInteger", "ConvInteger"):
         twins[result] = _copy(node, [twins.get(value, value) for value in node.inputs]).outputs[0]
     elif node.op_type in _PICKING and is_built_in(node, node.op_type):
-        _pick(node, range(len(node.inputs))[_PICKING[node.op_type]], twins)
+        positions = range(len(node.inputs))[_PICKING[node.op_type]]
+        if any(node.inputs[index] in twins for index in positions):
+            twins[result] = _copy(node, _as_floats(node, positions, twins)).outputs[0]
+    elif is_standard(node, "Add", "Mul", "Sub") and "broadcast" not in node.attributes:
+        _add_gradient(node, _as_floats(node, range(2), twins), twins)
     elif first is None or first not in twins:
         return
     elif is_standard(node, "Cast") and result.dtype in dtypes.FLOATS:
-        if first.dtype != ir.DataType.INT32 or result.dtype != ir.DataType.DOUBLE:
+        if first.dtype not in _WIDE or result.dtype != ir.DataType.DOUBLE:
             _read_twins(node, (0,), twins)
-    elif is_standard(node, "Cast") and first.dtype == result.dtype:
+    elif is_standard(node, "Cast") and _holds(result, first):
         twins[result] = twins[first]
     elif only_moves(node):
         copy = _copy(node, [twins[first], *node.inputs[1:]])
         twins.update(zip(node.outputs if node.op_type == "Split" else [result], copy.outputs))
     elif is_standard(node, "Resize"):
-        smooth = _copy(node, [twins[first], *node.inputs[1:]]).outputs[0]
-        twins[result] = Writer.after(node).value("onnx_fx::WithGradient", [result, smooth], _FLOAT)
+        _add_gradient(node, [twins[first], *node.inputs[1:]], twins)
 
 
 def is_built_in(node: ir.Node, op_type: str) -> bool:
@@ -119,15 +124,28 @@ def _copy(node: ir.Node, inputs: list[ir.Value | None]) -> ir.Node:
     return copy
 
 
-def _pick(node: ir.Node, positions: range, twins: Twins) -> None:
+def _holds(result: ir.Value, levels: ir.Value) -> bool:
+    """Whether the result's type has every value of the levels' type."""
+    is_narrow = (
+        levels.dtype is not None and levels.dtype.is_integer() and levels.dtype.bitwidth < 32
+    )
+    return result.dtype == levels.dtype or (is_narrow and result.dtype in _WIDE)
+
+
+def _as_floats(node: ir.Node, positions: range, twins: Twins) -> list[ir.Value | None]:
+    """The node's inputs, with floats at these positions, of which one has a twin."""
     inputs, writer = list(node.inputs), Writer.before(node)
-    like = next((twins[inputs[index]] for index in positions if inputs[index] in twins), None)
-    if like is None or node.outputs[0].dtype == ir.DataType.INT32:  # floats would round sums
-        return
+    like = next(twins[inputs[index]] for index in positions if inputs[index] in twins)
     for index in positions:
         if (value := inputs[index]) is not None:
             inputs[index] = twins.get(value) or writer.value("CastLike", [value, like], _FLOAT)
-    twins[node.outputs[0]] = _copy(node, inputs).outputs[0]
+    return inputs
+
+
+def _add_gradient(node: ir.Node, floats: list[ir.Value | None], twins: Twins) -> None:
+    """Where floats would give other numbers than integers do, they give only the gradient."""
+    inputs = [node.outputs[0], _copy(node, floats).outputs[0]]
+    twins[node.outputs[0]] = Writer.after(node).value("onnx_fx::WithGradient", inputs, _FLOAT)
 
 
 def _dequantise_once(levels: ir.Value) -> None:

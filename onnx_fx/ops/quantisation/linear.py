@@ -19,15 +19,15 @@ _PRECISIONS = (0, dtypes.FLOAT, dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.DOUBLE)
 
 def spread(vector: Tensor, x: Tensor, axis: int) -> Tensor:
     """One value, or one for each position on an axis of `x`, shaped to broadcast."""
-    if guard_or_false(vector.numel() == 1):
+    if vector.dim() == 0 or guard_or_false(vector.numel() == 1):
         return vector.reshape([])
     shape = [1 for _ in range(x.dim())]
     axis = 0 if x.dim() == 1 else axis
-    shape[axis] = x.size(axis)
+    shape[axis] = -1 if torch.jit.is_tracing() else x.size(axis)  # a trace cannot tell one value
     return vector.reshape(shape)
 
 
-def _laid_over(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+def laid_over(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or zero point as floats that broadcast to `x`."""
     parameter = at_least_float32(parameter)
     if block_size == 0 or guard_or_false(parameter.numel() == 1):
@@ -113,10 +113,10 @@ def quantize_linear(
     straight_through: bool = False,
 ) -> Tensor:
     """With `straight_through`, the levels are floats whose gradient only clamping stops."""
-    scale = _laid_over(y_scale, x, axis, block_size)
+    scale = laid_over(y_scale, x, axis, block_size)
     offset: Tensor | None = None
     if y_zero_point is not None:
-        offset = _laid_over(y_zero_point, x, axis, block_size)
+        offset = laid_over(y_zero_point, x, axis, block_size)
         dtype, level_type = y_zero_point.dtype, y_zero_point_type
     if precision == 0 and opset >= 23:  # before, it is left open, and onnxruntime uses float32
         precision = y_scale_type
@@ -159,8 +159,8 @@ def dequantize_linear(
     axis: int = 1,
     block_size: int = 0,
 ) -> Tensor:
-    offset = None if x_zero_point is None else _laid_over(x_zero_point, x, axis, block_size)
-    return dequantise(x, _laid_over(x_scale, x, axis, block_size), offset).to(output_dtype)
+    offset = None if x_zero_point is None else laid_over(x_zero_point, x, axis, block_size)
+    return dequantise(x, laid_over(x_scale, x, axis, block_size), offset).to(output_dtype)
 
 
 def quantise_to_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
