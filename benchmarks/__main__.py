@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 import onnxruntime
 import torch
 
-from benchmarks import cuda, feed_forward, language, loops, measures, networks, workloads
+from benchmarks import cuda, feed_forward, language, loops, measures, networks, training, workloads
 
 _LINEAR = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "torchscript_crf_viterbi")
 _LINEAR += ("tf2onnx_scan_returns", "dynamo_scan_linear_attention")
@@ -28,6 +28,9 @@ SUITES = {
     "small-calls": (workloads.small_calls, measures.against_onnxruntime),
     "gradients-enabled": (workloads.loops, measures.with_gradients_enabled),
     "training": (loops.trainings, loops.training_step),
+    "training-loops": (training.loops, training.against_eager),
+    "training-layers": (training.layers, training.against_the_original),
+    "training-memory": (training.long_loops, training.memory_of_a_step),
     "call": (loops.short_loops, loops.cost_of_a_call),
     "scaling": (
         lambda: (workloads.of_any_length(name, 1000) for name in _LINEAR),
@@ -38,6 +41,7 @@ SUITES = {
     "compile-time": (workloads.loops, loops.first_call),
     "cuda": (cuda.loops, cuda.against_yardsticks),
     "cuda-training": (cuda.training_loops, cuda.training_step),
+    "cuda-layers": (cuda.layers, cuda.against_cudnn),
     "cuda-packed": (cuda.weights, cuda.packed_product),
 }
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import onnx_fx
-from benchmarks import measures
+from benchmarks import measures, training
 from benchmarks.workloads import Workload
 from onnx_fx.backend import require_device, to_torch, without_tf32
 from onnx_fx.checking.timing import finishing, race
@@ -83,6 +83,18 @@ def training_step(work: Workload) -> measures.Row:
         steps["compiled"]()  # only later steps save anything for the backward pass
         assert_same(steps["compiled"](), steps["eager"](), rtol=1e-3, atol=1e-5)
         return measures.against_eager(steps)
+
+
+def layers() -> Iterator[training.Layer]:
+    require_device(DEVICE)
+    for kind in (torch.nn.GRU, torch.nn.LSTM):
+        for width, batch in ((64, 32), (128, 32), (256, 1), (256, 32), (512, 32)):
+            yield training.Layer(f"{kind.__name__} {batch}x{width}", kind, width, batch)
+
+
+def against_cudnn(layer: training.Layer) -> measures.Row:
+    with without_tf32(DEVICE):
+        return training.against_the_original(layer, DEVICE)
 
 
 class Weight(NamedTuple):

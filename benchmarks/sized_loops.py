@@ -47,14 +47,14 @@ def _gru(batch, width, norm=False):
     )
 
 
-def _conv_gru(channels, side):
+def _conv_gru(channels, side, batch=1):
     body = """
         both = Concat<axis = 1>(x, h)  gates = Conv<pads = [1, 1, 1, 1]>(both, wg)
         s = Sigmoid(gates)
         reset, z = Split<axis = 1, num_outputs = 2>(s)  kept = Mul(reset, h)
         again = Concat<axis = 1>(x, kept)  c = Conv<pads = [1, 1, 1, 1]>(again, wc)  n = Tanh(c)
         e = Sub(n, h)  f = Mul(z, e)  h2 = Add(h, f)"""
-    shape = (1, channels, side, side)
+    shape = (batch, channels, side, side)
     return _scan(
         shape, shape, body, wg=(2 * channels, 2 * channels, 3, 3), wc=(channels, 2 * channels, 3, 3)
     )
@@ -206,4 +206,31 @@ def sized_loops():
         "conv_gru_32x28x28": (*_conv_gru(32, 28), 10),
         "conv_gru_64x40x40": (*_conv_gru(64, 40), 4),
         "gru_32x1024": (*_gru(32, 1024), 10),
+    }
+
+
+def _lstm(batch, width):
+    """As Keras writes one, but with both states in one tensor."""
+    body = """
+        a, c = Split<axis = 1, num_outputs = 2>(h)  xw = MatMul(x, w)  ar = MatMul(a, r)
+        s = Add(xw, ar)  z = Add(s, bias)  zi, zf, zg, zo = Split<axis = 1, num_outputs = 4>(z)
+        i = Sigmoid(zi)  f = Sigmoid(zf)  g = Tanh(zg)  o = Sigmoid(zo)
+        kept = Mul(f, c)  new = Mul(i, g)  c2 = Add(kept, new)  t = Tanh(c2)  a2 = Mul(o, t)
+        h2 = Concat<axis = 1>(a2, c2)"""
+    shapes = {"w": (width, 4 * width), "r": (width, 4 * width), "bias": (4 * width,)}
+    return _scan((batch, 2 * width), (batch, width), body, **shapes)
+
+
+def trained_loops():
+    """As `sized_loops`, at the batches of training."""
+    attending = {"keys": (16, 50, 72), "wq": (72, 72), "v": (72,), "w": (216, 72)}
+    return {
+        "gru_8x256": (*_gru(8, 256), 100),
+        "gru_32x128": (*_gru(32, 128), 100),
+        "normed_gru_16x128": (*_gru(16, 128, norm=True), 100),
+        "lstm_8x128": (*_lstm(8, 128), 100),
+        "lstm_32x64": (*_lstm(32, 64), 100),
+        "lstm_32x256": (*_lstm(32, 256), 50),
+        "attention_16x50x72": (*_scan((16, 72), (16, 72), _ATTENDING, _AXES, **attending), 50),
+        "conv_gru_8x16x16x16": (*_conv_gru(16, 16, batch=8), 10),
     }

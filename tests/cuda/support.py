@@ -1,5 +1,8 @@
 """Models for the tests of the GPU's routes."""
 
+import gc
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -43,6 +46,14 @@ def failure(case, device):
     except Exception as error:
         return repr(error)[:300]
     return None
+
+
+def forget_compiled_models():
+    """Python 3.12.3 keeps the classes that dynamo has looked at, and each model has its own."""
+    torch.compiler.reset()
+    if cache := getattr(inspect, "_shadowed_dict_from_mro_tuple", None):
+        cache.cache_clear()
+    gc.collect()
 
 
 def wide_rnn(width, steps, batch):

@@ -1,6 +1,5 @@
 """The routes that a plain `torch.compile` takes, given the limits of real GPUs."""
 
-import gc
 import weakref
 from unittest import mock
 
@@ -14,7 +13,13 @@ from onnx_fx.compiler.routes import Route
 from onnx_fx.engine.passes import phases
 from onnx_fx.engine.targets import cuda, cuda_graphs
 from tests.cuda.emulator import H100, SMALL, T4, Recorder, emulating, only_choosing
-from tests.cuda.support import BENCHMARKS, benchmark, expect_torch_to_fix_sizes, wide_rnn
+from tests.cuda.support import (
+    BENCHMARKS,
+    benchmark,
+    expect_torch_to_fix_sizes,
+    forget_compiled_models,
+    wide_rnn,
+)
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import LOOPS
 from tests.support.loops import NotTaken, as_written, gradients, in_one_kernel, taking
@@ -109,8 +114,7 @@ def test_heavy_steps_with_layers_replay_graphs_that_end_with_the_model(gpu):
             )
         assert (Recorder.captures, Recorder.replays) == (4, 6) and made[0]() is not None
         del module, compiled
-        torch.compiler.reset()
-        gc.collect()
+        forget_compiled_models()
         assert [graphs() for graphs in made] == [None]
 
 

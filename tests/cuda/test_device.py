@@ -4,7 +4,6 @@ With ONNX_FX_TEST_DEVICE=cpu these tests run on the CPU, which checks the tests 
 """
 
 import contextlib
-import gc
 import os
 import warnings
 
@@ -28,6 +27,7 @@ from tests.cuda.support import (
     chain_inputs,
     expect_torch_to_fix_sizes,
     failure,
+    forget_compiled_models,
     packed_operands,
     wide_rnn,
 )
@@ -170,8 +170,7 @@ def test_heavy_steps_train_in_graphs_that_outlast_other_graphs_and_end_with_the_
     assert torch.equal(compiled(*inputs), first) and all(x.eq(1).all() for x in fillers)
     held = torch.cuda.memory_allocated()
     del module, compiled
-    torch.compiler.reset()
-    gc.collect()
+    forget_compiled_models()
     assert held - torch.cuda.memory_allocated() >= 2 * 4 * 1024**2  # the weight and its copy
 
 

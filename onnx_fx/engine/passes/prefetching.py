@@ -39,15 +39,15 @@ def _rows_read(
 
 
 def _prefetch(loop: s.Repeat, kernel: s.Kernel) -> None:
-    stores = unguarded_stores(loop)
+    stores, count = unguarded_stores(loop), 0 if loop.count is None else loop.count
     rows = _rows_read(loop, stores, kernel.numbers)
     shapes: dict[Expr, Any] = {load: list(map(indices.extent, own)) for load, own in rows.items()}
     fitting = ELEMENTS // max(sum(map(math.prod, shapes.values())), 1)
-    if not rows or fitting < FEWEST_STEPS or indices.typical(loop.count) < 2 * FEWEST_STEPS:
+    if not rows or fitting < FEWEST_STEPS or indices.typical(count) < 2 * FEWEST_STEPS:
         return
     steps = min(MOST_STEPS, 1 << (fitting.bit_length() - 1))
     ahead, offset = indices.counter(steps), indices.modulo(loop.step, steps)
-    later = indices.minimum(loop.step + ahead, loop.count - 1)  # type: ignore[operator]
+    later = indices.minimum(loop.step + ahead, count - 1)
     fills: list[s.Statement] = []
     copies: dict[Expr, Expr] = {}
     for load, own in rows.items():

@@ -45,12 +45,12 @@ def _sink(loop: Loop) -> None:
     body, inner = loop.blocks[0], {*graph.given_to_block(loop)}
     inner.update(name for node in body.nodes for name in graph.defined_by(node))
     moved, collected = _moved_nodes(loop, inner), dict[Any, Value]()
-    for node in [x for x in body.nodes if isinstance(x, graph.Collect) and x not in moved]:
-        first = collected.setdefault((node.formula.shape, node.formula.expr), node.rows)
-        if first is not node.rows:
-            body.nodes.remove(node)
-            loop.outputs.remove(node.rows)
-            builder.add(graph.Map(formulas=[first.whole()], outputs=[node.rows]))
+    for kept in [x for x in body.nodes if isinstance(x, graph.Collect) and x not in moved]:
+        first = collected.setdefault((kept.formula.shape, kept.formula.expr), kept.rows)
+        if first is not kept.rows:
+            body.nodes.remove(kept)
+            loop.outputs.remove(kept.rows)
+            builder.add(graph.Map(formulas=[first.whole()], outputs=[kept.rows]))
 
     def rows_of(value: Value) -> Value:
         if (key := (value.shape, value.whole().expr)) not in collected:

@@ -124,7 +124,7 @@ def _appended_axis(slot: graph.Slot, after: graph.Value) -> int | None:
     while isinstance(node, graph.Concat) and slot.free == (node.axis,):
         if (source := node.formula.copied) is slot:
             return node.axis
-        node = source and source.node
+        node = source.node if source else None
     return None
 
 

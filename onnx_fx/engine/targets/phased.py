@@ -29,9 +29,8 @@ class _Multiplying:
 
     def __init__(self, product: Product, piece: Piece, numbers: list[Expr]) -> None:
         self._numbers = numbers
-        shapes = [
-            x.formula.shape if isinstance(x, graph.Output) else x.shape for x in piece.results
-        ]  # type: ignore[union-attr]
+        results: list[Any] = piece.results
+        shapes = [x.formula.shape if isinstance(x, graph.Output) else x.shape for x in results]
         self._sizes = product.left[1:], product.right[1:], *product[2:], shapes
         self._outputs = sum(isinstance(name, graph.Output) for name in piece.results)
 
