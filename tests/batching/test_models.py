@@ -8,6 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import onnx_fx
 from tests.support import authored, families
+from tests.support.exporting import check_export
 from tests.support.models import run_onnxruntime
 
 
@@ -78,8 +79,7 @@ def test_a_failure_on_another_batch_suggests_the_option():
     assert "dynamic_batch" not in str(caught.value)
 
 
-def test_export_warns_of_a_fixed_size_that_is_not_the_examples(tmp_path):
+def test_export_frees_a_fixed_size_that_is_not_the_examples(tmp_path):
     path = families.export(authored.Residual(3), {"x": authored.images(1)}, tmp_path / "model.onnx")
-    with pytest.warns(UserWarning, match="axis 0 of 'x' at 1.*has 2.*dynamic_batch") as caught:
-        onnx_fx.export(onnx_fx.load(path), authored.images(2), tmp_path / "out.onnx")
-    assert caught[0].filename == __file__
+    batches = [[authored.images(count).numpy()] for count in (2, 3)]
+    check_export(onnx_fx.load(path), batches, tmp_path / "out.onnx")

@@ -51,9 +51,11 @@ def test_edited_case(case, kept, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", real_models.MODELS)
-def test_wrapped_real_model(name, tmp_path):
+def test_wrapped_real_model(name, tmp_path, caplog):
+    caplog.set_level("INFO", "onnx_fx")
     module, input_sets = model_and_inputs(name)
     onnx_fx.export(wrapped(module), tuple(to_torch(input_sets[0])), tmp_path / "wrapped.onnx")
+    assert "traces a loaded model whole" not in caplog.text
     for inputs in input_sets:
         original = run_onnxruntime(real_models.path(name), inputs)
         expected = [2 * y + 1 if y.dtype.kind == "f" else y for y in original]

@@ -16,6 +16,8 @@ NOTHING = np.zeros(0, np.float32)
 BOXES = [np.array([[0.5, 0.5, 3, 2.5]], np.float32), np.array([1])]
 NODES = [
     ("Not", [X > 0], 1, {}),
+    ("Erf", [X], 11, {}),
+    ("ThresholdedRelu", [X], 8, {"alpha": 0.5}),
     ("Softmax", [X], 11, {}),
     ("LogSoftmax", [X], 9, {"axis": 2}),
     ("Hardmax", [X], 11, {"axis": -2}),

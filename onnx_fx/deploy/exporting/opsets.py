@@ -99,6 +99,12 @@ def _resize_10(node: ir.Node) -> None:
     _upsample(node)
 
 
+def _erf(node: ir.Node) -> None:
+    """Opset 13 dropped the integer types."""
+    if (dtype := node.outputs[0].dtype) is not None and dtype.is_integer():
+        raise _refusal(node)
+
+
 def _layer_norm(node: ir.Node) -> None:
     """Before opset 17 it was onnxruntime's, whose result has the type of the scale."""
     x, scale = (value and value.dtype for value in node.inputs[:2])
@@ -123,6 +129,7 @@ _CHANGES: dict[str, dict[int, Callable[[ir.Node], None]]] = {
     "Dropout": {
         12: lambda node: _refuse(node) if any(map(graphs.is_used, node.outputs[1:])) else None
     },
+    "Erf": {13: _erf},
     "GridSample": {20: _grid_sample},
     "LayerNormalization": {17: _layer_norm},
     "Resize": {11: _resize_10, 13: _resize},
@@ -130,6 +137,7 @@ _CHANGES: dict[str, dict[int, Callable[[ir.Node], None]]] = {
     "Scan": {9: _refuse},
     "Scatter": {18: lambda node: setattr(node, "op_type", "ScatterElements")},
     "Split": {18: _split},
+    "ThresholdedRelu": {10: lambda node: None},
     "Upsample": {18: _upsample},
     **{name: {13: _flatten_around} for name in ("Softmax", "LogSoftmax", "Hardmax")},
 }
