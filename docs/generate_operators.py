@@ -52,7 +52,7 @@ LEFT_OUT = {
         PackedAttention PackedMultiHeadAttention PackedSparseAttentionIndexer
         PackedSparseAttentionIndexerMerge PagedAttention QLinearReduceMean QOrderedAttention
         QOrderedGelu QOrderedLayerNormalization QOrderedLongformerAttention QOrderedMatMul
-        QuantizeBFP QuantizeWithOrder RMSNormRotary ReduceSumInteger RelativePositionBias
+        QuantizeBFP QuantizeWithOrder RMSNormRotary ReduceSumInteger
         RemovePadding RestorePadding Rfft RouterGateUpProj Snpe SparseAttentionIndexer
         SparsePagedAttention SpeculativePrefixCommit SwiGLU TorchEmbedding
     """,

@@ -1,5 +1,7 @@
 """GreedySearch, Sampling, BeamSearch and WhisperBeamSearch against onnxruntime."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -135,7 +137,7 @@ def test_a_batch_stops_where_it_does_in_onnxruntime():
     check_calls(search_model("BeamSearch", calls[0], SCORED[:2], **graphs_of("gpt")), calls)
 
 
-@pytest.mark.parametrize("words", [WORDS, 70])
+@pytest.mark.parametrize("words", [WORDS, 70, 1100])
 def test_whispers_timestamps(words):
     rng = np.random.default_rng(0)
     calls = [
@@ -144,6 +146,16 @@ def test_whispers_timestamps(words):
     ]
     given = graphs_of("whisper", words) | WHISPER_TOKENS
     check_calls(search_model("WhisperBeamSearch", calls[0], SCORED, words=words, **given), calls)
+
+
+def test_ties_in_a_large_vocabulary_go_to_the_first():
+    feeds = draw_feeds(np.random.default_rng(2), "BeamSearch", "gpt", True, 1100)
+    model = search_model("BeamSearch", feeds, SCORED, words=1100, **graphs_of("gpt", 1100))
+    for tensor in model.graph.initializer:
+        if tensor.name.startswith("head"):
+            columns = onnx.numpy_helper.to_array(tensor)[..., np.arange(1100) % 250]
+            tensor.raw_data = (columns * (tensor.name == "head_bias")).tobytes()
+    check_calls(model, [feeds])
 
 
 def test_timestamps_in_files_without_the_attributes():
@@ -315,3 +327,29 @@ def test_a_search_in_a_branch_between_other_nodes():
     graph.input.append(helper.make_tensor_value_info("wanted", onnx.TensorProto.BOOL, []))
     graph.output[0].name = "negated"
     assert_same(run_module(onnx_fx.load(model), feeds | {"wanted": np.array(True)}), [-expected])
+
+
+@pytest.mark.parametrize(("name", "padding"), [("gpt2", 1), ("t5", 0)])
+def test_files_from_onnxruntimes_converter(name, padding):
+    tokens = np.random.default_rng(0).integers(2, 200, (2, 9))
+    tokens[0, :2] = padding
+    sizes = {"max_length": 16, "min_length": 3, "num_beams": 3, "num_return_sequences": 2}
+    feeds = as_feeds(input_ids=tokens, **sizes, length_penalty=1.0, repetition_penalty=1.3)
+    check_calls(Path(__file__).parent / "converted" / f"{name}.onnx", [feeds])
+
+
+def test_a_file_in_float16():
+    """onnxruntime has no such kernel for the CPU. Totals must not be rounded from step to step."""
+    feeds = whisper_feeds(max_length=20, repetition_penalty=1.25)
+    model = search_model("WhisperBeamSearch", feeds, SCORED[:2], **graphs_of("whisper"))
+    tokens, scores = run_onnxruntime(model, feeds)
+    for graph in searches.all_graphs(model):
+        for tensor in graph.initializer:
+            if tensor.data_type == onnx.TensorProto.FLOAT:
+                halves = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+                tensor.CopyFrom(onnx.numpy_helper.from_array(halves, tensor.name))
+        for value in [*graph.input, *graph.output]:
+            if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+                value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    feeds = {name: x.astype(np.float16) if x.dtype.kind == "f" else x for name, x in feeds.items()}
+    assert_same(run_module(onnx_fx.load(model), feeds), [tokens, scores.astype(np.float16)], 1e-2)

@@ -103,6 +103,22 @@ def test_attention_lstm_compiles_and_exports_with_its_loop():
     assert_same(compiled, eager)
 
 
+@pytest.mark.parametrize(("bidirectional", "farthest"), [(0, 128), (1, 128), (1, 40)])
+def test_relative_position_bias(bidirectional, farthest):
+    """onnxruntime has no CPU kernel, so this is T5's own layer, as its optimiser stores it."""
+    t5 = pytest.importorskip("transformers.models.t5.modeling_t5")
+    sizes = {"d_model": 4, "d_kv": 2, "num_heads": 3, "relative_attention_max_distance": farthest}
+    config = t5.T5Config(**sizes, is_decoder=not bidirectional)
+    layer = t5.T5Attention(config, True, 0).requires_grad_(False)
+    inputs = [
+        layer.relative_attention_bias.weight.t().reshape(32, 3).numpy(),
+        *np.array([150, 150]),
+    ]
+    options = {"max_distance": farthest, "is_bidirectional": bidirectional}
+    model, feeds = microsoft_model("RelativePositionBias", inputs, **options)
+    assert_same(run_module(onnx_fx.load(model), feeds), [layer.compute_bias(150, 150)])
+
+
 def test_word_embedding(check_operator):
     draw = Draw()
     words = np.array([[1, 2, 3, 4, 5], [3, 0, 0, 0, 0], [0, 2, 0, 0, 0], [4, 4, 1, 0, 0]], np.int32)

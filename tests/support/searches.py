@@ -101,7 +101,7 @@ def decoder(whisper, words=WORDS, takes=(), whole=False):
     inputs += ["int32[N, T] encoder_input_ids"] * ("encoder_input_ids" in takes)
     inputs += [] if whisper else ["int32[N, T] encoder_attention_mask"]
     inputs += [f"float[N, T, {WIDTH}] encoder_hidden_states"] * ("encoder_hidden_states" in takes)
-    extra = "mean = Constant <value = float {0}> ()"
+    extra = "mean = Sub(x, x)"
     if "encoder_input_ids" in takes:
         extra = """source = Gather(words, encoder_input_ids)
             mean = ReduceMean <axes = [1]> (source)"""

@@ -55,6 +55,18 @@ def _keep_best(
     return scores, torch.cat([kept, beams], 1).gather(1, order.unsqueeze(2).expand_as(kept))
 
 
+def _best_candidates(candidates: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`top_k` of each entry's candidates. The best lie in the blocks with the greatest maxima."""
+    flat, block = candidates.flatten(1), 128
+    if not statically_known_true(candidates.size(2) >= 8 * block):
+        return top_k(flat, count, 1)
+    padded = torch.constant_pad_nd(flat, [0, -flat.size(1) % block], float("-inf"))
+    blocks = top_k(padded.detach().unflatten(1, [-1, block]).amax(2), count, 1)[1].sort(1)[0]
+    places = (blocks.unsqueeze(2) * block + torch.arange(block, device=flat.device)).flatten(1)
+    best, among = top_k(padded.gather(1, places), count, 1)
+    return best, places.gather(1, among)
+
+
 def _best_in_view(candidates: Tensor) -> Tensor:
     """The total by which onnxruntime's CPU kernel judges whether an entry can still improve.
 
@@ -90,7 +102,7 @@ def advance_beams(
     batch, count, size = candidates.shape
     length = sequences.size(1)
     # Each beam ends in one way only, so twice as many candidates leave enough that go on.
-    best, places = top_k(candidates.flatten(1), 2 * count, 1)
+    best, places = _best_candidates(candidates, 2 * count)
     words = (places % size).to(sequences.dtype)
     rows = places // size + torch.arange(batch, device=places.device).unsqueeze(1) * count
     ends = words == eos_token_id

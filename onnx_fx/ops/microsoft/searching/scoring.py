@@ -11,7 +11,7 @@ from onnx_fx.ops.registry import fixed, op
 
 def _banned(scores: Tensor, mask: Tensor) -> Tensor:
     """The lowest float32, which unlike minus infinity still ranks when everything is banned."""
-    return scores.masked_fill(mask, -3.4028234663852886e38)
+    return torch.where(mask, -3.4028234663852886e38, scores)
 
 
 def _among(tokens: Tensor, counted: Tensor, scores: Tensor) -> Tensor:
@@ -77,10 +77,10 @@ def process_logits(
     if vocab_mask is not None:
         scores = _banned(scores, vocab_mask.reshape([scores.size(1)]) == 0)
     if prefix_vocab_mask is not None:
-        scores = _banned(scores, (prefix_vocab_mask == 0) & (length == prompt.size(1)))
+        scores = _banned(scores, prefix_vocab_mask == torch.where(length == prompt.size(1), 0, -1))
     if min_length is not None:
         words = torch.arange(scores.size(1), device=scores.device)
-        scores = _banned(scores, (words == eos_token_id) & (length < min_length))
+        scores = _banned(scores, words == torch.where(length < min_length, eos_token_id, -1))
     if temperature is not None:
         scores = scores / torch.where(temperature > 0, temperature, 1.0).to(scores.dtype)
     if presence_mask is not None:
@@ -99,7 +99,12 @@ def timestamp_rules(
     only_in_prompt: list[int],
 ) -> Tensor:
     """Whisper's rules, if `logits_processor` is 1: timestamps come in pairs and never go back."""
-    words = torch.arange(scores.size(1), device=scores.device)
+    # Most of the vocabulary is plain text, which the rules ban as a whole or not at all.
+    split = eos_token_id
+    for token in never + only_in_prompt:
+        split = min(split, token) if token >= 0 else split
+    text, special = scores[:, :split], scores[:, split:]
+    words = torch.arange(split, scores.size(1), device=scores.device)
     are_times, stamps = words >= first_timestamp, sequences >= first_timestamp
     has_begun, last_is_time = stamps[:, :-1].any(1, True), stamps[:, -1:]
     is_open = last_is_time & has_begun & ~stamps[:, -2:-1].all(1, True)
@@ -114,10 +119,14 @@ def timestamp_rules(
         mask = mask | (words == token)
     for token in only_in_prompt:
         mask = mask | (has_begun & (words == token))
-    allowed = _banned(scores.detach(), mask)
-    any_time = allowed[:, first_timestamp:].logsumexp(1, True)
-    mask = mask | (~are_times & (any_time > allowed[:, :first_timestamp].amax(1, True)))
-    return _banned(scores, mask & (logits_processor == 1))
+    allowed = _banned(special.detach(), mask)
+    best_other = allowed[:, : first_timestamp - split].amax(1, True)
+    if split > 0:
+        best_other = torch.maximum(best_other, _banned(text.detach().amax(1, True), is_open))
+    needs_time = allowed[:, first_timestamp - split :].logsumexp(1, True) > best_other
+    is_on = logits_processor == 1
+    text = _banned(text, is_on & (is_open | needs_time))
+    return torch.cat([text, _banned(special, is_on & (mask | (needs_time & ~are_times)))], 1)
 
 
 @op("ForceTokens", INTERNAL)
