@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 import onnx_fx
 from tests.support.arrays import Draw
-from tests.support.cases import assert_same
+from tests.support.cases import assert_same, to_torch
 from tests.support.microsoft import microsoft_model
 from tests.support.models import run_module, run_onnxruntime
 
@@ -201,3 +202,28 @@ def test_group_router_with_all_scores(check_model, projects):
     model.graph.node[0].output[0] = ""
     del model.graph.output[0]
     check_model(model, feeds)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_delta_net_has_gradients(ragged):
+    inputs = delta_net_inputs((8,) if ragged else (3, 2))
+    inputs[3] = OFFSETS if ragged else None
+    model, feeds = microsoft_model("GatedDeltaNet", inputs, outputs=2, qk_l2_norm=1)
+    given = to_torch(list(feeds.values()))
+    given = [x.double().requires_grad_() if x.is_floating_point() else x for x in given]
+    assert torch.autograd.gradcheck(onnx_fx.load(model).double(), given, fast_mode=True)
+
+
+@pytest.mark.slow
+def test_qwen_as_the_builder_writes_it_with_delta_net(tmp_path, monkeypatch):
+    """The builder writes the operator only for CUDA, and then needs keys in the first layer."""
+    builder = pytest.importorskip("tests.support.builder")
+    layers = ["full_attention", "linear_attention"]
+    monkeypatch.setitem(builder.FAMILIES["qwen3_5"][1], "layer_types", layers)
+    options = "linear_attn_op=gated_delta_net", "exclude_embeds=false"
+    folder = builder.build("qwen3_5", "fp32", tmp_path, *options, provider="cuda")
+    assert b"GatedDeltaNet" in (folder / "model.onnx").read_bytes()
+    tokens = torch.tensor([[5, 9, 33, 7, 21]])
+    original, model = builder.original("qwen3_5"), onnx_fx.from_pretrained(folder)
+    with torch.no_grad():
+        assert_same(model(tokens).logits, original(tokens).logits, atol=1e-3)

@@ -121,9 +121,17 @@ def test_relative_position_bias(bidirectional, farthest):
 
 def test_word_embedding(check_operator):
     draw = Draw()
-    words = np.array([[1, 2, 3, 4, 5], [3, 0, 0, 0, 0], [0, 2, 0, 0, 0], [4, 4, 1, 0, 0]], np.int32)
+    words = np.array([[1, 2, 3, 4, 5], [3, 0, 0, 0, 0], [6, 0, 2, 0, 0], [4, 4, 1, 0, 0]], np.int32)
     weights = [draw.floats(6, 1, 2, 3), draw.floats(6), draw.floats(7, 3)]
     check_operator("WordConvEmbedding", [words, *weights], embedding_size=6, conv_window_size=2)
+
+
+def test_an_empty_word_has_zeros():
+    """onnxruntime leaves its row unwritten."""
+    draw = Draw()
+    weights = [draw.floats(6, 1, 2, 3), draw.floats(6), draw.floats(7, 3)]
+    model, feeds = microsoft_model("WordConvEmbedding", [np.zeros((1, 4), np.int32), *weights])
+    assert_same(run_module(onnx_fx.load(model), feeds), [np.zeros((1, 6), np.float32)])
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge"])

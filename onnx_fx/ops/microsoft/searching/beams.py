@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from onnx_fx._torch.operators import check
 from onnx_fx.common.graphs import INTERNAL
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.precision import at_least_float32, narrowed
@@ -14,6 +15,8 @@ from onnx_fx.ops.sorting import top_k
 def repeat_for_beams(x: Tensor, num_beams: int) -> Tensor:
     if guard_or_false(num_beams < 1):
         raise ValueError(f"num_beams must be positive, not {num_beams}")
+    if not torch.jit.is_scripting():
+        check(num_beams >= 1)  # for an exporter, which does not know the number
     return x.unsqueeze(1).expand([-1, num_beams] + list(x.shape[1:])).flatten(0, 1)
 
 
