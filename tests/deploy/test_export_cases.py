@@ -17,6 +17,7 @@ QUICK = {
     "exported/skl2onnx_category_pipeline",
     "exported/torchscript_kv_cache_decoder",
     "exported/torchscript_optional_cache",
+    "generation/microsoft_whisper_beam_search",
     "reported/batchnorm_opset7_weights_listed_as_inputs",
     "reported/if_branches_differ_in_rank",
 }

@@ -227,3 +227,18 @@ def test_qwen_as_the_builder_writes_it_with_delta_net(tmp_path, monkeypatch):
     original, model = builder.original("qwen3_5"), onnx_fx.from_pretrained(folder)
     with torch.no_grad():
         assert_same(model(tokens).logits, original(tokens).logits, atol=1e-3)
+
+
+def test_a_convolution_whose_taps_change_with_each_token():
+    """onnxruntime has this form only on CUDA."""
+    draw = Draw()
+    x, weight, state = draw.floats(8, 6), draw.floats(6, 1, 2), draw.floats(3, 6, 1)
+    deltas, mask = draw.floats(8, 4, 2), draw.floats(8, 1)
+    inputs = [x, weight, OFFSETS, None, state, None, deltas, mask]
+    options = {"outputs": 2, "delta_offset": 2, "group_size": 3}
+    model, feeds = microsoft_model("VarlenCausalConvWithState", inputs, **options)
+    previous = np.roll(x, 1, 0)
+    previous[OFFSETS[:-1]] = state[:, :, 0]
+    taps = weight[:, 0].T + deltas[:, [3, 2]][:, :, np.arange(6) // 3]
+    expected = [taps[:, 0] * previous * mask + taps[:, 1] * x, x[OFFSETS[1:] - 1, :, None]]
+    assert_same(run_module(onnx_fx.load(model), feeds), expected)

@@ -10,6 +10,7 @@ from onnx_fx.common import graphs
 from onnx_fx.deploy.exporting.joining import Joiner
 from onnx_fx.deploy.exporting.piece import Piece
 from onnx_fx.deploy.exporting.tracing import Trace
+from onnx_fx.frontend.rewrite.searches.node import is_search
 
 
 def _unique(name: str, taken: set[str]) -> str:
@@ -106,8 +107,11 @@ def settle(model: ir.Model, axes: dict[str, str]) -> None:
         if value.shape is not None:
             dims = [_axis(size, axes) for size in value.shape]
             value.shape = ir.Shape(dims)
-    taken, settled = {value.name or "" for value in ends}, set(ends)
     nodes = graphs.all_nodes(model.graph)
+    # onnxruntime finds the inputs and outputs of a search's graphs by their names.
+    searched = [body for node in filter(is_search, nodes) for _, body in graphs.bodies(node)]
+    ends += [value for body in searched for value in [*body.inputs, *body.outputs]]
+    taken, settled = {value.name or "" for value in ends}, set(ends)
     bodies = graphs.all_graphs(model.graph)
     values = [value for body in bodies for value in [*body.initializers.values(), *body.inputs]]
     for value in [*values, *(output for node in nodes for output in node.outputs)]:

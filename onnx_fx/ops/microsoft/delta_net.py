@@ -15,7 +15,6 @@ from onnx_fx.ops.sizes import read_int
 
 @op("VarlenCausalConvWithState", MICROSOFT)
 @choices(activation=("none", "silu", "swish"))
-@ignores("delta_offset", "group_size")  # which go with kernel_delta
 def varlen_causal_conv(
     input: Tensor,
     weight: Tensor,
@@ -23,17 +22,30 @@ def varlen_causal_conv(
     bias: Tensor | None,
     initial_state: Tensor,
     capture_count: Tensor | None,
+    kernel_delta: Tensor | None,
+    previous_mask: Tensor | None,
     activation: str = "none",
     dilation: int = 1,
+    delta_offset: int = 0,
+    group_size: int = 1,
     state_update_capacity: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     offsets = cumulative_sequence_length
     if initial_state.size(2) != (weight.size(2) - 1) * dilation:
         raise ValueError(f"initial_state should hold {(weight.size(2) - 1) * dilation} samples")
     samples, places, last = requests.with_histories(input, initial_state.mT, offsets)
-    y = causal_conv(samples.t().unsqueeze(0), weight, bias, None, activation, dilation)[0]
+    if kernel_delta is None and previous_mask is None:
+        y = causal_conv(samples.t().unsqueeze(0), weight, bias, None, activation, dilation)[0]
+        y = y[0].t()[places]
+    else:
+        is_plain = weight.size(2) == 2 and dilation == 1 and activation == "none" and bias is None
+        if kernel_delta is None or previous_mask is None or not is_plain:
+            raise ValueError("kernel_delta needs previous_mask, and two taps without other options")
+        deltas = kernel_delta.narrow(1, delta_offset, 2).repeat_interleave(group_size, 2)
+        previous = (weight[:, 0, 0] + deltas[:, 1]) * samples[places - 1] * previous_mask
+        y = (weight[:, 0, 1] + deltas[:, 0]) * input + previous
     first, present = requests.leading(offsets, state_update_capacity, capture_count)
-    return y[0].t()[places], samples[last].mT, input[first].masked_fill(~present.unsqueeze(2), 0)
+    return y, samples[last].mT, input[first].masked_fill(~present.unsqueeze(2), 0)
 
 
 def _log_decay(
