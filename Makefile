@@ -26,7 +26,7 @@ test-slow: $(VENV)/.test
 # onnx-ir, pytest and pytest-xdist.
 test-cuda:
 	$(PYTHON) -c "import torch, sys; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
-	$(PYTHON) -m pytest -n auto --maxprocesses 16 -m "not slow" tests/cuda
+	$(PYTHON) -m pytest -n logical --maxprocesses 16 -m "not slow" tests/cuda
 
 ends: .venv-2.11/.ends .venv-2.14/.ends
 

@@ -11,7 +11,7 @@ from onnx_fx.compiler import routes
 from onnx_fx.compiler.compiled_step import only_tracing
 from onnx_fx.compiler.routes import Route
 from onnx_fx.engine.passes import phases
-from onnx_fx.engine.targets import cuda, cuda_graphs
+from onnx_fx.engine.targets import cuda, cuda_graphs, phased
 from tests.cuda.emulator import H100, SMALL, T4, Recorder, emulating, only_choosing
 from tests.cuda.support import (
     BENCHMARKS,
@@ -92,7 +92,7 @@ def test_products_between_kernels_give_the_gradients_of_the_loop_as_written(name
         monkeypatch.setattr(phases, limit, 64)
     model, inputs = LOOPS[name]
     module, written = onnx_fx.load(model), as_written(onnx_fx.load(model))
-    counted = mock.patch.object(torch, "bmm", side_effect=torch.bmm)
+    counted = mock.patch.object(phased, "_Multiplying", side_effect=phased._Multiplying)
     with emulating(sanitiser=None), taking(Route.KERNEL, Route.KERNEL), counted as products:
         actual = gradients(torch.compile(module), module, inputs(9))
     assert_same(actual, gradients(written, written, inputs(9)))
