@@ -85,6 +85,7 @@ def test_new_heads_in_branches_that_need_different_sizes(path):
     assert {weight.name for weight in model.graph.initializer} >= set(module.state_dict())
 
 
+@pytest.mark.slow
 def test_whole_trace_names_the_branch_that_it_cannot_have(path):
     with pytest.raises(onnx_fx.UnsupportedError, match="one branch of an If fails.*\n.*'added'"):
         check_export(edited(two_rates()), RATES, path)
@@ -209,6 +210,7 @@ def test_layer_whose_attribute_the_wrapper_sets(path):
 
 @pytest.mark.parametrize("form", [QuantFormat.QDQ, QuantFormat.QOperator])
 @pytest.mark.usefixtures("only_layers_are_traced")
+@pytest.mark.slow
 def test_new_head_of_a_statically_quantised_file(form, path):
     text = "g (float[n, 4] x) => (float[n, 3] y) { h = MatMul(x, first) y = Gemm(h, head, bias) }"
     onnx.save(with_weights(text, {"first": (4, 4), "head": (4, 3), "bias": (3,)}), path)
@@ -231,12 +233,24 @@ def test_new_head_of_a_statically_quantised_file(form, path):
     ]
 
 
-def test_weight_that_other_nodes_read(path):
-    text = """g (float[n, 4] x) => (float[n, 4] y) {
+@pytest.mark.usefixtures("only_layers_are_traced")
+def test_new_embedding_takes_the_files_indices(path):
+    text = "g (int32[n] ids) => (float[n, 4] y) { y = Gather(words, ids) }"
+    module = onnx_fx.load(with_weights(text, {"words": (5, 4)}))
+    module.words = nn.Embedding(9, 3)
+    check_export(module, [[np.int32([1, 2])], [np.int32([8, 0, -1])]], path)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_weight_that_other_nodes_read(external, path, caplog):
+    caplog.set_level(logging.INFO, "onnx_fx")
+    text = """g (float[n, 4] x) => (float[n, 99] y) {
         h = MatMul(x, head) s = ReduceSum(head) y = Add(h, s) }"""
-    module = onnx_fx.load(with_weights(text, {"head": (4, 4)}))
-    module.head = nn.Linear(4, 4)
+    onnx.save(with_weights(text, {"head": (4, 99)}), path, save_as_external_data=external)
+    module = onnx_fx.load(path)
+    module.head = nn.Linear(4, 99)
     check_export(module, ROWS, path)
+    assert "other nodes read 'head'" in caplog.text
 
 
 @pytest.mark.usefixtures("only_layers_are_traced")
@@ -253,6 +267,7 @@ def test_layer_whose_input_changes_rank(path):
 
 
 @pytest.mark.usefixtures("only_layers_are_traced")
+@pytest.mark.slow
 def test_steps_around_a_layer_are_kept(path):
     text = "g (float[4, n] x, float[n, 1] c) => (float[n, 4] y) { y = Gemm<transA=1>(x, head, c) }"
     module = onnx_fx.load(with_weights(text, {"head": (4, 4)}))
@@ -273,7 +288,11 @@ def test_new_head_of_a_float16_file(path):
 
 @pytest.mark.parametrize(
     "config",
-    ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig", "IntxWeightOnlyConfig"],
+    [
+        "Int8WeightOnlyConfig",
+        "Int8DynamicActivationInt8WeightConfig",
+        pytest.param("IntxWeightOnlyConfig", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.usefixtures("only_layers_are_traced")
 def test_torchao_weights_stay_integers(config, path):

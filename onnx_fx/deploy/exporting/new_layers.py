@@ -4,7 +4,7 @@ All else stays as the file has it: fused operators, loops, and branches that the
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ _GONE = "onnx_fx: replaced"
 _MADE_UP_SIZE = 16
 
 
-def _layer_of(path: str, layers: Any) -> str | None:
+def _layer_of(path: str, layers: Container[str]) -> str | None:
     parts = path.split(".")
     prefixes = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
     return next((prefix for prefix in prefixes if prefix in layers), None)
@@ -151,9 +151,11 @@ class _Site(NamedTuple):
         return node.outputs[0]
 
     def cast(self, value: ir.Value, have: int | None, want: int | None) -> ir.Value:
-        """A layer of a float16 file computes in float32."""
-        is_needed = have != want and have in dtypes.FLOATS and want in dtypes.FLOATS
-        return self.add("Cast", value, to=int(want or 0)) if is_needed else value
+        """A layer of a float16 file computes in float32, and an embedding takes int64."""
+        if have is None or want is None or have == want:
+            return value
+        is_same_kind = (have in dtypes.FLOATS) == (want in dtypes.FLOATS)
+        return self.add("Cast", value, to=int(want)) if is_same_kind else value
 
     def with_rank(self, value: ir.Value, rank: int) -> ir.Value:
         """The value, through nodes that fail if it has another rank."""

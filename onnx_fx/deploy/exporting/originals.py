@@ -83,7 +83,7 @@ class Originals:
                 continue
             try:
                 self.graphs[model] = self._graph(model)
-            except (Error, ValueError) as error:
+            except (Error, LookupError, RuntimeError, ValueError) as error:
                 self.traced[model] = str(error)
         opsets = newest_opsets(self.graphs.values())
         for model, original in list(self.graphs.items()):

@@ -71,7 +71,7 @@ def _shape(declared: ir.Shape | None, facts: ir.Shape | None, keeps_sizes: bool)
 def tidy(model: ir.Model, has_declared_sizes: bool) -> None:
     """Sort an inlined model, and leave shapes only where graphs must declare them.
 
-    `has_declared_sizes` is False if the sizes that bodies declare may no longer be true.
+    `has_declared_sizes` is False if the sizes that loops and branches declare may be untrue now.
     """
     main = model.graph
     main.sort()
@@ -84,10 +84,12 @@ def tidy(model: ir.Model, has_declared_sizes: bool) -> None:
         for value in node.outputs:
             if value not in declared:
                 value.shape = None
+    # Searches read their settings from the sizes that their decoders declare.
+    control = [node for node in graphs.all_nodes(main) if node.op_type in graphs.CONTROL_FLOW]
+    steps = {body for node in control for _, body in graphs.bodies(node)}
     for value, (kind, shape) in declared.items():
         if value.const_value is not None:
             continue
         if kind is not None and not isinstance(kind, ir.TensorType):
             value.type = kind
-        is_main = value.graph is main
-        value.shape = _shape(shape, value.shape, is_main or has_declared_sizes)
+        value.shape = _shape(shape, value.shape, has_declared_sizes or value.graph not in steps)

@@ -104,7 +104,9 @@ def _checked(tensor: ir.ExternalTensor, home: Callable[[str], Path | None]) -> i
             return mapped
         return ir.Tensor(mapped.numpy().copy(), tensor.dtype)
 
-    return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
+    return ir.LazyTensor(
+        read, tensor.dtype, tensor.shape, name=tensor.name, doc_string=tensor.doc_string
+    )
 
 
 def attach_external_data(model: ir.Model, home: Callable[[str], Path | None]) -> None:
