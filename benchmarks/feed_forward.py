@@ -18,13 +18,13 @@ from benchmarks.language import Step
 from benchmarks.measures import Row
 from benchmarks.workloads import Workload
 from onnx_fx.checking.timing import race
-from onnx_fx.library import library, toolchain
+from onnx_fx.library import toolchain
 from tests.support.cases import assert_same, to_torch
 
 _SUMS, _STEPS = 12, 10**6
 _PEAK = """
 typedef float Floats __attribute__((vector_size(4 * {lanes})));
-float peak(float seed) {{
+__attribute__((visibility("default"))) float peak(float seed) {{
     Floats sums[{sums}], factor = (Floats){{0}} + seed, total = {{0}};
     for (int i = 0; i < {sums}; i++) sums[i] = factor + (float)i;
     for (int step = 0; step < {steps}; step++)
@@ -39,9 +39,9 @@ float peak(float seed) {{
 @functools.cache
 def _peak_flops() -> float:
     """What all threads can do in multiply-adds on registers."""
-    lanes = library.lanes() or 4
+    lanes = toolchain.this_processor().vector_bytes // 4
     source = _PEAK.format(lanes=lanes, sums=_SUMS, steps=_STEPS)
-    peak = toolchain.build(source, ["-ffp-contract=fast"]).peak
+    peak = toolchain.load(toolchain.Build(False).library("", [source])).peak
     seconds = race({"peak": partial(peak, ctypes.c_float(0.5))})["peak"]
     return 2 * lanes * _SUMS * _STEPS * torch.get_num_threads() / seconds
 

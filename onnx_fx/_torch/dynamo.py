@@ -64,6 +64,19 @@ def traces_for_inductor() -> bool:
     return is_inductor(_tracer().output.compiler_fn)
 
 
+@if_missing(False)
+def is_default_inductor(backend: Any) -> bool:
+    """Whether a backend, or the callback that wraps one, is inductor with no mode or options."""
+    from torch._dynamo.eval_frame import innermost_backend
+
+    return is_inductor(backend) and not innermost_backend(backend).config  # type: ignore[attr-defined]
+
+
+@if_missing(False)
+def traces_for_default_inductor() -> bool:
+    return is_default_inductor(_tracer().output.compiler_fn)
+
+
 @constant_result
 @if_missing(False)
 def allows_graph_breaks() -> bool:
@@ -81,14 +94,6 @@ def graph_break(reason: str) -> None:
         torch._dynamo.graph_break(msg=reason)
     else:
         torch.compiler.disable(_nothing)()
-
-
-@if_missing(True)
-def may_freeze_weights() -> bool:
-    """Whether inductor may treat weights as constants."""
-    from torch._inductor import config
-
-    return config.freezing
 
 
 @if_missing(False)

@@ -1,4 +1,4 @@
-"""Have inductor compile a loop's step with eager mode's results, and call kernels directly."""
+"""Have inductor compile a loop's step with eager mode's results."""
 
 from collections.abc import Callable
 from functools import cache
@@ -65,41 +65,3 @@ def is_limit_of_dynamo(error: Exception) -> bool:
     from torch._dynamo import exc
 
     return isinstance(error, exc.Unsupported | exc.UserError | exc.FailOnRecompileLimitHit)
-
-
-@if_missing(None)
-def lower_to_call(operator: Any, name: str, function: Callable[..., None]) -> None:
-    """Have inductor's Python call `function(*tensors, site, out=result)` in place of an operator
-    on `(options, tensors)` whose result is contiguous. That skips the dispatcher, which costs as
-    much as a small kernel, and lets inductor reuse the result's memory.
-
-    `site` is `(name, options, ...)`, and is equal only for tensors that lie alike.
-    """
-    from torch._inductor import ir, lowering
-    from torch._inductor.virtualized import V
-
-    alias = f"onnx_fx_{function.__name__}"
-
-    class Call(ir.ExternKernelOut):
-        def codegen(self, wrapper: Any) -> None:
-            line = f"from {function.__module__} import {function.__name__} as {alias}"
-            wrapper.add_import_once(line)
-            super().codegen(wrapper)
-
-    def lower(options: str, tensors: list[Any]) -> Any:
-        if V.graph.cpp_wrapper or V.graph.fx_wrapper:
-            return lowering.fallback_handler(operator, add_to_fallback_set=False)(options, tensors)
-        inputs = [ir.ExternKernel.realize_input(x) for x in tensors]
-        for x in filter(ir.is_storage_and_layout, inputs):
-            ir.as_storage_and_layout(x, freeze=True)
-        layouts = [(x.get_dtype(), x.get_size(), x.get_stride()) for x in inputs]
-        numbers = [n for _, sizes, strides in layouts for n in (*sizes, *strides)]
-        varying = dict.fromkeys(n for n in numbers if getattr(n, "free_symbols", None))
-        site = name, options, str(layouts), *varying
-        result = V.graph.current_node.meta["val"]
-        sizes = ir.convert_shape_to_inductor(result.shape)
-        strides = ir.FlexibleLayout.contiguous_strides(sizes)
-        layout = ir.FixedLayout(result.device, result.dtype, sizes, strides)
-        return ir.TensorBox.create(Call(layout, inputs, [site], python_kernel_name=alias))
-
-    lowering.register_lowering(operator, type_promotion_kind=None)(lower)

@@ -54,7 +54,11 @@ def may_be_fx_tracing() -> bool:
 @if_missing(True)
 def has_function_mode() -> bool:
     """Whether a TorchFunctionMode may expect to see each call."""
-    return torch._C._len_torch_function_stack() > 0
+    if not (count := torch._C._len_torch_function_stack()):
+        return False
+    # That of `torch.set_default_device` only chooses where new tensors go.
+    modes = [type(torch._C._get_function_stack_at(i)).__name__ for i in range(count)]
+    return modes != ["DeviceContext"] * count
 
 
 @cache

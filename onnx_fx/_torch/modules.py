@@ -44,6 +44,11 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [getattr(module, name) for name in _HOOKS]
 
 
+@if_missing([])
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+
+
 @if_missing((object(),))
 def forward_hooks(module: nn.Module) -> tuple[Any, ...]:
     """The module's own hooks around `forward`, and its replacement for `forward`.

@@ -1,6 +1,7 @@
 """Intercept aten calls on tensors without memory, whose sizes may be symbols of our own."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar
@@ -27,22 +28,14 @@ def can_intercept() -> bool:
     return all(map(has, _NEEDED))
 
 
-def intercepting(
-    handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any],
-    hides_from_dynamo: bool = True,
-) -> Any:
+def intercepting(handle: Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
     """A context in which `handle(context, operator, args, kwargs)` runs for each aten call.
 
     It comes below autograd and autocast, and is off while `handle` runs, unless that enters it.
-    Hiding `handle` from dynamo imports dynamo.
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            return hides_from_dynamo
-
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -51,8 +44,8 @@ def intercepting(
     return Mode()
 
 
-def is_mutating(overload: Any) -> bool:
-    return bool(overload._schema.is_mutable)
+def not_intercepted() -> AbstractContextManager[Any]:
+    return torch._C._DisableTorchDispatch()
 
 
 def shapes_depend_on_values(overload: Any, args: Any) -> bool:
@@ -70,7 +63,7 @@ def without_memory(
 
 def reshape_in_place(x: Tensor, like: Tensor) -> None:
     """Give a tensor without memory the sizes of another, as `squeeze_` must."""
-    with torch._C._DisableTorchDispatch():
+    with not_intercepted():
         x.as_strided_(like.shape, like.stride())
 
 

@@ -3,18 +3,22 @@
 As in dynamo, a size is a constant until it has been seen to vary.
 """
 
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from onnx_fx._torch.modes import may_be_transformed, may_use_forward_ad
-from onnx_fx._torch.tracing import can_intercept, is_intercepted
+import onnx_fx
+from onnx_fx._torch.tracing import can_intercept
 from onnx_fx.compiler import first_steps
-from onnx_fx.compiler.routes import Suspect, suspecting
+from onnx_fx.compiler.modes import WATCHED, is_plain, is_watched
+from onnx_fx.compiler.routes import RefusedAt, Suspect, Unbuilt, suspecting
 from onnx_fx.engine.language import builder, indices, scalars
 from onnx_fx.engine.lowering.views import SLICE_IS_INSIDE
 from onnx_fx.engine.staging import program
@@ -22,6 +26,7 @@ from onnx_fx.engine.staging.program import Backward, Signature, TensorType, Trac
 from onnx_fx.engine.targets import cpu, cuda, interface
 from onnx_fx.engine.targets.interface import Executable, Launch, Stopped, Target
 from onnx_fx.fallbacks import Refused
+from onnx_fx.library import cache, toolchain
 from onnx_fx.loops.operands import Layout
 
 MAX_KERNELS = 16
@@ -30,25 +35,43 @@ _MAX_REMEMBERED_CALLS = 256
 TARGETS: dict[str, Target] = {"cpu": cpu, "cuda": cuda}
 
 Pattern = tuple[int | Unknown, ...]
+# One executable for each pass, or the error that building them raised.
+Built = tuple[list[Executable], Traced] | Refused | Suspect
+
+
+class Owner(Protocol):
+    """See `Region`."""
+
+    layout: Layout
+    has_seed: bool
+    fixed: int
+    least_size: int
+
+    def staged(self, stager: Any, args: Any) -> Any: ...
+    def reference(self, numbers: Any, autocast: Any, layout: Any, back: Any, x: Any, /) -> Any: ...
+    def identity(self) -> Any: ...
+    def varying_axes(self, inputs: Sequence[Tensor]) -> list[set[int]] | None: ...
+    def before_build(self) -> None: ...
 
 
 class _Variant(NamedTuple):
-    """A kernel, or the error that building it raised, with the sizes that it is for."""
+    """A kernel with the sizes that it is for."""
 
     pattern: Pattern
     is_optimistic: bool
-    built: tuple[list[Executable], Traced] | Refused | Suspect  # one for each pass
+    built: Built
     probations: list[first_steps.Probation]
 
-    def numbers_for(self, sizes: Sequence[int]) -> list[int] | None:
+    def numbers_for(self, sizes: Sequence[int], least: int) -> list[int] | None:
         found: dict[int, int] = {}
         for expected, size in zip(self.pattern, sizes):
-            if not isinstance(expected, Unknown):
+            if type(expected) is not Unknown:
                 if size != expected:
                     return None
-            elif not _may_vary(size) or found.setdefault(expected.position, size) != size:
+            elif found.setdefault(expected.position, size) != size:
                 return None
-        return list(found.values())
+        given = list(found.values())
+        return given if all(least <= size <= indices.MAX_SIZE for size in given) else None
 
 
 @dataclass
@@ -64,32 +87,53 @@ class Bound(NamedTuple):
     launch: Launch
     traced: Traced
     copied: list[int]  # the positions of the tensors that are not dense
-    is_general: bool  # it assumes more than a kernel for just these sizes would
+    least: int | None  # of the sizes that vary, if there are any
+
+    def launch_or_none(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+        try:
+            return self.launch(_dense(tensors, self.copied) if self.copied else tensors)
+        except Stopped:
+            return None
 
 
-def _may_vary(size: int) -> bool:
-    """Sizes of 0 and 1 decide shapes, by broadcasting for one."""
-    return 2 <= size <= indices.MAX_SIZE
+class _Described(NamedTuple):
+    """Some of a call's tensors."""
+
+    kinds: list[tuple[torch.dtype, tuple[int, ...]]]  # with their orders in memory
+    sizes: list[int]
+    copied: list[int]
+    devices: set[torch.device]
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor], first: int) -> "_Described":
+        if not all(map(is_plain, tensors)):
+            raise Refused("a tensor is of a subclass, or not strided")
+        orders = list(map(_dense_order, tensors))
+        # Counts, conditions and seeds stay on the host, whatever the device.
+        placed = [x for x in tensors if not x.is_cpu or x.numel() != 1 or x.is_floating_point()]
+        return _Described(
+            [(x.dtype, order or tuple(range(x.dim()))) for x, order in zip(tensors, orders)],
+            [size for x in tensors for size in x.shape],
+            [i for i, order in enumerate(orders, first) if order is None],
+            {x.device for x in placed},
+        )
 
 
 def _dense_order(x: Tensor) -> tuple[int, ...] | None:
-    order = range(x.dim()) if x.is_contiguous() else sorted(range(x.dim()), key=x.stride)[::-1]
-    return tuple(order) if x.permute(list(order)).is_contiguous() else None
+    if x.is_contiguous():
+        return tuple(range(x.dim()))
+    order = sorted(range(x.dim()), key=x.stride)[::-1]
+    return tuple(order) if x.permute(order).is_contiguous() else None
 
 
 def _dense(tensors: Sequence[Tensor], copied: list[int]) -> list[Tensor]:
     return [x.detach().contiguous() if i in copied else x for i, x in enumerate(tensors)]
 
 
-def _device_of(tensors: Sequence[Tensor]) -> torch.device:
-    if any(type(x) not in (Tensor, nn.Parameter) or x.is_neg() for x in tensors):
-        raise Refused("a tensor is of a subclass")
-    # Counts, conditions and seeds stay on the host, whatever the device.
-    others = [x for x in tensors if not x.is_cpu or x.numel() != 1 or x.is_floating_point()]
-    devices = {x.device for x in others} or {torch.device("cpu")}
-    if len(devices) > 1 or (device := devices.pop()).type not in TARGETS:
-        raise Refused("there are no kernels for the device of its tensors")
-    return device
+def _writing(launch: Launch, written: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Autograd must learn of the change, in case it has saved such a tensor."""
+    torch.autograd.graph.increment_version([tensors[i] for i in written])
+    return launch(tensors)
 
 
 def _as_traced(signature: Signature) -> Signature:
@@ -97,104 +141,170 @@ def _as_traced(signature: Signature) -> Signature:
     return signature if signature.autocast else signature._replace(device=torch.device("cpu"))
 
 
-def _key(tensors: Sequence[Tensor], numbers: Sequence[int], autocast: Any, backward: Any) -> Any:
-    """The settings of a call, and then all else that its binding depends on."""
-    if may_be_transformed() or may_use_forward_ad() or is_intercepted():
-        raise Refused("a transform or a mode of torch's is active")
-    try:
-        kinds = [(type(x), x.dtype, x.shape, x.stride(), x.device, x.is_neg()) for x in tensors]
-    except RuntimeError as error:
-        raise Refused("a tensor has no strides") from error
-    return ((autocast, backward, torch.get_num_threads()), *numbers, *kinds)
+def _name_on_disk(*content: Any) -> str:
+    """It covers our own code and all settings that staging and building depend on."""
+    code = [cache.digest_of(Path(onnx_fx.__file__).parent, f"**/*.{x}") for x in ("py", "h")]
+    settings = (
+        toolchain.settings(),
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch.__version__,
+    )
+    return cache.name_for((content, code, settings), ".program")
 
 
 class KernelCache:
-    def __init__(
-        self,
-        function: program.Function,
-        layout: Layout,
-        has_seed: bool,
-        reference: Callable[..., Any],
-    ) -> None:
-        """`reference` is `Region._reference`."""
-        self._reference = reference
-        self._function, self._layout, self._has_seed = function, layout, has_seed
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._fixed: _Described | None = None
         self._families: dict[Any, _Family] = {}
         self._calls: dict[Any, Bound | Refused | Suspect] = {}
         self._is_optimistic = True
         self._kernel_count = 0
+        self.last: Bound | None = None  # that has run
 
-    def _build(self, signature: Signature, typical: list[int], backward: Backward | None) -> Any:
-        if self._kernel_count >= MAX_KERNELS:
-            raise Refused(f"it has been given more than {MAX_KERNELS} kinds of arguments")
-        self._kernel_count += 1
+    def _key(
+        self, tensors: Sequence[Tensor], numbers: Sequence[int], autocast: Any, backward: Any
+    ) -> Any:
+        """The settings of a call, and then all else that its binding depends on."""
+        if is_watched():
+            raise Refused(WATCHED)
         try:
-            with suspecting(), scalars.session():
+            inputs = tensors[self._owner.fixed :]
+            kinds = [(type(x), x.dtype, x.shape, x.stride(), x.device, x.is_neg()) for x in inputs]
+        except RuntimeError as error:
+            raise Refused("a tensor has no strides") from error
+        return ((autocast, backward, torch.get_num_threads()), *numbers, *kinds)
+
+    def _compile(
+        self, signature: Signature, typical: list[int], backward: Backward | None
+    ) -> Built:
+        try:
+            with suspecting():
                 try:
+                    function, is_optimistic = self._owner.staged, self._is_optimistic
                     traced = program.trace(
-                        self._function,
-                        _as_traced(signature),
-                        typical,
-                        self._is_optimistic,
-                        backward,
+                        function, _as_traced(signature), typical, is_optimistic, backward
                     )
                 except builder.Invalid as error:
-                    raise error if error.reason.is_error else _refusal(error.reason.text) from None
+                    raise (
+                        error if error.reason.is_error else program.refusal(error.reason.text)
+                    ) from None
                 target, passes = TARGETS[signature.device.type], [traced, traced.backward]
-                built = [target.compile(x.program, x.dtypes, signature.device) for x in passes if x]
+                try:
+                    built = [
+                        target.compile(x.program, x.dtypes, signature.device) for x in passes if x
+                    ]
+                except toolchain.NoCompiler as error:
+                    raise Unbuilt(str(error)) from None
                 return built, traced.without_programs()
         except (Refused, Suspect) as error:
             return error.with_traceback(None)
 
+    def _build(self, signature: Signature, typical: list[int], backward: Backward | None) -> Built:
+        """What the disk has needs neither staging nor a compiler."""
+        if self._kernel_count >= MAX_KERNELS:
+            raise Refused(f"it has been given more than {MAX_KERNELS} kinds of arguments")
+        self._owner.before_build()
+        identity, name = self._owner.identity(), ""
+        built: Built | None = None
+        if identity and TARGETS[signature.device.type] is cpu and cpu.PROFILED is None:
+            name = _name_on_disk(identity, signature, self._is_optimistic, backward)
+            with suppress(FileNotFoundError):
+                built = pickle.loads(path.read_bytes()) if (path := cache.find(name)) else None
+        if built is None:
+            built = self._compile(signature, typical, backward)
+            if name and isinstance(built, tuple | RefusedAt):
+                cache.made(name, lambda path: path.write_bytes(pickle.dumps(built)))
+        if isinstance(built, Unbuilt):
+            toolchain.report("building a kernel", toolchain.NoCompiler(str(built)))
+        self._kernel_count += 1
+        return built
+
+    def _pattern(self, family: _Family, inputs: Sequence[Tensor], sizes: list[int]) -> Pattern:
+        """Sizes of 0 and 1 decide shapes, by broadcasting for one, so they become no unknowns."""
+        if (given := self._owner.varying_axes(inputs)) is None:
+            return tuple(sizes)
+        marks = [axis in axes for x, axes in zip(inputs, given) for axis in range(x.dim())]
+        family.varying.update(i for i, is_marked in enumerate(marks) if is_marked)
+        varying = {i for i in family.varying if 2 <= sizes[i] <= indices.MAX_SIZE}
+        values = list(dict.fromkeys(sizes[i] for i in sorted(varying)))
+        return tuple(Unknown(values.index(n)) if i in varying else n for i, n in enumerate(sizes))
+
+    def _variant(
+        self,
+        pattern: Pattern,
+        own: _Described,
+        device: torch.device,
+        settings: Any,
+        sizes: list[int],
+    ) -> _Variant:
+        fixed, owner, (autocast, backward, _) = self._fixed or own, self._owner, settings
+        rest = iter([*fixed.sizes, *pattern])
+        types = [
+            TensorType(dtype, tuple(next(rest) for _ in order), order)
+            for dtype, order in fixed.kinds + own.kinds
+        ]
+        is_inference, least = backward is None and TARGETS[device.type] is cpu, owner.least_size
+        signature = Signature(
+            owner.layout,
+            tuple(types),
+            tuple(rest),
+            device,
+            autocast,
+            owner.has_seed,
+            least,
+            is_inference,
+        )
+        typical = {x: size for x, size in zip(pattern, sizes) if isinstance(x, Unknown)}
+        built = self._build(signature, list(typical.values()), backward)
+        return _Variant(
+            pattern, self._is_optimistic, built, [first_steps.Probation(), first_steps.Probation()]
+        )
+
     def _bind(
-        self, tensors: Sequence[Tensor], numbers: Sequence[int], settings: Any, is_exact: bool
+        self, tensors: Sequence[Tensor], numbers: Sequence[int], settings: Any, least: int | None
     ) -> Bound | Refused | Suspect:
+        """`least` is the least size that may be an unknown, or None if none may."""
         if not can_intercept():
             raise Refused("this release of torch lacks what tracing needs")
-        device, orders = _device_of(tensors), list(map(_dense_order, tensors))
-        kinds = [(x.dtype, order or tuple(range(x.dim()))) for x, order in zip(tensors, orders)]
-        sizes = [*(size for x in tensors for size in x.shape), *numbers]
-        family = self._families.setdefault((*kinds, device, settings), _Family(sizes))
-        family.varying.update(
-            i for i, pair in enumerate(zip(sizes, family.first_sizes)) if pair[0] != pair[1]
+        count = self._owner.fixed
+        fixed = self._fixed = self._fixed or _Described.of(tensors[:count], 0)
+        own = _Described.of(tensors[count:], count)
+        devices, sizes = (
+            (fixed.devices | own.devices) or {torch.device("cpu")},
+            [*own.sizes, *numbers],
         )
-        varying = set() if is_exact else {i for i in family.varying if _may_vary(sizes[i])}
-        for variant in family.variants[::-1]:
-            is_right_kind = variant.pattern == (*sizes,) or not is_exact
-            given = variant.numbers_for(sizes) if is_right_kind else None
-            if given is not None and variant.is_optimistic == self._is_optimistic:
-                break
-        else:
-            given = list(dict.fromkeys(sizes[i] for i in sorted(varying)))
-            pattern = tuple(
-                Unknown(given.index(n)) if i in varying else n for i, n in enumerate(sizes)
+        if len(devices) > 1 or (device := next(iter(devices))).type not in TARGETS:
+            raise Refused("there are no kernels for the device of its tensors")
+        family = self._families.setdefault((*own.kinds, device, settings), _Family(sizes))
+        usable = [x for x in family.variants[::-1] if x.is_optimistic == self._is_optimistic]
+        # A kernel that is made for a size of 1 is the faster one.
+        limits = [indices.MAX_SIZE + 1] if least is None else range(2, least - 1, -1)
+        fits = ((x, x.numbers_for(sizes, limit)) for limit in limits for x in usable)
+        variant, given = next((pair for pair in fits if pair[1] is not None), (None, None))
+        if variant is None or given is None:
+            family.varying.update(
+                i for i, size in enumerate(sizes) if size != family.first_sizes[i]
             )
-            rest = iter(pattern)
-            types = tuple(
-                TensorType(dtype, tuple(next(rest) for _ in order), order) for dtype, order in kinds
+            pattern = (
+                tuple(sizes) if least is None else self._pattern(family, tensors[count:], sizes)
             )
-            autocast, backward, _ = settings
-            signature = Signature(
-                self._layout, types, tuple(rest), device, autocast, self._has_seed
-            )
-            variant = _Variant(
-                pattern,
-                self._is_optimistic,
-                self._build(signature, given, backward),
-                [first_steps.Probation(), first_steps.Probation()],
-            )
-            family.variants.append(variant)
+            family.variants.append(variant := self._variant(pattern, own, device, settings, sizes))
+            given = variant.numbers_for(sizes, 0) or []
         if isinstance(variant.built, Exception):
             is_final = (
                 not given
-                or isinstance(variant.built, Suspect)
+                or isinstance(variant.built, Suspect | RefusedAt | Unbuilt)
                 or variant.built.args in self._refusals(family)
             )
-            return variant.built if is_final else self._bind(tensors, numbers, settings, True)
-        copied = [i for i, order in enumerate(orders) if order is None]
-        launches, traced = [x.bind(given) for x in variant.built[0]], variant.built[1]
+            return variant.built if is_final else self._bind(tensors, numbers, settings, None)
+        copied, traced = fixed.copied + own.copied, variant.built[1]
+        if not {*copied}.isdisjoint(traced.written):
+            return Refused("it writes into a tensor that is not contiguous")
+        launches = [x.bind(given) for x in variant.built[0]]
         if TARGETS[device.type] is not cpu:
-            reference = partial(self._reference, numbers, settings[0], traced.layout)
+            reference = partial(self._owner.reference, numbers, settings[0], traced.layout)
             launches = first_steps.on_probation(
                 variant.probations, launches, traced, reference, *settings[:2]
             )
@@ -202,7 +312,9 @@ class KernelCache:
             traced = traced._replace(
                 pull_back=lambda x, more: launches[1](_dense(x, copied) + more)
             )
-        return Bound(launches[0], traced, copied, bool(given))
+        if traced.written:
+            launches[0] = partial(_writing, launches[0], traced.written)
+        return Bound(launches[0], traced, copied, min(given, default=None))
 
     @staticmethod
     def _refusals(family: _Family) -> list[tuple[Any, ...]]:
@@ -216,15 +328,18 @@ class KernelCache:
         numbers: Sequence[int],
         autocast: torch.dtype | None,
         backward: Backward | None = None,
-        is_exact: bool = False,
+        stopped: Bound | None = None,
     ) -> Bound:
-        """The kernel for a call. With `is_exact`, one for just these sizes replaces it."""
-        key = _key(tensors, numbers, autocast, backward)
-        if is_exact or (found := self._calls.get(key)) is None:
+        """The kernel for a call. If one has stopped, a less general one replaces it."""
+        key = self._key(tensors, numbers, autocast, backward)
+        if stopped or (found := self._calls.get(key)) is None:
             if len(self._calls) >= _MAX_REMEMBERED_CALLS:
                 self._calls = {}
+            least: int | None = self._owner.least_size
+            if stopped:
+                least = 2 if stopped.least == 1 else None
             with scalars.session():
-                found = self._calls[key] = self._bind(tensors, numbers, key[0], is_exact)
+                found = self._calls[key] = self._bind(tensors, numbers, key[0], least)
         if isinstance(found, Exception):
             raise type(found)(*found.args) from found.__cause__
         return found
@@ -234,12 +349,10 @@ class KernelCache:
     ) -> list[Tensor] | None:
         """The results, if a kernel is bound to such a call and finishes. It traces nothing."""
         try:
-            bound = self._calls.get(_key(tensors, numbers, autocast, None))
-            if not isinstance(bound, Bound):
-                return None
-            return bound.launch(_dense(tensors, bound.copied) if bound.copied else tensors)
-        except (Refused, Stopped):
+            bound = self._calls.get(self._key(tensors, numbers, autocast, None))
+        except Refused:
             return None
+        return bound.launch_or_none(tensors) if isinstance(bound, Bound) else None
 
     def run(
         self,
@@ -253,7 +366,8 @@ class KernelCache:
         while True:
             dense = _dense(tensors, bound.copied) if bound.copied else tensors
             try:
-                return bound.launch(dense), bound.traced
+                results, self.last = bound.launch(dense), bound
+                return results, bound.traced
             except Stopped as stop:
                 reason = stop.reason
             if reason.is_error:
@@ -261,10 +375,10 @@ class KernelCache:
             if reason.text == SLICE_IS_INSIDE and self._is_optimistic:
                 self._is_optimistic, self._calls = False, {}
                 bound = self.bound(tensors, numbers, autocast, backward)
-            elif bound.is_general and reason not in _NOT_ABOUT_SIZES:
-                bound = self.bound(tensors, numbers, autocast, backward, is_exact=True)
+            elif bound.least is not None and reason not in _NOT_ABOUT_SIZES:
+                bound = self.bound(tensors, numbers, autocast, backward, stopped=bound)
             else:
-                raise _refusal(reason.text)
+                raise program.refusal(reason.text)
 
 
 _NOT_ABOUT_SIZES = (
@@ -273,7 +387,3 @@ _NOT_ABOUT_SIZES = (
     interface.CAPTURED,
     interface.TOO_LONG,
 )
-
-
-def _refusal(assumption: str) -> Refused:
-    return Refused(f"the kernel assumes that {assumption}")

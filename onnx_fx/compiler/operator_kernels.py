@@ -21,6 +21,9 @@ class _Operator(Region):
         super().__init__(Recorder(json.loads(options)[0]), layout, has_seed=False)
         self._run, self._options = run, options
 
+    def identity(self) -> Any:
+        return self._run.__qualname__, self._options
+
     def staged(self, stager: Any, args: Any) -> Values:
         return self.in_python(args)
 

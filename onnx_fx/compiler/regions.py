@@ -74,6 +74,9 @@ def _moved(layout: Any, device: torch.device) -> Any:
 class Region:
     """A subclass runs it on staged tensors and in Python. With a seed, that is the last tensor."""
 
+    fixed = 0  # so many of the first tensors always have the same types, sizes and strides
+    least_size = 2  # that a kernel for varying sizes serves
+
     def __init__(self, recorder: Recorder, layout: Layout, has_seed: bool) -> None:
         self.recorder, self.layout, self.has_seed = recorder, layout, has_seed
         # The results that were given gradients last. Many callers never go backward, so until
@@ -88,13 +91,24 @@ class Region:
         """Autograd records it."""
         raise NotImplementedError
 
+    def identity(self) -> Any:
+        """What tells it from other regions in any process, beside its layout, if anything."""
+        return None
+
+    def varying_axes(self, inputs: Sequence[Tensor]) -> list[set[int]] | None:
+        """The inputs' axes that vary from the first call on, or None if none ever may."""
+        return []
+
+    def before_build(self) -> None:
+        """Raises if no new kernel is allowed."""
+
     @cached_property
     def kernels(self) -> "KernelCache":
         from onnx_fx.compiler.kernel_cache import KernelCache  # which eager mode does not need
 
-        return KernelCache(self.staged, self.layout, self.has_seed, self._reference)
+        return KernelCache(self)
 
-    def _reference(
+    def reference(
         self, numbers: Sequence[int], autocast: Any, layout: Layout, backward: Any, tensors: Any
     ) -> Gradients:
         """What a kernel must give, for a forward pass whose results have the layout."""
@@ -208,7 +222,12 @@ class Region:
             traced, *results = _InKernel.apply(self, numbers, autocast, *kept)
         else:
             results, traced = self.kernels.run(tensors, numbers, autocast)
-        return tuple(results) if traced.is_flat else unpack(traced.layout, results, traced.numbers)
+        if traced.is_flat:
+            return tuple(results)
+        read = iter(results[len(results) - traced.numbers.count(None) :])
+        return unpack(
+            traced.layout, results, [int(next(read)) if n is None else n for n in traced.numbers]
+        )
 
 
 class _Unfit(Refused):

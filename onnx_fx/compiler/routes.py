@@ -19,6 +19,7 @@ MODEL = "the model"
 
 class Route(Enum):
     KERNEL = "one kernel"
+    PARTS = "kernels, with torch between them"
     CUDA_GRAPH = "steps replayed as a CUDA graph"
     COMPILED_STEP = "a compiled step, repeated"
     COMPILED_GRAPH = "dynamo's graph"
@@ -45,7 +46,26 @@ class Suspect(Exception):
     """A route met what looks like an error of the model. The loop as written will tell."""
 
 
+class RefusedAt(Refused):
+    """Its arguments are the reason, and the position of the node that has it."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Postponed(Refused):
+    """The user has asked that nothing be built for this call."""
+
+
+class Unbuilt(Refused):
+    """There is no C compiler, which inductor would need too."""
+
+
 _RECORDINGS: list[list[Record]] = []
+
+
+def is_heard() -> bool:
+    return bool(_RECORDINGS) or LOG.isEnabledFor(logging.INFO)
 
 
 @contextmanager
@@ -95,7 +115,7 @@ class Recorder:
     def note(
         self, route: Route, refusals: Sequence[tuple[Route, str]] = (), is_backward: bool = False
     ) -> None:
-        if not _RECORDINGS and not LOG.isEnabledFor(logging.INFO):
+        if not is_heard():
             return
         for place in (self._place, *(self._inner_places if route is Route.KERNEL else ())):
             record = Record(place, route, tuple(refusals), is_backward)
@@ -161,4 +181,6 @@ def suspecting() -> Iterator[None]:
     except (Refused, Suspect):
         raise
     except Exception as error:
+        if fallbacks.is_interruption(error):
+            raise
         raise Suspect(fallbacks.first_line(error)) from error

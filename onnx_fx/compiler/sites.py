@@ -18,7 +18,7 @@ from onnx_fx.compiler.step_graphs import has_graphs
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops import identity
 from onnx_fx.loops.interpreting import is_loop
-from onnx_fx.loops.operands import Layout, Packed, Stacked, as_list, in_tensors
+from onnx_fx.loops.operands import Layout, Packed, Stacked, as_list, draws, in_tensors
 from onnx_fx.loops.purity import drops_out, why_impure
 from onnx_fx.loops.reference import run_as_written
 from onnx_fx.loops.spec import LoopCall, Values
@@ -62,6 +62,9 @@ class Site(Region):
         super().__init__(Recorder(place_of(self.bodies[0]), inner), key.layout, key.has_seed)
         self.is_loop = len(self.bodies) == 1
         self._steps = CompiledSteps(self.bodies[0], key.has_seed)
+
+    def identity(self) -> Any:
+        return self.key.bodies, self.key.is_operator
 
     def run_with(self, runner: Any, args: Any) -> Values:
         if self.is_loop:
@@ -111,13 +114,6 @@ SITES: dict[str, Site] = {}
 _NAMES: dict[SiteKey, str | Refused] = {}
 
 
-def _identities(layout: Any) -> list[int]:
-    """Users' classes may share a name, which is all that cached compiled code would know."""
-    if isinstance(layout, type):
-        return [] if layout.__module__.startswith(("torch.", "onnx_fx.")) else [id(layout)]
-    return [n for part in layout for n in _identities(part)] if isinstance(layout, tuple) else []
-
-
 def register(key: SiteKey) -> str:
     """The name of a site in `SITES`. Raises `Refused` if its bodies must run just as written."""
     if key not in _NAMES:
@@ -126,7 +122,7 @@ def register(key: SiteKey) -> str:
             _NAMES[key] = Refused(reason)
         else:
             site = Site(key._replace(has_seed=key.has_seed or any(map(drops_out, bodies))))
-            name = hashlib.sha256(repr((key, _identities(key.layout))).encode()).hexdigest()[:32]
+            name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
             SITES[name], _NAMES[key] = site, name
     if isinstance(found := _NAMES[key], Refused):
         raise Refused(*found.args)
@@ -136,7 +132,7 @@ def register(key: SiteKey) -> str:
 def _site_of(body: fx.GraphModule, packed: Packed) -> Site:
     if reason := HOOKS if any(map(has_hooks, body.modules())) else packed.obstacle:
         raise Refused(reason)
-    key = SiteKey((identity.digests(body),), packed.layout, packed.may_be_random, False, True)
+    key = SiteKey((identity.digests(body),), packed.layout, draws(packed.layout), False, True)
     return SITES[register(key)]
 
 

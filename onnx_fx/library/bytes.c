@@ -1,18 +1,25 @@
 // Exact products of 8-bit rows with an 8-bit weight of shape [depth, columns], four levels a lane.
 //
 // Rows are made unsigned and the weight signed, and the zero points are accounted for at the end.
-// Without VNNI, the instruction adds two products in 16 bits, which holds them only if the two
-// weights sum to at most 128 in size. A row of a panel with larger ones is halved, and its other half
-// is listed as an extra row.
+// Where BYTES_SATURATE, the instruction adds two products in 16 bits, which holds them only if the
+// two weights sum to at most 128 in size. A row of a panel with larger ones is halved, and its other
+// half is listed as an extra row.
+#include "tiles.h"
 
-#if defined(__AVX512VNNI__) && LANES == 16
-#define DOT(sums, u, s) (Ints)_mm512_dpbusd_epi32((Words)(sums), (Words)(u), (Words)(s))
-#elif defined(__AVXVNNI__) && LANES == 8
-#define DOT(sums, u, s) (Ints)_mm256_dpbusd_avx_epi32((Words)(sums), (Words)(u), (Words)(s))
-#endif
+// The rows of `a` and `b` are contiguous, and no size is 0. `a` holds a level in each 32 bits.
+typedef struct {
+    float *y;
+    TENSOR(const int32_t, 2) a;
+    TENSOR(const uint8_t, 2) b;
+    TENSOR(const int32_t, 1) a_zero, b_zeros;
+    int64_t a_is_signed, b_is_signed;
+} Arguments;
 
-typedef int8_t Bytes __attribute__((vector_size(4 * LANES)));
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef struct {
+    const Arguments *a;
+    int64_t rows, depth, columns, quads, zero;
+    int64_t block_rows, task_columns, block_columns, pitch, left_pitch, panel_size, left_at, terms_at, staged_at;
+} Plan;
 
 typedef struct {
     Ints levels[PANEL_VECTORS];
@@ -21,7 +28,6 @@ typedef struct {
 // The weight's columns of one panel. Its rows follow, and then as many extra ones.
 typedef struct {
     Ints offsets[PANEL_VECTORS], zeros[PANEL_VECTORS];
-    Floats scales[PANEL_VECTORS];
     union {
         struct { int32_t extras, has_zeros; };
         PanelRow room;
@@ -29,35 +35,10 @@ typedef struct {
     PanelRow rows[];
 } Panel;
 
-// How the rows' levels stand for their values.
-typedef struct {
-    float scale;
-    int32_t zero;
-} Grid;
-
-INLINE Shorts pair_sums(Ints u, Ints s) { return (Shorts)INTRINSIC(maddubs_epi16)((Words)u, (Words)s); }
-INLINE Ints widened(Shorts x) { return (Ints)INTRINSIC(madd_epi16)((Words)x, INTRINSIC(set1_epi16)(1)); }
-INLINE int is_any(Ints x) { return sum_of(choose(x != 0, all(1), all(0))) > 0; }
-INLINE Ints all_ints(int32_t x) { return (Ints){0} + x; }
-
-INLINE Ints quad_sums(Ints u, Ints s) { return widened(pair_sums(u, s)); }
+enum { GROUP = 4 * LANES };
 
 INLINE void add_row(Ints sums[][PANEL_VECTORS], const int32_t *left, int64_t pitch, const PanelRow *row, int rows) {
-#if defined(DOT)
-    UNROLLED(i, rows) UNROLLED(j, PANEL_VECTORS) sums[i][j] = DOT(sums[i][j], all_ints(left[i * pitch]), row->levels[j]);
-#elif LANES == 16
-    UNROLLED(i, rows) UNROLLED(j, PANEL_VECTORS) sums[i][j] += quad_sums(all_ints(left[i * pitch]), row->levels[j]);
-#else
-    // This needs all 16 registers, which GCC does not manage by itself.
-    const Ints ones = all_ints(0x10001), second = row->levels[1];
-    UNROLLED(i, rows) {
-        Ints a, product;
-        __asm__("vpbroadcastd %4, %2; vpmaddubsw %5, %2, %3; vpmaddubsw %6, %2, %2;"
-                "vpmaddwd %7, %3, %3; vpmaddwd %7, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
-                : "+x"(sums[i][0]), "+x"(sums[i][1]), "=&x"(a), "=&x"(product)
-                : "m"(left[i * pitch]), "m"(row->levels[0]), "x"(second), "x"(ones));
-    }
-#endif
+    UNROLLED(i, rows) UNROLLED(j, PANEL_VECTORS / 2) dot_bytes_twice(sums[i] + 2 * j, left + i * pitch, row->levels + 2 * j);
 }
 
 // `terms` holds what each row's sums gain for each unit of the weight's zero point.
@@ -70,11 +51,11 @@ INLINE void byte_tile(const Plan *p, float *to, const int32_t *left, const int32
     for (int64_t k = 0; k < panel->extras; k++) add_row(sums, left + places[k], left_pitch, panel->rows + quads + k, rows);
     UNROLLED(i, rows) UNROLLED(j, PANEL_VECTORS) {
         const Ints sum = panel->has_zeros ? sums[i][j] + panel->zeros[j] * terms[i] : sums[i][j];
-        store(to + i * pitch + j * LANES, p->is_dynamic ? as_floats(sum) * panel->scales[j] : (Floats)sum);
+        store(to + i * pitch + j * LANES, (Floats)sum);
     }
 }
 
-static __attribute__((noinline)) void multiply_bytes(const Plan *p, float *to, const int32_t *left, const int32_t *terms,
+static __attribute__((noinline)) void multiply_rows(const Plan *p, float *to, const int32_t *left, const int32_t *terms,
                                                      const Panel *panel, const int32_t *places, int64_t rows) {
 #define BYTE_CASE(n) case n: return byte_tile(p, to, left, terms, panel, places, n)
     switch (rows) { BYTE_CASE(1); BYTE_CASE(2); BYTE_CASE(3); BYTE_CASE(4); BYTE_CASE(5); BYTE_CASE(6); }
@@ -87,33 +68,46 @@ INLINE Panel *panel_at(const Plan *p, float *staged, int64_t column) {
 // Which row each of a panel's extra rows belongs to.
 INLINE int32_t *places_of(const Plan *p, const Panel *panel) { return (int32_t *)(panel->rows + 2 * p->quads); }
 
-INLINE __m128i sixteen(const uint8_t *from, int64_t count, __m128i flip) {
+typedef uint8_t Sixteen __attribute__((vector_size(16), aligned(1)));
+typedef uint16_t Eight __attribute__((vector_size(16), aligned(1)));
+
+INLINE Sixteen sixteen(const uint8_t *from, int64_t count, uint8_t flip) {
     uint8_t spare[16];
-    if (__builtin_expect(count < 16, 0)) from = memcpy(memset(spare, flip[0], 16), from, MAX(count, 0));
-    return _mm_loadu_si128((const __m128i *)from) ^ flip;
+    if (__builtin_expect(count < 16, 0)) from = memcpy(memset(spare, flip, 16), from, MAX(count, 0));
+    return *(const Sixteen *)from ^ flip;
 }
 
 // Put each four rows of the weight side by side. Beyond its edges there are zeros.
 static void interleave(const Plan *plan, float *staged, const uint8_t *from, int64_t columns) {
     const Plan own = *plan, *p = &own;  // which no store can change, so it stays in registers
-    const __m128i flip = _mm_set1_epi8(p->weight_is_signed ? 0 : -128);
-    for (int64_t k = 0; k < p->quads; k++, from += 4 * p->columns)
+    const int64_t pitch = p->a->b.stride[0];
+    const uint8_t flip = p->a->b_is_signed ? 0 : 128;
+    for (int64_t k = 0; k < p->quads; k++, from += 4 * pitch)
         for (int64_t i = 0; i < parts(columns, PANEL) * PANEL; i += 16) {
-            __m128i r[4], *to = (__m128i *)(panel_at(p, staged, i)->rows + k) + i % PANEL / 4;
-            EACH r[j] = sixteen(from + j * p->columns + i, 4 * k + j < p->depth ? columns - i : 0, flip);
-            const __m128i a = _mm_unpacklo_epi8(r[0], r[1]), b = _mm_unpacklo_epi8(r[2], r[3]);
-            const __m128i c = _mm_unpackhi_epi8(r[0], r[1]), d = _mm_unpackhi_epi8(r[2], r[3]);
-            to[0] = _mm_unpacklo_epi16(a, b), to[1] = _mm_unpackhi_epi16(a, b);
-            to[2] = _mm_unpacklo_epi16(c, d), to[3] = _mm_unpackhi_epi16(c, d);
+            Sixteen r[4];
+            Eight *to = (Eight *)(panel_at(p, staged, i)->rows + k) + i % PANEL / 4;
+            UNROLLED(j, 4) r[j] = sixteen(from + j * pitch + i, 4 * k + j < p->depth ? columns - i : 0, flip);
+#define BYTE_PAIRS(a, b, n) (Eight) SHUFFLE(Sixteen, a, b, n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
+                                            n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23)
+#define SHORT_PAIRS(a, b, n) SHUFFLE(Eight, a, b, n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11)
+            const Eight a = BYTE_PAIRS(r[0], r[1], 0), b = BYTE_PAIRS(r[2], r[3], 0);
+            const Eight c = BYTE_PAIRS(r[0], r[1], 8), d = BYTE_PAIRS(r[2], r[3], 8);
+            to[0] = SHORT_PAIRS(a, b, 0), to[1] = SHORT_PAIRS(a, b, 4), to[2] = SHORT_PAIRS(c, d, 0), to[3] = SHORT_PAIRS(c, d, 4);
         }
 }
 
-INLINE Ints is_large(Shorts pairs) { return (Ints)((Shorts)INTRINSIC(abs_epi16)((Words)pairs) > 128); }
+INLINE int is_any(Ints x) { return sum_of((Floats)(x != 0)) != 0; }
+
+#ifdef BYTES_SATURATE
+INLINE Ints is_large(Ints levels) {
+    const Shorts pairs = (Shorts)multiply_bytes(all_ints(0x01010101), levels);
+    return (Ints)((pairs > 128) | (pairs < -128));
+}
 
 static void halve_large_rows(const Plan *p, Panel *panel) {
     for (int64_t k = 0; k < p->quads; k++) {
         Ints *levels = panel->rows[k].levels, large = {0};
-        UNROLLED(j, PANEL_VECTORS) large |= is_large(pair_sums(all_ints(0x01010101), levels[j]));
+        UNROLLED(j, PANEL_VECTORS) large |= is_large(levels[j]);
         if (!is_any(large)) continue;
         UNROLLED(j, PANEL_VECTORS) {
             const Bytes half = (Bytes)levels[j] >> 1;
@@ -123,111 +117,93 @@ static void halve_large_rows(const Plan *p, Panel *panel) {
         places_of(p, panel)[panel->extras++] = k;
     }
 }
+#else
+#define is_large(levels) 0
+#define halve_large_rows(p, panel)
+#endif
 
 // Fill in the rest of a panel that has its rows.
-static void complete(const Plan *p, const Call *call, Panel *panel, int64_t column, Grid grid) {
-    const uint8_t *zeros = (const uint8_t *)call->operands[0];
+static void complete(const Plan *p, Panel *panel, int64_t column) {
+    const Arguments *a = p->a;
     Ints large = {0}, any_zero = {0};
     UNROLLED(j, PANEL_VECTORS) {
-        Ints total = {0};
+        Ints total = {0}, zero;
         for (int64_t k = 0; k < p->quads; k++) {
-            const Shorts pairs = pair_sums(all_ints(0x01010101), panel->rows[k].levels[j]);
-            large |= is_large(pairs), total += widened(pairs);
+            const Ints levels = panel->rows[k].levels[j];
+            large |= is_large(levels), total = dot_bytes(total, all_ints(0x01010101), levels);
         }
-        const int64_t at = MIN(column + j * LANES, p->columns - 1), count = p->columns - at;
-        Ints zero = load_bytes(zeros + at * p->zero_stride, p->zero_stride ? count : 1, p->weight_is_signed);
-        zero = (p->zero_stride ? zero : all_ints(zero[0])) - (p->weight_is_signed ? 0 : 128);
-        panel->offsets[j] = total * -grid.zero, panel->zeros[j] = zero, any_zero |= zero;
-        if (!p->is_dynamic) continue;
-        const float *scales = call->operands[1];
-        panel->scales[j] = (p->scale_stride ? load_some(scales + at, count) : all(*scales)) * grid.scale;
+        for (int i = 0; i < LANES; i++) zero[i] = a->b_zeros.data[MIN(column + j * LANES + i, p->columns - 1) * a->b_zeros.stride[0]];
+        zero -= a->b_is_signed ? 0 : 128;
+        panel->offsets[j] = total * (int32_t)-p->zero, panel->zeros[j] = zero, any_zero |= zero;
     }
     panel->extras = 0, panel->has_zeros = is_any(any_zero);
-#ifndef DOT
     if (is_any(large)) halve_large_rows(p, panel);
-#endif
 }
 
-// Write a row's levels, and return their sum. What is past its end meets only zeros.
-static int32_t stage_row(const Plan *p, const Call *call, uint8_t *to, int64_t row, Grid grid) {
-    const int64_t depth = p->depth;
-    if (p->is_dynamic) {
-        const float *x = call->x + row * depth;
-        for (int64_t k = 0; k < depth; k += GROUP) {
-            Words words[4];
-            EACH {
-                const int64_t at = MIN(k + j * LANES, depth - 1);
-                const Floats levels = load_some(x + at, depth - at) / grid.scale;
-                words[j] = (Words)((Ints)INTRINSIC(cvtps_epi32)(levels) + grid.zero);
-            }
-            // Packing clamps, and works on each 16 bytes by themselves.
-            const Floats bytes = (Floats)INTRINSIC(packus_epi16)(INTRINSIC(packs_epi32)(words[0], words[1]),
-                                                                 INTRINSIC(packs_epi32)(words[2], words[3]));
-#define UNPACKED(i) (i) % (LANES / 4) * 4 + (i) / (LANES / 4)
-            store((float *)(to + k), SHUFFLED(bytes, bytes, UNPACKED));
-        }
-    } else {
-        const uint8_t *x = (const uint8_t *)call->x + row * depth;
-        const __m128i flip = _mm_set1_epi8(p->is_signed ? -128 : 0);
-        for (int64_t k = 0; k < depth; k += 16) *(__m128i *)(to + k) = sixteen(x + k, depth - k, flip);
-    }
-    memset(to + depth, 0, GROUP);
+// Write a row's levels as unsigned bytes, and return their sum. What is past its end meets only zeros.
+static int32_t stage_row(const Plan *p, uint8_t *to, const int32_t *row) {
+    const int32_t shift = p->a->a_is_signed ? 128 : 0;
     Ints totals = {0};
-    for (int64_t k = 0; k < depth; k += GROUP) totals += quad_sums(*(const Ints *)(to + k), all_ints(0x01010101));
+    int64_t k = 0;
+    for (; k + GROUP <= p->depth; k += GROUP) {
+        Ints x[4];
+        UNROLLED(j, 4) totals += x[j] = *(const Ints *)(row + k + j * LANES) + shift;
+        const Ints low = SHUFFLED(x[0], x[1], EVEN) | SHUFFLED(x[0], x[1], ODD) << 8;
+        const Ints high = SHUFFLED(x[2], x[3], EVEN) | SHUFFLED(x[2], x[3], ODD) << 8;
+        *(Ints *)(to + k) = SHUFFLED(low, high, EVEN) | SHUFFLED(low, high, ODD) << 16;
+    }
     int32_t total = 0;
+    for (; k < p->depth; k++) total += to[k] = row[k] + shift;
     UNROLLED(i, LANES) total += totals[i];
     return total;
 }
 
-static int bytes_task(const Plan *p, const Call *call, float *sums, int64_t task, Grid grid) {
-    const int64_t start = take(&task, p->columns, p->task_columns), first = task * p->block_rows;
+static void bytes_task(const void *plan, const Context *c, float *sums, int64_t task) {
+    const Plan *p = plan;
+    const Arguments *a = p->a;
+    const int64_t start = next_block(&task, p->columns, p->task_columns), first = task * p->block_rows;
     const int64_t end = MIN(start + p->task_columns, p->columns), rows = MIN(p->block_rows, p->rows - first);
     int32_t *left = (int32_t *)(sums + p->left_at), *terms = (int32_t *)(sums + p->terms_at);
     float *staged = sums + p->staged_at;
     for (int64_t i = 0; i < rows; i++)
-        terms[i] = p->depth * grid.zero - stage_row(p, call, (uint8_t *)(left + i * p->left_pitch), first + i, grid);
+        terms[i] = p->depth * p->zero - stage_row(p, (uint8_t *)(left + i * p->left_pitch), a->a.data + (first + i) * a->a.stride[0]);
     for (int64_t column = start; column < end; column += p->block_columns) {
         const int64_t columns = MIN(p->block_columns, end - column);
-        const uint8_t *weight = (const uint8_t *)call->weight + column;
+        const uint8_t *weight = a->b.data + column;
         interleave(p, staged, weight, columns);
-        for (int64_t j = 0; j < columns; j += PANEL) complete(p, call, panel_at(p, staged, j), column + j, grid);
+        for (int64_t j = 0; j < columns; j += PANEL) complete(p, panel_at(p, staged, j), column + j);
         const int64_t later = MIN(p->block_columns, end - column - columns);
-        Upcoming next = {(const char *)weight + columns, later ? p->depth : 0, p->columns, later};
+        Upcoming next = {(const char *)weight + columns, later ? p->depth : 0, a->b.stride[0], later};
         const int64_t share = parts(p->depth * parts(later, 64), parts(rows, ROWS) * parts(columns, PANEL));
         for (int64_t row = 0, count; row < rows; row += count) {
             count = strip_rows(rows - row);
-            float *result = call->y + (first + row) * p->columns + column;
+            const float *result = a->y + (first + row) * p->columns + column;
             for (int64_t j = 0; j < columns; j += PANEL) {
                 const Panel *panel = panel_at(p, staged, j);
                 fetch(&next, share);
                 for (int64_t i = 0; i < count; i++) UNROLLED(line, PANEL / 16)
                     __builtin_prefetch(result + i * p->columns + j + 16 * line, 1, 2);
-                multiply_bytes(p, sums + j, left + row * p->left_pitch, terms + row, panel, places_of(p, panel), count);
+                multiply_rows(p, sums + j, left + row * p->left_pitch, terms + row, panel, places_of(p, panel), count);
             }
-            if (!p->is_dynamic) stage(result, p->columns, sums, count, p->pitch, columns, 1);
-            else finish((Rows){result, p->columns}, (Rows){sums, p->pitch}, count, columns, call, 0, first + row, column);
+            finish(c, sums, p->pitch, 0, first + row, count, column, columns);
         }
     }
-    return DONE;
 }
 
-// As DynamicQuantizeLinear. The scale is NaN if a value is not finite.
-static Grid grid_for(const float *x, int64_t count) {
-    Floats lows[4] = {0}, highs[4] = {0}, wild[4] = {0};
-    for (int64_t i = 0; i < count; i += GROUP) EACH {
-        const int64_t at = MIN(i + j * LANES, count - 1);
-        const Floats values = load_some(x + at, count - at);
-        lows[j] = at_most(values, lows[j]), highs[j] = at_least(values, highs[j]);
-        wild[j] = fused(values, all(0), wild[j]);
-    }
-    EACH lows[0] = at_most(lows[j], lows[0]), highs[0] = at_least(highs[j], highs[0]), wild[0] += wild[j];
-    const float low = -max_of(-lows[0]), high = max_of(highs[0]), scale = high == low ? 1 : (high - low) / 255;
-    return (Grid){scale + sum_of(wild[0]), MIN(nearbyintf(-low / scale), 255)};
-}
+// In lanes of four levels: a block of the weight and one of the rows fit a cache of 512 KB.
+enum { WEIGHT_SIZE = 1 << 15, ROWS_SIZE = 1 << 16, MAX_COLUMNS = 512 };
 
-// The operands are the weight's zero points, and its scales or else the zero point of the rows.
-int bytes(const Plan *p, const Call *call, int threads) {
-    const uint8_t *zero = (const uint8_t *)call->operands[1];
-    const Grid grid = p->is_dynamic ? grid_for(call->x, p->rows * p->depth) : (Grid){1, *zero ^ 128 * p->is_signed};
-    RUN_TASKS(bytes_task(p, call, scratch, task, grid))
+int64_t KERNEL(const void *arguments, const Context *c) {
+    const Arguments *a = arguments;
+    Plan p = {a, a->a.size[0], a->a.size[1], a->b.size[1], parts(a->a.size[1], 4), *a->a_zero.data + 128 * a->a_is_signed};
+    const int64_t threads = threads_for(c, (double)MAX(p.rows, 8) * p.depth * p.columns / 2);
+    p.block_rows = evened(p.rows, MAX(ROWS_SIZE / p.quads, 8 * ROWS), ROWS);
+    p.task_columns = evened(p.columns, parts(p.columns, parts(p.rows, p.block_rows) % threads ? threads : 1), 64);
+    p.block_columns = evened(p.task_columns, MIN(WEIGHT_SIZE / p.quads, MAX_COLUMNS), 64);
+    p.pitch = pitch_of(p.block_columns), p.left_pitch = pitch_of(p.quads);
+    p.panel_size = pitch_of((3 + 2 * p.quads) * PANEL + p.quads);
+    p.left_at = ROWS * p.pitch + SLACK, p.terms_at = p.left_at + p.block_rows * p.left_pitch;
+    p.staged_at = p.terms_at + pitch_of(p.block_rows);
+    const int64_t tasks = parts(p.rows, p.block_rows) * parts(p.columns, p.task_columns);
+    return run_tasks(bytes_task, &p, c, tasks, p.staged_at + p.block_columns / PANEL * p.panel_size, threads);
 }

@@ -18,6 +18,7 @@ from torch import Tensor
 from onnx_fx._torch.streams import raw_stream
 from onnx_fx.fallbacks import Refused
 from onnx_fx.library import toolchain
+from onnx_fx.library.cache import cached
 
 WARP = 32
 
@@ -85,7 +86,7 @@ def build(text: str, architecture: int) -> bytes:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    return toolchain.cached((text, options, nvrtc.nvrtcVersion()[1:]), ".cubin", write).read_bytes()
+    return cached((text, options, nvrtc.nvrtcVersion()[1:]), ".cubin", write).read_bytes()
 
 
 def check_size(source: Source) -> None:

@@ -2,8 +2,24 @@
 //
 // The left operand is read where it lies, one element at a time. The right one is a staged copy. It
 // is either cut into panels, or has row `k` at `offsets[k]` bytes, so that rows may overlap.
+// With IS_INTEGER, each element of an operand is two 16-bit integers, and the sums have 32 bits.
+#pragma once
+#include "calls.h"
 
-enum { PANEL_VECTORS = LANES / 4, PANEL = PANEL_VECTORS * LANES };
+#if IS_INTEGER
+#define multiply_panels multiply_integer_panels
+#define multiply_loose multiply_loose_integers
+#define multiply_block multiply_integer_block
+#define plan_blocks plan_integer_blocks
+#define stage stage_integers
+#define stage_panels stage_integer_panels
+#define stage_loose stage_loose_integers
+#else
+#define IS_INTEGER 0
+#endif
+
+// AVX2 has 16 registers, and the others 32.
+enum { ROWS = 6, PANEL_VECTORS = LANES == 8 ? 2 : 4, PANEL = PANEL_VECTORS * LANES };
 
 typedef struct {
     int64_t depth;
@@ -15,13 +31,10 @@ typedef struct {
     int64_t sums_pitch;
     int continues;  // whether to add to the sums that are there
     // Where the results will go, if that is to be fetched while the sums are computed.
-    float *destination;
+    const float *destination;
     int64_t destination_pitch;
     const float *ahead;  // rows to fetch, if not the next strip of the left operand
-    // With a bias, a tile adds that of each row, clamps, and writes straight to the destination.
-    const float *bias;
-    float low, high;
-    int turn;  // which half of the rows ahead the next tile fetches
+    int turn;            // which half of the rows ahead the next tile fetches
 } Strip;
 
 // A panel has a row to spare, so that panels start in different sets of the cache.
@@ -47,27 +60,23 @@ INLINE void tile(Strip *s, int64_t column, int rows, int vectors, int in_panels)
         const float *row = in_panels ? right + (k) * PANEL : (const float *)((const char *)right + offsets[k]); \
         UNROLLED(j, vectors) b[j] = load(row + j * LANES); \
         UNROLLED(i, rows) { \
-            Floats a = all(left[i][k]); \
-            UNROLLED(j, vectors) sums[i][j] = (IS_INTEGER ? fused_pairs : fused_in_place)(a, b[j], sums[i][j]); \
+            const Floats a = IS_INTEGER ? (Floats)all_ints(((const int32_t *)left[i])[k]) : all(left[i][k]); \
+            UNROLLED(j, vectors) sums[i][j] = IS_INTEGER ? (Floats)dot_shorts((Ints)sums[i][j], (Ints)a, (Ints)b[j]) \
+                                                         : fma_Floats(a, b[j], sums[i][j]); \
         } \
     }
-    for (; k + 4 <= depth; k += 4) {
+    // Only the tiles that do nearly all the work are unrolled, since the C compiler's time counts too.
+    if (rows == ROWS && vectors == PANEL_VECTORS) for (; k + 4 <= depth; k += 4) {
         // It lags, since with a pitch of 4 KB it would evict the very lines that are being read.
         UNROLLED(i, ROWS / 2) __builtin_prefetch(ahead + i * left_pitch + k - 32, 0, 2);
         UNROLLED(step, 4) ADD_PRODUCTS(k + step)
     }
     _Pragma("GCC unroll 1") for (; k < depth; k++) ADD_PRODUCTS(k)
     float *out = s->sums + column;
-    int64_t pitch = s->sums_pitch;
-    if (s->continues) UNROLLED(i, rows) UNROLLED(j, vectors) {
-        Floats x = sums[i][j], y = load(out + i * pitch + j * LANES);
+    const int64_t pitch = s->sums_pitch;
+    if (in_panels && s->continues) UNROLLED(i, rows) UNROLLED(j, vectors) {
+        const Floats x = sums[i][j], y = load(out + i * pitch + j * LANES);
         sums[i][j] = IS_INTEGER ? (Floats)((Ints)x + (Ints)y) : x + y;
-    }
-    if (in_panels && !IS_INTEGER && s->bias) {
-        const Floats low = all(s->low), high = all(s->high);
-        const float *bias = s->bias;
-        out = s->destination + column, pitch = s->destination_pitch;
-        UNROLLED(i, rows) UNROLLED(j, vectors) sums[i][j] = at_most(at_least(sums[i][j] + bias[i], low), high);
     }
     UNROLLED(i, rows) UNROLLED(j, vectors) store(out + i * pitch + j * LANES, sums[i][j]);
 }
@@ -82,24 +91,6 @@ INLINE void tiles(Strip *s, int64_t columns, int rows, int vectors, int in_panel
     else if (vectors > 3 && rest == 3) tile(s, column, rows, 3, in_panels);
     else if (vectors > 2 && rest == 2) tile(s, column, rows, 2, in_panels);
     else tile(s, column, rows, 1, in_panels);
-}
-
-// Up to ROWS rows of sums, and columns up to the end of a panel.
-static void multiply_panels(Strip *s, int64_t rows, int64_t columns) {
-#define CASE(n) case n: return tiles(s, columns, n, PANEL_VECTORS, 1)
-    switch (rows) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
-}
-
-// Up to ROWS rows of sums, and up to SLACK columns more than are asked for.
-static void multiply_shifted(Strip *s, int64_t rows, int64_t columns) {
-    switch (rows) {
-    case 1: return tiles(s, columns, 1, 8, 0);
-    case 2: return tiles(s, columns, 2, LANES / 2, 0);
-    case 3: return tiles(s, columns, 3, LANES == 16 ? 4 : 3, 0);
-    case 4: return tiles(s, columns, 4, PANEL_VECTORS, 0);
-    case 5: return tiles(s, columns, 5, PANEL_VECTORS, 0);
-    case 6: return tiles(s, columns, 6, PANEL_VECTORS, 0);
-    }
 }
 
 // How many of the remaining rows to take, so that the last strip is not a thin one.
@@ -117,21 +108,49 @@ INLINE int64_t in_vectors(int64_t columns, int64_t depth) {
 
 INLINE int64_t loose_start(int64_t whole, int64_t depth) { return panel_start(parts(whole, PANEL) * PANEL, depth); }
 
-static void multiply_loose(const Strip *s, int64_t rows, int64_t columns) {
-    const int64_t depth = s->depth;
-    const float *left[ROWS];
-    UNROLLED(i, ROWS) left[i] = s->left + MIN(i, rows - 1) * s->left_pitch;
-    for (int64_t column = 0; column < columns; column++) {
-        const float *right = s->right + column * parts(depth, LANES) * LANES;
-        Floats partial[ROWS] = {0};
-        int64_t k = 0;
-        for (; k + LANES <= depth; k += LANES)
-            UNROLLED(i, ROWS) partial[i] = fused(load(left[i] + k), load(right + k), partial[i]);
-        if (k < depth) UNROLLED(i, ROWS)
-            partial[i] = fused(load_some(left[i] + k, depth - k), load_some(right + k, depth - k), partial[i]);
-        UNROLLED(i, ROWS) if (i < rows) {
-            float *sum = s->sums + i * s->sums_pitch + column;
-            *sum = s->continues ? *sum + sum_of(partial[i]) : sum_of(partial[i]);
-        }
+// Runs of bytes that are needed next, and are fetched bit by bit between the tiles.
+typedef struct {
+    const char *run;
+    int64_t runs, stride, length, position;
+} Upcoming;
+
+INLINE void fetch(Upcoming *next, int64_t lines) {
+    for (; lines > 0 && next->runs > 0; lines--) {
+        __builtin_prefetch(next->run + next->position, 0, 2);
+        if ((next->position += 64) >= next->length)
+            next->position = 0, next->run += next->stride, next->runs--;
     }
 }
+
+// How a product of many rows is cut into blocks whose columns are staged. Sizes are in floats.
+typedef struct {
+    float *y;
+    int64_t rows, columns, depth, row_stride;
+    int64_t block_rows, block_columns, block_depth, pitch, staged_at, scratch;
+} Blocks;
+
+// A task's rows and columns, and the part of the depth that is staged.
+typedef struct {
+    int64_t batch, first, end, column, columns, k, depth;
+} Block;
+
+INLINE Block block_of(const Blocks *p, int64_t task) {
+    const int64_t column = next_block(&task, p->columns, p->block_columns);
+    const int64_t first = next_block(&task, p->rows, p->block_rows);
+    return (Block){task, first, MIN(first + p->block_rows, p->rows), column, MIN(p->block_columns, p->columns - column)};
+}
+
+INLINE int64_t block_count(const Blocks *p) { return parts(p->rows, p->block_rows) * parts(p->columns, p->block_columns); }
+
+// Up to ROWS rows of sums, and columns up to the end of a panel.
+void multiply_panels(Strip *, int64_t rows, int64_t columns);
+void multiply_loose(const Strip *, int64_t rows, int64_t columns);
+// Fills in the second half of the plan. The depth is cut at multiples of `taps`.
+void plan_blocks(Blocks *, int64_t threads, int64_t taps);
+// Adds the block's products to the sums, and finishes them if it is the last. `next` is fetched meanwhile.
+void multiply_block(const Blocks *, const Context *, float *scratch, const float *left, Block, const float *loose, Upcoming next);
+// Copies a matrix with any strides into rows that are `pitch` apart.
+void stage(float *to, int64_t pitch, const float *from, int64_t rows, int64_t row_stride, int64_t columns, int64_t column_stride);
+void stage_panels(float *to, const float *from, int64_t rows, int64_t row_stride, int64_t columns, int64_t column_stride);
+// Copies the loose columns from the last panel to its end, and returns where they are.
+const float *stage_loose(float *panels, int64_t columns, int64_t depth);

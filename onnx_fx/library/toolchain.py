@@ -1,20 +1,28 @@
-"""Build C source into shared libraries, and keep what is built on disk by its content."""
+"""Build C into shared libraries. What the cache holds needs no compiler."""
 
 import ctypes
 import functools
-import hashlib
 import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-# Integers wrap, and `a * b + c` rounds twice unless the source asks for a fused multiply-add.
-_FLAGS = ("-shared", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off")
-_FLAGS_FOR_SPEED = ("-O2", "-fno-math-errno", "-fno-trapping-math")
+from onnx_fx import fallbacks
+from onnx_fx.library import cache
+
+FOLDER = Path(__file__).parent
+# Integers wrap. `a * b + c` rounds twice in generated code, and may round once in the kernels.
+COMMON_FLAGS = ("-O2", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-fno-strict-aliasing")
+COMMON_FLAGS += ("-fno-math-errno", "-fno-trapping-math")  # type: ignore[assignment]
+GENERATED_FLAGS, KERNEL_FLAGS = ("-ffp-contract=off",), ("-ffp-contract=fast",)
+# The tests add the sanitisers here.
+FLAGS: list[str] = []
 
 
 class BuildError(Exception):
@@ -25,56 +33,110 @@ class NoCompiler(BuildError):
     pass
 
 
-def _run(arguments: Sequence[str], source: str) -> str:
-    command = [*shlex.split(os.environ.get("CC", "cc")), *arguments]
-    try:
-        done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
-    except OSError as error:
-        raise NoCompiler(f"cannot run the C compiler {command[0]!r}; name one in CC") from error
-    if done.returncode:
-        raise BuildError(f"the C compiler failed: {done.stderr[:2000]}")
-    return done.stdout
-
-
-def _instruction_set() -> str:
-    """This CPU's, unless ATEN_CPU_CAPABILITY holds torch to AVX2."""
-    is_held = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    has_more = torch.cpu.get_capabilities().get("avx512_f")
-    return "-march=x86-64-v3" if is_held and has_more else "-march=native"
+class Processor(NamedTuple):
+    flags: tuple[str, ...]  # those that let the compiler use its instructions
+    vector_bytes: int
+    registers: int
+    features: tuple[str, ...] = ()  # which tell two native processors apart
 
 
 @functools.cache
-def macros() -> dict[str, str]:
-    """What the compiler predefines, which tells its version and the instructions that it uses."""
-    lines = _run([_instruction_set(), "-dM", "-E", "-x", "c", "-"], "").splitlines()
-    return dict(sorted(line.removeprefix("#define ").partition(" ")[::2] for line in lines))
+def this_processor() -> Processor:
+    """ATEN_CPU_CAPABILITY=avx2 holds one with AVX-512 to AVX2, as it does torch."""
+    features = tuple(sorted(name for name, x in torch.cpu.get_capabilities().items() if x is True))
+    if {"avx512_vl", "avx512_bw", "avx512_dq"} <= {*features}:
+        if torch.backends.cpu.get_cpu_capability() == "AVX2":
+            return Processor(("-march=x86-64-v3",), 32, 16)
+        return Processor(("-march=native",), 64, 32, features)
+    width = 32 if {"avx2", "fma3"} <= {*features} else 16
+    return Processor(("-march=native",), width, 32 if "neon" in features else 16, features)
 
 
-def _cache_folder() -> Path:
-    """Beside inductor's cache where that was moved, so that one setting moves or clears both."""
-    root = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return Path(root or Path.home() / ".cache") / "onnx_fx"
-
-
-def cached(content: object, suffix: str, write: Callable[[Path], object]) -> Path:
-    """Return the file for this content, which `write` makes if no process has done so yet."""
-    path = _cache_folder() / (hashlib.sha256(repr(content).encode()).hexdigest()[:32] + suffix)
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            write(draft := Path(folder) / path.name)
-            draft.replace(path)
-    return path
-
-
-def build(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
-    """Compile C for this CPU and load it. Calls of its functions release the GIL."""
-    options = [*_FLAGS, *_FLAGS_FOR_SPEED, _instruction_set(), *flags]
-
-    def write(path: Path) -> None:
-        _run([*options, "-x", "c", "-", "-o", str(path), "-lm"], source)
-
+def _run(arguments: Sequence[str], source: str = "") -> None:
+    command = [*shlex.split(os.environ.get("CC", "cc")), *arguments]
     try:
-        return ctypes.CDLL(str(cached((source, options, macros()), ".so", write)))
-    except OSError as error:
-        raise BuildError(f"cannot keep or load a kernel in {_cache_folder()}: {error}") from error
+        done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+    except (FileNotFoundError, PermissionError) as error:
+        raise NoCompiler(f"cannot run the C compiler {command[0]!r}; name one in CC") from error
+    if done.returncode:
+        raise BuildError(f"the C compiler failed: {done.stderr[:2000]}")
+
+
+@functools.cache
+def _has_openmp(compiler: str | None) -> bool:
+    """On Linux it links to the OpenMP library that torch has loaded, and so shares its threads."""
+    source = "int omp_get_thread_num(void); int main(void) { return omp_get_thread_num(); }"
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _run(["-fopenmp", "-x", "c", "-", "-o", f"{folder}/probe"], source)
+        except NoCompiler:
+            raise
+        except BuildError:
+            fallbacks.LOG.info("the C compiler has no OpenMP, so kernels run on one thread")
+            return False
+    return True
+
+
+def settings() -> tuple[object, ...]:
+    """All that a build depends on but its source. Any compiler gives an equal result."""
+    return this_processor(), tuple(FLAGS), cache.digest_of(FOLDER, "*.[ch]")
+
+
+class Build:
+    """One library. Its kernels compile side by side, and each only once for all libraries."""
+
+    def __init__(self, is_threaded: bool) -> None:
+        self._is_threaded = is_threaded
+        self._objects: dict[str, Future[Path]] = {}
+        self._workers = ThreadPoolExecutor(os.cpu_count())
+
+    def _flags(self) -> list[str]:
+        is_threaded = self._is_threaded and _has_openmp(os.environ.get("CC"))
+        return [*COMMON_FLAGS, *this_processor().flags, *FLAGS, *["-fopenmp"] * is_threaded]
+
+    def _compile(self, source: str, flags: Sequence[str], path: Path) -> None:
+        arguments = *self._flags(), *flags, "-pipe", "-I", str(FOLDER), "-c", "-x", "c", "-"
+        _run([*arguments, "-o", str(path)], source)
+
+    def start(self, units: Iterable[str]) -> None:
+        """Begin to compile kernels that the library will need."""
+        for unit in units:
+            if unit not in self._objects:
+                write = functools.partial(self._compile, unit, KERNEL_FLAGS)
+                content = unit, self._is_threaded, settings()
+                self._objects[unit] = self._workers.submit(cache.cached, content, ".o", write)
+
+    def library(self, source: str, units: Sequence[str] = ()) -> Path:
+        """The file of generated C, linked with kernels."""
+
+        def write(path: Path) -> None:
+            self.start(units)
+            self._compile(source, GENERATED_FLAGS, own := path.with_suffix(".o"))
+            objects = [own, *(self._objects[unit].result() for unit in dict.fromkeys(units))]
+            _run([*self._flags(), "-shared", *map(str, objects), "-o", str(path), "-lm"])
+
+        try:
+            return cache.cached((source, units, self._is_threaded, settings()), ".so", write)
+        except OSError as error:
+            if fallbacks.is_interruption(error):
+                raise
+            raise BuildError(f"cannot keep a kernel: {error}") from error
+        finally:
+            self._workers.shutdown(wait=False)
+
+
+def load(path: Path) -> ctypes.CDLL:
+    return ctypes.CDLL(str(path))
+
+
+@functools.cache
+def _report_once(missing: str) -> None:
+    fallbacks.failed("building C", NoCompiler(missing))
+
+
+def report(what: str, error: BuildError) -> None:
+    """Warn that something was not built. A missing compiler gets one warning in all."""
+    if isinstance(error, NoCompiler):
+        _report_once(str(error))
+    else:
+        fallbacks.failed(what, error)

@@ -1,100 +1,244 @@
-// Vectors of floats, as wide as the CPU's.
-#include <immintrin.h>
+// All that depends on the processor. Generated code and the kernels of this folder both use it.
+//
+// It spells out its few instructions, since <immintrin.h> takes longer to parse than most programs
+// take to compile. A test defines PORTABLE as a number of lanes, to get plain C of that width.
+#pragma once
 #include <math.h>
-#include <omp.h>
+#include <stdint.h>
 #include <string.h>
 
-#define INLINE static inline __attribute__((always_inline))
+#if defined PORTABLE
+#define LANES PORTABLE
+#elif defined __AVX512VL__ && defined __AVX512BW__ && defined __AVX512DQ__
+#define X86 1
+#define LANES 16
+#elif defined __AVX2__ && defined __FMA__
+#define X86 1
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float f32;
+typedef double f64;
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+
+#define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLLED(i, count) _Pragma("GCC unroll 20") for (int i = 0; i < (count); i++)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-#if LANES == 16
-#define INTRINSIC(name) _mm512_##name
-#define FOR_LANES(f) EIGHT(f, 0), EIGHT(f, 8)
-typedef __m512i Words;
+#ifdef X86
+#define fma_f32 __builtin_fmaf
+#define fma_f64 __builtin_fma
 #else
-#define INTRINSIC(name) _mm256_##name
-#define FOR_LANES(f) EIGHT(f, 0)
-typedef __m256i Words;
+#define fma_f32(a, b, c) ((a) * (b) + (c))
+#define fma_f64(a, b, c) ((a) * (b) + (c))
 #endif
 
-typedef float Floats __attribute__((vector_size(4 * LANES)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
+// ---- Vectors of 4, 8 and 16 lanes, at any alignment. A program expands the macros that it needs.
 
-INLINE int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
-INLINE Floats load(const float *from) { return *(const Unaligned *)from; }
-INLINE void store(float *to, Floats x) { *(Unaligned *)to = x; }
-INLINE Floats all(float x) { return INTRINSIC(set1_ps)(x); }
-INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-INLINE Floats fused(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
+#define VECTOR(type, n) typedef type type##x##n __attribute__((vector_size(n * sizeof(type)), aligned(1)));
 
-// For a tile that needs nearly all registers. Left to itself, GCC moves the sums from one to another,
-// and then has to load an operand for each product.
-INLINE Floats fused_in_place(Floats a, Floats b, Floats c) {
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
-    return c;
-}
+#ifdef __clang__
+#define SHUFFLE(mask, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(mask, a, b, ...) __builtin_shuffle(a, b, (mask){__VA_ARGS__})
+#endif
 
-// Both keep a NaN in `x`.
-INLINE Floats at_least(Floats x, Floats low) { return INTRINSIC(max_ps)(low, x); }
-INLINE Floats at_most(Floats x, Floats high) { return INTRINSIC(min_ps)(high, x); }
+#define COUNT(x) (int)(sizeof x / sizeof x[0])
+#define ORDERED(v, mask) \
+    INLINE v select_##v(mask m, v a, v b) { return (v)(((mask)a & m) | ((mask)b & ~m)); }
 
-INLINE Floats choose(Ints condition, Floats a, Floats b) {
-    return (Floats)((condition & (Ints)a) | (~condition & (Ints)b));
-}
+#define INTEGERS(v) ORDERED(v, v) \
+    INLINE v max_##v(v a, v b) { return select_##v((v)(a > b), a, b); } \
+    INLINE v min_##v(v a, v b) { return select_##v((v)(a < b), a, b); } \
+    INLINE v abs_##v(v a) { return select_##v((v)(a < 0), -a, a); } \
+    INLINE int any_##v(v a) { i64 any = 0; UNROLLED(i, COUNT(a)) any |= a[i]; return any != 0; }
 
-#define SAME(i) (i)
-#define EVEN(i) 2 * (i)
-#define LOW_PAIRS(i) (i) / 2 + (i) % 2 * LANES
-#define HIGH_PAIRS(i) LANES / 2 + LOW_PAIRS(i)
-#define EIGHT(f, i) f(i), f(i + 1), f(i + 2), f(i + 3), f(i + 4), f(i + 5), f(i + 6), f(i + 7)
+// `larger` and `smaller` give their second operand if either is NaN.
+#ifdef X86
+// Without these the compiler could neither fuse only products, nor use x86's own extremes.
+#define BINARY(name, instruction, v) \
+    INLINE v name(v a, v b) { __asm__(instruction " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
+#define NATIVE(v, mask, suffix, root) \
+    BINARY(larger_##v, "vmax" suffix, v) BINARY(smaller_##v, "vmin" suffix, v) \
+    INLINE v sqrt_##v(v a) { __asm__("vsqrt" suffix " %1, %0" : "=v"(a) : "v"(a)); return a; } \
+    INLINE v fma_##v(v a, v b, v c) { \
+        __asm__("vfmadd231" suffix " %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); \
+        return c; \
+    }
+#define IN_REGISTER(x) __asm__("" : "+v"(x))
+#else
+#define NATIVE(v, mask, suffix, root) \
+    INLINE v larger_##v(v a, v b) { return select_##v((mask)(a > b), a, b); } \
+    INLINE v smaller_##v(v a, v b) { return select_##v((mask)(a < b), a, b); } \
+    INLINE v sqrt_##v(v a) { UNROLLED(i, COUNT(a)) a[i] = root(a[i]); return a; } \
+    INLINE v fma_##v(v a, v b, v c) { return a * b + c; }
+#define IN_REGISTER(x)
+#endif
 
-#define LANE_NUMBERS (Ints){FOR_LANES(SAME)}
+// `max` and `min` give NaN if either operand is. A lane of all ones is NaN.
+#define FLOATS(v, mask, suffix, root) ORDERED(v, mask) NATIVE(v, mask, suffix, root) \
+    INLINE v max_##v(v a, v b) { return (v)((mask)larger_##v(a, b) | (mask)(a != a)); } \
+    INLINE v min_##v(v a, v b) { return (v)((mask)smaller_##v(a, b) | (mask)(a != a)); } \
+    INLINE v abs_##v(v a) { return (v)((mask)a & ~(mask)(-(v){0})); } \
+    INLINE v copysign_##v(v a, v b) { return (v)((mask)abs_##v(a) | ((mask)b & (mask)(-(v){0}))); }
+
+#define NARROW(n) VECTOR(i8, n) VECTOR(u8, n) VECTOR(i16, n) VECTOR(i32, n) VECTOR(f32, n) \
+    INTEGERS(i32x##n) FLOATS(f32x##n, i32x##n, "ps", sqrtf)
+#define WIDE(n) VECTOR(i64, n) VECTOR(f64, n) INTEGERS(i64x##n) FLOATS(f64x##n, i64x##n, "pd", sqrt)
+
+// ---- The widest vectors, for hand-written kernels. There `a * b + c` may round once.
+
+#ifdef KERNEL
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef int8_t Bytes __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef float Quad __attribute__((vector_size(16), aligned(4)));
+INTEGERS(Ints)
+FLOATS(Floats, Ints, "ps", sqrtf)
+
+#define FOUR(f, i) f(i), f(i + 1), f(i + 2), f(i + 3)
+#if LANES == 16
+#define FOR_LANES(f) FOUR(f, 0), FOUR(f, 4), FOUR(f, 8), FOUR(f, 12)
+#elif LANES == 8
+#define FOR_LANES(f) FOUR(f, 0), FOUR(f, 4)
+#else
+#define FOR_LANES(f) FOUR(f, 0)
+#endif
 
 // Lane `i` of the result is lane `f(i)` of `a` followed by `b`.
-#ifdef __clang__
-#define SHUFFLED(a, b, f) __builtin_shufflevector(a, b, FOR_LANES(f))
-#else
-#define SHUFFLED(a, b, f) __builtin_shuffle(a, b, (Ints){FOR_LANES(f)})
-#endif
+#define SHUFFLED(a, b, f) SHUFFLE(Ints, a, b, FOR_LANES(f))
+#define SAME(i) (i)
+#define EVEN(i) 2 * (i)
+#define ODD(i) 2 * (i) + 1
+#define LOW_PAIRS(i) (i) / 2 + (i) % 2 * LANES
+#define HIGH_PAIRS(i) LANES / 2 + LOW_PAIRS(i)
+// These stay inside each four lanes, which is cheaper.
+#define QUAD_EVEN(i) (i) / 4 * 4 + (i) % 2 * 2 + (i) % 4 / 2 * LANES
+#define QUAD_ODD(i) QUAD_EVEN(i) + 1
+#define QUAD_LOW_PAIRS(i) (i) / 4 * 4 + (i) % 4 / 2 + (i) % 2 * LANES
+#define QUAD_HIGH_PAIRS(i) QUAD_LOW_PAIRS(i) + 2
+#define QUAD_LOW_HALVES(i) (i) / 4 * 4 + (i) % 2 + (i) % 4 / 2 * LANES
+#define QUAD_HIGH_HALVES(i) QUAD_LOW_HALVES(i) + 2
+// After QUAD_EVEN or QUAD_ODD, this gives the order of EVEN or ODD.
+#define SORTED(i) (i) % (LANES / 2) / 2 * 4 + (i) / (LANES / 2) * 2 + (i) % 2
+#define LANE_NUMBERS (Ints){FOR_LANES(SAME)}
 
-// Sort the lanes after `shuffle_ps` has taken the even or odd ones of each 16 bytes by themselves.
+INLINE Floats load(const float *from) { return *(const Floats *)from; }
+INLINE void store(float *to, Floats x) { *(Floats *)to = x; }
+INLINE Floats all(float x) { return x - (Floats){0}; }
+INLINE Ints all_ints(int32_t x) { return x + (Ints){0}; }
+INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats in_order(Floats x) { return SHUFFLED(x, x, SORTED); }
+
+// Both keep a NaN in `x`.
+INLINE Floats at_least(Floats x, Floats low) { return larger_Floats(low, x); }
+INLINE Floats at_most(Floats x, Floats high) { return smaller_Floats(high, x); }
+
+#define APART_1(i) (i) ^ 1
+#define APART_2(i) (i) ^ 2
+#define APART_4(i) (i) ^ 4 % LANES
+#define APART_8(i) (i) ^ 8 % LANES
+// Leaves in each of the first four lanes what `join` makes of the lanes at its place in all quads.
+#define ACROSS_QUADS(x, join) \
+    if (LANES > 8) x = join(x, SHUFFLED(x, x, APART_8)); \
+    if (LANES > 4) x = join(x, SHUFFLED(x, x, APART_4))
+#define ACROSS_LANES(name, join) \
+    INLINE float name(Floats x) { \
+        ACROSS_QUADS(x, join); \
+        x = join(x, SHUFFLED(x, x, APART_2)); \
+        return join(x, SHUFFLED(x, x, APART_1))[0]; \
+    }
+INLINE Floats added(Floats a, Floats b) { return a + b; }
+ACROSS_LANES(sum_of, added)
+ACROSS_LANES(max_of, at_least)
+
+// The sums of four vectors, in fewer steps than one by one.
+INLINE void sums_of_four(const Floats *x, float *sums) {
+    const Floats low = SHUFFLED(x[0], x[1], QUAD_EVEN) + SHUFFLED(x[0], x[1], QUAD_ODD);
+    const Floats high = SHUFFLED(x[2], x[3], QUAD_EVEN) + SHUFFLED(x[2], x[3], QUAD_ODD);
+    Floats joined = SHUFFLED(low, high, QUAD_EVEN) + SHUFFLED(low, high, QUAD_ODD);
+    ACROSS_QUADS(joined, added);
+    *(Quad *)sums = (Quad){joined[0], joined[1], joined[2], joined[3]};
+}
+
+// Runs of four floats that lie `stride` apart.
+INLINE Floats load_quads(const float *from, int64_t stride) {
+    Floats x;
+#ifdef X86
+    __asm__("vmovups %1, %x0" : "=v"(x) : "m"(*(const Quad *)from));
 #if LANES == 16
-#define IN_ORDER(x) (Floats) _mm512_permutexvar_pd(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), (__m512d)(x))
+#define INSERT(n) __asm__("vinsertf32x4 $" #n ", %1, %0, %0" : "+v"(x) : "m"(*(const Quad *)(from + n * stride)))
+    INSERT(1); INSERT(2); INSERT(3);
 #else
-#define IN_ORDER(x) (Floats) _mm256_permute4x64_pd((__m256d)(x), 0xd8)
+    __asm__("vinsertf128 $1, %1, %0, %0" : "+x"(x) : "m"(*(const Quad *)(from + stride)));
 #endif
-
-// Each lane of `a` and `b` holds two 16-bit integers, and each of `c` one of 32 bits.
-INLINE Floats fused_pairs(Floats a, Floats b, Floats c) {
-#if LANES == 16 && defined(__AVX512VNNI__)
-    return (Floats)_mm512_dpwssd_epi32((Words)c, (Words)a, (Words)b);
-#elif LANES == 16
-    return (Floats)((Ints)c + (Ints)_mm512_madd_epi16((Words)a, (Words)b));
 #else
-    // Left to itself, GCC holds several products at once, and has too few registers for the sums.
-    Floats product;
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(c), "=&x"(product) : "x"(a), "x"(b));
-    return c;
+    UNROLLED(i, LANES / 4) memcpy((float *)&x + 4 * i, from + i * stride, 16);
 #endif
+    return x;
 }
 
-INLINE __m256 half(Floats x, int which) { return ((__m256 *)&x)[which % (LANES / 8)]; }
-
-INLINE float sum_of(Floats x) {
-    __m256 eight = LANES == 16 ? _mm256_add_ps(half(x, 0), half(x, 1)) : half(x, 0);
-    __m128 four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
-    four = _mm_add_ps(four, _mm_movehl_ps(four, four));
-    return four[0] + four[1];
+// The four columns of a matrix of LANES rows, which lie `pitch` apart.
+INLINE void load_columns(Floats *columns, const float *from, int64_t pitch) {
+    Floats r[4];
+    UNROLLED(j, 4) r[j] = load_quads(from + j * pitch, 4 * pitch);
+    const Floats a = SHUFFLED(r[0], r[1], QUAD_LOW_PAIRS), b = SHUFFLED(r[0], r[1], QUAD_HIGH_PAIRS);
+    const Floats c = SHUFFLED(r[2], r[3], QUAD_LOW_PAIRS), d = SHUFFLED(r[2], r[3], QUAD_HIGH_PAIRS);
+    columns[0] = SHUFFLED(a, c, QUAD_LOW_HALVES), columns[1] = SHUFFLED(a, c, QUAD_HIGH_HALVES);
+    columns[2] = SHUFFLED(b, d, QUAD_LOW_HALVES), columns[3] = SHUFFLED(b, d, QUAD_HIGH_HALVES);
 }
 
-INLINE float max_of(Floats x) {
-    __m256 eight = _mm256_max_ps(half(x, 0), half(x, 1));
-    __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
-    four = _mm_max_ps(four, _mm_movehl_ps(four, four));
-    return MAX(four[0], four[1]);
+// Some lanes of a vector: those that fall inside an axis. Memory at the other lanes is not read.
+#if defined X86 && LANES == 16
+typedef uint16_t Lanes;
+INLINE Lanes lanes_inside(int32_t start, int32_t size) {
+    Lanes lanes;
+    __asm__("vpcmpltud %2, %1, %0" : "=Yk"(lanes) : "v"(LANE_NUMBERS + start), "v"(all_ints(size)));
+    return lanes;
+}
+INLINE Floats load_lanes(const float *from, Lanes lanes) {
+    Floats x;
+    __asm__("vmovups %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const Floats *)from), "Yk"(lanes));
+    return x;
+}
+INLINE Floats in_lanes(Lanes lanes, Floats x, Floats others) {
+    __asm__("vmovaps %1, %0%{%2%}" : "+v"(others) : "v"(x), "Yk"(lanes));
+    return others;
+}
+#else
+typedef Ints Lanes;
+INLINE Lanes lanes_inside(int32_t start, int32_t size) { return (LANE_NUMBERS >= -start) & (LANE_NUMBERS < size - start); }
+INLINE Floats in_lanes(Lanes lanes, Floats x, Floats others) { return select_Floats(lanes, x, others); }
+#ifdef X86
+INLINE Floats load_lanes(const float *from, Lanes lanes) {
+    Floats x;
+    __asm__("vmaskmovps %1, %2, %0" : "=x"(x) : "m"(*(const Floats *)from), "x"(lanes));
+    return x;
+}
+#else
+static __attribute__((noinline, unused)) Floats load_lane_by_lane(const float *from, Lanes lanes) {
+    Floats x = {0};
+    for (int i = 0; i < LANES; i++) if (lanes[i]) x[i] = from[i];
+    return x;
+}
+INLINE Floats load_lanes(const float *from, Lanes lanes) {
+    return __builtin_expect(lanes[0] & lanes[LANES - 1], -1) ? load(from) : load_lane_by_lane(from, lanes);
+}
+#endif
+#endif
+INLINE Lanes first_lanes(int64_t count) { return lanes_inside(0, MIN(count, LANES)); }
+
+// It touches only `count` elements, if that is less than a vector.
+INLINE Floats load_some(const float *from, int64_t count) {
+    return __builtin_expect(count >= LANES, 1) ? load(from) : load_lanes(from, first_lanes(count));
 }
 
 // Writes up to the end of a vector.
@@ -102,70 +246,60 @@ INLINE void fill(float *to, int64_t count, float value) {
     for (int64_t i = 0; i < count; i += LANES) store(to + i, all(value));
 }
 
-// Some lanes of a vector: the first, or those that fall inside an axis. Memory at the other lanes is not read.
-#if LANES == 16
-typedef __mmask16 Lanes;
-INLINE Lanes first_lanes(int64_t count) { return (1u << MIN(count, LANES)) - 1; }
-INLINE Lanes lanes_inside(int32_t start, int32_t size) {
-    return _mm512_cmplt_epu32_mask((Words)(LANE_NUMBERS + start), _mm512_set1_epi32(size));
-}
-INLINE Floats load_lanes(const float *from, Lanes lanes) { return _mm512_maskz_loadu_ps(lanes, from); }
-INLINE Floats in_lanes(Lanes lanes, Floats x, Floats others) { return _mm512_mask_mov_ps(others, lanes, x); }
-#else
-typedef Ints Lanes;
-INLINE Lanes first_lanes(int64_t count) { return LANE_NUMBERS < (int32_t)MIN(count, LANES); }
-INLINE Lanes lanes_inside(int32_t start, int32_t size) { return (LANE_NUMBERS >= -start) & (LANE_NUMBERS < size - start); }
-INLINE Floats load_lanes(const float *from, Lanes lanes) { return _mm256_maskload_ps(from, (Words)lanes); }
-INLINE Floats in_lanes(Lanes lanes, Floats x, Floats others) { return _mm256_blendv_ps(others, x, (Floats)lanes); }
-#endif
-
-// These touch only `count` elements, if that is less than a vector.
-INLINE Floats load_some(const float *from, int64_t count) {
-    return __builtin_expect(count >= LANES, 1) ? load(from) : load_lanes(from, first_lanes(count));
-}
-
-INLINE void store_some(float *to, Floats x, int64_t count) {
-    if (__builtin_expect(count >= LANES, 1)) return store(to, x);
-#if LANES == 16
-    _mm512_mask_storeu_ps(to, first_lanes(count), x);
-#else  // where AMD's masked stores are slow
-    __m128 four = _mm256_castps256_ps128(x);
-    if (count & 4) _mm_storeu_ps(to, four), four = _mm256_extractf128_ps(x, 1), to += 4;
-    if (count & 2) _mm_storel_pi((__m64 *)to, four), four = _mm_movehl_ps(four, four), to += 2;
-    if (count & 1) *to = four[0];
-#endif
-}
-
 INLINE void copy(float *to, const float *from, int64_t count) {
-    if (count < LANES) return store_some(to, load_some(from, count), count);
+    if (count < LANES) return (void)memcpy(to, from, 4 * count);
     for (int64_t i = 0; i < count - LANES; i += LANES) store(to + i, load(from + i));
     store(to + count - LANES, load(from + count - LANES));
 }
 
-INLINE Ints load_bytes(const uint8_t *from, int64_t count, int is_signed) {
-    uint8_t spare[LANES];
-    if (__builtin_expect(count < LANES, 0)) from = memcpy(memset(spare, 0, LANES), from, count);
-    const __m128i bytes = LANES == 16 ? _mm_loadu_si128((const __m128i *)from) : _mm_loadu_si64(from);
-    return (Ints)(is_signed ? INTRINSIC(cvtepi8_epi32)(bytes) : INTRINSIC(cvtepu8_epi32)(bytes));
+// ---- Products of small integers. Each lane of the sums gains the products of its own elements.
+
+// `dot_shorts` takes two 16-bit integers a lane, and `dot_bytes` four unsigned and four signed bytes.
+#ifdef X86
+BINARY(multiply_shorts, "vpmaddwd", Ints)
+#define ACCUMULATING(name, instruction, register) \
+    INLINE Ints name(Ints sums, Ints a, Ints b) { \
+        __asm__(instruction " %2, %1, %0" : "+" register(sums) : register(a), register(b)); \
+        return sums; \
+    }
+#if LANES == 16 && defined __AVX512VNNI__
+ACCUMULATING(dot_shorts, "vpdpwssd", "v")
+ACCUMULATING(dot_bytes, "vpdpbusd", "v")
+#elif LANES == 8 && defined __AVXVNNI__
+ACCUMULATING(dot_shorts, "%{vex%} vpdpwssd", "x")
+ACCUMULATING(dot_bytes, "%{vex%} vpdpbusd", "x")
+#else
+// Bytes are first multiplied in pairs, whose sum must fit 16 bits.
+#define BYTES_SATURATE 1
+BINARY(multiply_bytes, "vpmaddubsw", Ints)
+INLINE Ints widened(Ints pairs, int16_t factor) { return multiply_shorts(pairs, (Ints)((Shorts){0} + factor)); }
+INLINE Ints dot_bytes(Ints sums, Ints u, Ints s) { return sums + widened(multiply_bytes(u, s), 1); }
+// Left to itself, GCC holds several products at once, and has too few registers for a tile's sums.
+INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
+    Ints product;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(product) : "v"(a), "v"(b));
+    return sums;
 }
-
-INLINE Floats paired(Ints low, Ints high) { return (Floats)((low & 0xffff) | high << 16); }
-
-// A long chain of operations on one vector stalls the CPU, so functions take a group of four.
-enum { GROUP = 4 * LANES };
-#define EACH UNROLLED(j, 4)
-#define EACH_OF(n) UNROLLED(j, n)  // of fewer, at the end of a row
-
-// The polynomial is within 1e-7 of 2^x on [-0.5, 0.5]. Below 2^-126.5 the result is 0.
-INLINE void to_powers_of_two(Floats *x, int n) {
-    static const float series[] = {0.009671518f, 0.0555073376f, 0.24022242f, 0.6931469776f, 1};
-    const Floats rounder = all(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
-    Floats biased[4], y[4];
-    EACH_OF(n) x[j] = at_most(at_least(x[j], all(-127)), all(128));
-    EACH_OF(n) biased[j] = x[j] + rounder;
-    EACH_OF(n) x[j] -= biased[j] - rounder, y[j] = all(0.0013264742f);
-    UNROLLED(i, 5) EACH_OF(n) y[j] = fused(y[j], x[j], all(series[i]));
-    EACH_OF(n) x[j] = y[j] * (Floats)((Ints)biased[j] << 23);
+#endif
+#else
+INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) { return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); }
+INLINE Ints dot_bytes(Ints sums, Ints u, Ints s) {
+    UNROLLED(i, 4) sums += (u >> 8 * i & 255) * (s << (24 - 8 * i) >> 24);
+    return sums;
 }
+#endif
 
-#define LOG2_E 1.44269504f
+// Adds to two sums the products of one word of unsigned bytes with two vectors of signed ones.
+INLINE void dot_bytes_twice(Ints *sums, const int32_t *u, const Ints *s) {
+#if defined BYTES_SATURATE && LANES == 8
+    // A tile needs all 16 registers, which GCC does not manage by itself.
+    Ints a, product;
+    __asm__("vpbroadcastd %4, %2; vpmaddubsw %5, %2, %3; vpmaddubsw %6, %2, %2;"
+            "vpmaddwd %7, %3, %3; vpmaddwd %7, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
+            : "+x"(sums[0]), "+x"(sums[1]), "=&x"(a), "=&x"(product)
+            : "m"(*u), "m"(s[0]), "x"(s[1]), "x"(all_ints(0x10001)));
+#else
+    UNROLLED(j, 2) sums[j] = dot_bytes(sums[j], all_ints(*u), s[j]);
+#endif
+}
+#endif

@@ -1,7 +1,17 @@
 // A 3x3 convolution by Winograd's F(2x2, 3x3): 16 products for a tile of 2x2 results, and not 36.
 //
 // Its transforms only add and halve, so it rounds about as much as the direct form. Each result
-// depends only on its own window. But it may subtract an infinity from itself, and then gives up.
+// depends only on its own window. But it may subtract an infinity from itself, so a result that is
+// not finite is computed again in the direct form.
+#include "windows.h"
+
+// Blocks are counted in tiles. A matrix is the distance between two of the 16.
+typedef struct {
+    const Arguments *a;
+    int64_t channel_stride, row_stride, channels, height, width, pad_y, pad_x, filters, result_height, result_width;
+    int64_t block_down, block_across, block_filters, plane, filter_pitch, sums_pitch;
+    int64_t input_matrix, filter_matrix, sums_matrix, inputs_at, filters_at, sums_at;
+} Plan;
 
 INLINE void transform_input(Floats *d, int step) {
     Floats a = d[0], b = d[step], c = d[2 * step], e = d[3 * step];
@@ -10,7 +20,7 @@ INLINE void transform_input(Floats *d, int step) {
 
 INLINE void transform_filter(Floats *g, int step) {
     Floats ends = (g[0] + g[2 * step]) * 0.5f, middle = g[step];
-    g[3 * step] = g[2 * step], g[step] = fused(middle, all(0.5f), ends), g[2 * step] = fused(middle, all(-0.5f), ends);
+    g[3 * step] = g[2 * step], g[step] = ends + middle * 0.5f, g[2 * step] = ends - middle * 0.5f;
 }
 
 INLINE void transform_sums(Floats *m, int step) {
@@ -22,17 +32,17 @@ INLINE void transform_sums(Floats *m, int step) {
 INLINE void transform_row(float *to, int64_t apart, const float *row, int64_t start, int64_t width, int64_t count) {
     for (int64_t tile = 0; tile < count; tile += LANES, start += 2 * LANES) {
         Floats d[4], x[4];
-        if (start >= 0 && start + 2 * LANES + 2 <= width) EACH x[j] = load(row + start + j / 2 * 2 + j % 2 * LANES);
-        else EACH {
+        if (start >= 0 && start + 2 * LANES + 2 <= width) UNROLLED(j, 4) x[j] = load(row + start + j / 2 * 2 + j % 2 * LANES);
+        else UNROLLED(j, 4) {
             const int64_t at = start + j / 2 * 2 + j % 2 * LANES;
             x[j] = load_lanes(row + at, lanes_inside(at, width));
         }
         UNROLLED(k, 2) {
-            d[2 * k] = INTRINSIC(shuffle_ps)(x[2 * k], x[2 * k + 1], 0x88);
-            d[2 * k + 1] = INTRINSIC(shuffle_ps)(x[2 * k], x[2 * k + 1], 0xdd);
+            d[2 * k] = SHUFFLED(x[2 * k], x[2 * k + 1], QUAD_EVEN);
+            d[2 * k + 1] = SHUFFLED(x[2 * k], x[2 * k + 1], QUAD_ODD);
         }
         transform_input(d, 1);
-        UNROLLED(k, 4) store(to + k * apart + tile, IN_ORDER(d[k]));
+        UNROLLED(k, 4) store(to + k * apart + tile, in_order(d[k]));
     }
 }
 
@@ -62,31 +72,13 @@ static void stage_tiles(const Plan *p, float *staged, float *planes, const float
     for (int64_t i = 0; i < 16; i++) stage_loose(staged + i * matrix, down * across, channels);
 }
 
-// Four taps from `from` on, each as a vector of channels.
-INLINE void load_taps(Floats *taps, const float *from) {
-    Floats r[4];
-    EACH {
-        const __m256 low = _mm256_loadu2_m128(from + 9 * (j + 4), from + 9 * j);
-#if LANES == 16
-        const __m256 high = _mm256_loadu2_m128(from + 9 * (j + 12), from + 9 * (j + 8));
-        r[j] = _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
-#else
-        r[j] = low;
-#endif
-    }
-    const Floats a = INTRINSIC(unpacklo_ps)(r[0], r[1]), b = INTRINSIC(unpackhi_ps)(r[0], r[1]);
-    const Floats c = INTRINSIC(unpacklo_ps)(r[2], r[3]), d = INTRINSIC(unpackhi_ps)(r[2], r[3]);
-    taps[0] = INTRINSIC(shuffle_ps)(a, c, 0x44), taps[1] = INTRINSIC(shuffle_ps)(a, c, 0xee);
-    taps[2] = INTRINSIC(shuffle_ps)(b, d, 0x44), taps[3] = INTRINSIC(shuffle_ps)(b, d, 0xee);
-}
-
 // Write one row of each of 16 matrices of filters by channels.
 static void stage_filter(const Plan *p, float *staged, float *spare, const float *filter) {
     const int64_t channels = p->channels, matrix = p->filter_matrix;
     for (int64_t c = 0; c < channels; c += LANES, filter += 9 * LANES) {
         if (c + LANES > channels) filter = memcpy(spare, filter, 9 * sizeof(float) * (channels - c));
         Floats taps[9], g[16];
-        load_taps(taps + 5, filter + 5), load_taps(taps, filter), load_taps(taps + 4, filter + 4);
+        load_columns(taps + 5, filter + 5, 9), load_columns(taps, filter, 9), load_columns(taps + 4, filter + 4, 9);
         UNROLLED(i, 3) {
             UNROLLED(j, 3) g[4 * i + j] = taps[3 * i + j];
             transform_filter(g + 4 * i, 1);
@@ -120,10 +112,20 @@ static int untile(const Plan *p, float *dense, const float *sums, int64_t down, 
     return sum_of((Floats)wild) == 0;
 }
 
-static int winograd_task(const Plan *p, const Call *call, float *scratch, int64_t task) {
-    const int64_t first = take(&task, p->filters, p->block_filters);
-    const int64_t left = take(&task, parts(p->result_width, 2), p->block_across);
-    const int64_t top = take(&task, parts(p->result_height, 2), p->block_down), batch = task;
+static __attribute__((cold)) float direct_sum(const Plan *p, const float *x, const float *filter, int64_t top, int64_t left) {
+    float sum = 0;
+    for (int64_t k = 0; k < 9 * p->channels && sum == sum; k++) {
+        const uint64_t y = top - p->pad_y + k % 9 / 3, across = left - p->pad_x + k % 3;
+        sum += filter[k] * (y < p->height && across < p->width ? x[k / 9 * p->channel_stride + y * p->row_stride + across] : 0);
+    }
+    return sum;
+}
+
+static void winograd_task(const void *plan, const Context *c, float *scratch, int64_t task) {
+    const Plan *p = plan;
+    const int64_t first = next_block(&task, p->filters, p->block_filters);
+    const int64_t left = next_block(&task, parts(p->result_width, 2), p->block_across);
+    const int64_t top = next_block(&task, parts(p->result_height, 2), p->block_down), batch = task;
     const int64_t width = MIN(2 * p->block_across, p->result_width - 2 * left), across = parts(width, 2);
     const int64_t height = MIN(2 * p->block_down, p->result_height - 2 * top), down = parts(height, 2);
     const int64_t end = MIN(first + p->block_filters, p->filters), pixels = p->result_height * p->result_width;
@@ -131,11 +133,12 @@ static int winograd_task(const Plan *p, const Call *call, float *scratch, int64_
     const int64_t runs = width == p->result_width ? 1 : height, run = height * width / runs;
     const int64_t tiles = down * across, whole = in_vectors(tiles, p->channels);
     float *inputs = scratch + p->inputs_at, *filters = scratch + p->filters_at, *sums = scratch + p->sums_at;
-    stage_tiles(p, inputs, scratch, call->x + batch * p->batch_stride, top, left, down, across);
+    const float *x = p->a->x.data + batch * p->a->x.stride[0];
+    stage_tiles(p, inputs, scratch, x, top, left, down, across);
     for (int64_t filter = first, rows; filter < end; filter += rows) {
         rows = strip_rows(end - filter);
-        const float *weight = call->weight + filter * filter_size;
-        float *result = call->y + (batch * p->filters + filter) * pixels + pixel;
+        const float *weight = p->a->w.data + filter * filter_size;
+        const float *result = p->a->y + (batch * p->filters + filter) * pixels + pixel;
         for (int64_t i = 0; i < rows; i++)
             stage_filter(p, filters + i * p->filter_pitch, scratch, weight + i * filter_size);
         for (int64_t i = 0; i < 16; i++) {
@@ -148,14 +151,37 @@ static int winograd_task(const Plan *p, const Call *call, float *scratch, int64_
             if (whole < tiles) multiply_loose(&strip, rows, tiles - whole);
         }
         for (int64_t i = 0; i < rows; i++) {
-            if (!untile(p, scratch, sums + i * p->sums_pitch, down, across, width)) return GAVE_UP;
-            for (int64_t y = 0; y < runs; y++) {
-                float *to = result + i * pixels + y * p->result_width;
-                finish((Rows){to}, (Rows){scratch + y * run}, 1, run, call, batch, filter + i, pixel + y * p->result_width);
-            }
+            if (!untile(p, scratch, sums + i * p->sums_pitch, down, across, width))
+                for (int64_t j = 0; j < height * width; j++) if (!isfinite(scratch[j]))
+                    scratch[j] = direct_sum(p, x, weight + i * filter_size, 2 * top + j / width, 2 * left + j % width);
+            for (int64_t y = 0; y < runs; y++)
+                finish(c, scratch + y * run, 0, batch, filter + i, 1, pixel + y * p->result_width, run);
         }
     }
-    return DONE;
 }
 
-KERNEL(winograd, winograd_task(p, call, scratch, task))
+// A task's inputs fit a cache of 512 KB if they can. But it transforms all filters again, which
+// costs more than to stream its panels from the next cache.
+enum { STAGED_SIZE = 1 << 16, MIN_BLOCK_TILES = 112, MAX_BLOCK_TILES = 192 };
+
+int64_t KERNEL(const void *arguments, const Context *c) {
+    const Arguments *a = arguments;
+    Plan p = {a, a->x.stride[1], a->x.stride[2], a->x.size[1], a->x.size[2], a->x.size[3], a->down.before,
+              a->across.before, a->w.size[0], a->down.result, a->across.result};
+    const int64_t batch = a->x.size[0], down = parts(p.result_height, 2), across = parts(p.result_width, 2);
+    const int64_t threads = threads_for(c, 16. * batch * down * across * p.channels * p.filters);
+    const int64_t tiles = MIN(MAX(STAGED_SIZE / (16 * p.channels), MIN_BLOCK_TILES), MAX_BLOCK_TILES);
+    p.block_across = evened(across, 2 * tiles, 1);
+    const int64_t columns = batch * parts(across, p.block_across), lines = parts(tiles, p.block_across);
+    p.block_down = shared_out(down, lines, 1, columns % threads && down > lines ? threads : 1);
+    const int64_t tasks = columns * parts(down, p.block_down);
+    p.block_filters = evened(p.filters, parts(p.filters, tasks % threads && tasks < 4 * threads ? threads : 1), ROWS);
+    const int64_t pitch = pitch_of(p.block_down * p.block_across);
+    p.plane = pitch_of((p.block_down + 1) * p.block_across + LANES);
+    p.filter_pitch = pitch_of(p.channels), p.sums_pitch = pitch_of(pitch + 4 * LANES);
+    p.input_matrix = pitch_of((p.channels + LANES) * (pitch + PANEL + LANES));
+    p.filter_matrix = pitch_of(ROWS * p.filter_pitch), p.sums_matrix = pitch_of(ROWS * p.sums_pitch);
+    p.inputs_at = pitch_of(MAX(8 * p.plane, 9 * LANES) + SLACK);
+    p.filters_at = p.inputs_at + 16 * p.input_matrix, p.sums_at = p.filters_at + 16 * p.filter_matrix;
+    return run_tasks(winograd_task, &p, c, tasks * parts(p.filters, p.block_filters), p.sums_at + 16 * p.sums_matrix + SLACK, threads);
+}

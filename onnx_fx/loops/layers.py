@@ -1,30 +1,36 @@
-"""Which layers are functions of their tensors and settings alone, and how to take them apart."""
+"""The one list of layers that are functions of their tensors and settings alone.
 
-import builtins
-import dis
+A layer counts only if its exact class is listed, and nothing on it or on its class is patched.
+"""
+
+import contextlib
 import inspect
-from collections.abc import Iterator
-from functools import cache
-from types import CodeType
+import os
+import sys
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from onnx_fx._torch.guards import can_guard, version_reader
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modules import has_hooks
 
-_STATELESS = (nn.Linear, nn.PReLU, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Identity)
+_STATELESS: tuple[type, ...] = (
+    *(nn.Linear, nn.PReLU, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Identity, nn.Flatten),
+    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Sigmoid, nn.Tanh),
+    *(nn.Hardswish, nn.Hardsigmoid, nn.Hardtanh, nn.Softplus, nn.Softmax, nn.LogSoftmax),
+)
 _CONVOLUTIONS: tuple[type, ...] = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CONVOLUTIONS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _PURE_IN_EVAL = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Dropout)
 
-_EFFECTS = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "IMPORT_")
-_PURE_BUILTINS = ("abs", "enumerate", "float", "int", "len", "max", "min", "range", "sum", "zip")
-_PURE_BUILTINS += ("super",)  # type: ignore[assignment]
-_PURE_LIBRARIES = ("torch", "torch.nn", "torch.nn.functional", "math")
-_SETTINGS = (bool, int, float, str, torch.dtype, type(None))
+# What a call of any module goes through, and the modules whose functions the layers call.
+_CALLING = ("__call__", "_call_impl", "__getattr__")
+NAMESPACES: tuple[dict[str, Any], ...] = vars(torch), vars(functional)
 
 
 class Parts(NamedTuple):
@@ -50,11 +56,65 @@ class LowRankAdapted(nn.Module):
         return result.to(frozen.dtype)
 
 
-def is_pure_layer(layer: nn.Module) -> bool:
-    """Whether it is one of torch's plain layers or our own, and equal calls give equal results."""
+@cache
+def _homes(module: str) -> tuple[str, ...]:
+    """Where the code of a package's own functions lies, with that of the usual decorators."""
+    files = torch.__file__, sys.modules[module.partition(".")[0]].__file__ or ""
+    return *(
+        os.path.dirname(file) + os.sep for file in files
+    ), contextlib.contextmanager.__code__.co_filename
+
+
+def _is_patch(member: Any, module: str) -> bool:
+    if inspect.isfunction(member):
+        return not member.__code__.co_filename.startswith(_homes(module))
+    is_native = inspect.isbuiltin(member) or isinstance(member, type | staticmethod)
+    return callable(member) and not (is_native or type(member).__module__.startswith("torch."))
+
+
+@lru_cache(1)
+def _patched_function(_versions: tuple[int, ...]) -> str | None:
+    for namespace in NAMESPACES:
+        names = [name for name, x in list(namespace.items()) if _is_patch(x, "torch")]
+        for name in names:
+            is_used = namespace is NAMESPACES[1] and name[0].islower() and name[0] != "_"
+            if is_used or hasattr(torch.ops.aten, name):
+                return f"{namespace['__name__']}.{name}"
+    return None
+
+
+@constant_result
+def patched_function() -> str | None:
+    """The name of an operator of torch's that has been replaced, if there is one."""
+    return _patched_function(tuple(map(version_reader(), NAMESPACES)) if can_guard() else ())
+
+
+@constant_result
+def _methods_if_intact(kind: type, *_guarded: Any) -> tuple[str, ...] | None:
+    """The names of the class's methods, or None if one is not its own."""
+    found = [(name, getattr(kind, name), "torch") for name in _CALLING]
+    for owner in kind.__mro__[:-2]:
+        found += [(name, x, owner.__module__) for name, x in vars(owner).items() if callable(x)]
+    is_patched = any(_is_patch(member, module) for _, member, module in found)
+    return None if is_patched or patched_function() else tuple({name for name, _, _ in found})
+
+
+def _is_untouched(layer: nn.Module) -> bool:
     kind = type(layer)
-    if has_hooks(layer):
+    # Dynamo guards on the functions that are read here.
+    methods = _methods_if_intact(kind, kind.forward, getattr(kind, "_conv_forward", None))
+    if methods is None or has_hooks(layer):
         return False
+    return not any([name in layer.__dict__ for name in methods])  # noqa: C419
+
+
+@constant_result
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("onnx_fx.") and getattr(kind, "is_pure", False) is True
+
+
+def _is_listed(layer: nn.Module) -> bool:
+    kind = type(layer)
     if kind in _PURE_IN_EVAL:
         return not layer.training
     if kind in _CONVOLUTIONS:
@@ -63,57 +123,18 @@ def is_pure_layer(layer: nn.Module) -> bool:
         return not layer.track_running_stats
     if kind is nn.Embedding:
         return layer.max_norm is None and not layer.sparse
-    return kind in _STATELESS or getattr(kind, "is_pure", False) is True
+    return (kind in _STATELESS and not getattr(layer, "inplace", False)) or _is_ours(kind)
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
-
-
-def _is_harmless(instruction: dis.Instruction, names: dict[str, Any]) -> bool:
-    name = instruction.argval
-    if instruction.opname == "LOAD_GLOBAL":
-        found = names.get(name, getattr(builtins, name, None))
-        if inspect.ismodule(found):
-            return found.__name__ in _PURE_LIBRARIES
-        return name in _PURE_BUILTINS and name not in names
-    is_in_place = instruction.opcode in dis.hasname and name.endswith("_")
-    return not is_in_place and not instruction.opname.startswith(_EFFECTS)
-
-
-@cache
-def _read_by_forward(kind: type) -> tuple[str, ...] | None:
-    """The attribute names in `forward` and the methods it calls, unless they may have effects."""
-    found, pending = {"forward": None}, ["forward"]
-    while pending:
-        name = pending.pop()
-        for member in [vars(c)[name] for c in kind.__mro__[:-2] if name in vars(c)]:
-            function = member.fget if isinstance(member, property) else member
-            if isinstance(function, _SETTINGS):
-                continue
-            if not inspect.isfunction(function) or {*function.__code__.co_freevars} - {"__class__"}:
-                return None
-            for instruction in _instructions(function.__code__):
-                if not _is_harmless(instruction, function.__globals__):
-                    return None
-                if instruction.opcode in dis.hasname and instruction.argval not in found:
-                    found[instruction.argval] = None
-                    pending.append(instruction.argval)
-    is_called_plainly = kind.__call__ is nn.Module.__call__
-    return tuple(n for n in found if not hasattr(kind, n)) if is_called_plainly else None
-
-
-@constant_result
-def _setting_names(kind: type) -> tuple[str, ...] | None:
-    return _read_by_forward(kind)
+def is_pure_layer(layer: nn.Module) -> bool:
+    """Whether it is one of torch's plain layers or our own, and equal calls give equal results."""
+    return _is_listed(layer) and _is_untouched(layer)
 
 
 @constant_result
 def _is_lora(kind: type) -> bool:
-    return kind.__module__ == "peft.tuners.lora.layer" and kind.__name__ in ("Linear", "Conv2d")
+    names = "Linear", "Conv1d", "Conv2d"
+    return kind.__module__ == "peft.tuners.lora.layer" and kind.__name__ in names
 
 
 def _lora_parts(layer: Any) -> Parts | None:
@@ -132,19 +153,18 @@ def _lora_parts(layer: Any) -> Parts | None:
 def parts_of(layer: Any) -> Parts | None:
     """None if a call of the layer may have an effect, other than to draw random numbers."""
     kind, held = type(layer), [*layer._parameters.items(), *layer._buffers.items()]
-    if is_pure_layer(layer):
-        names = getattr(kind, "__constants__", ())
-        return Parts(kind, [(name, getattr(layer, name)) for name in names], held, [])
-    if has_hooks(layer):
+    is_listed = _is_listed(layer)
+    is_dropout = kind is nn.Dropout and not layer.inplace
+    if not (is_listed or is_dropout or kind is nn.Sequential or _is_lora(kind)):
         return None
+    if not _is_untouched(layer):
+        return None
+    if kind is nn.Sequential:
+        return Parts(kind, [], [], list(layer._modules.items()))
     if _is_lora(kind):
         return _lora_parts(layer)
-    names, children = _setting_names(kind), list(layer._modules.items())
-    if names is None:
+    # Pruning and older weight norms leave a weight as a plain attribute.
+    if "weight" in layer.__dict__ or isinstance(layer.__dict__.get("bias"), Tensor):
         return None
-    settings = [(name, layer.__dict__[name]) for name in names if name in layer.__dict__]
-    for _, setting in settings:
-        for item in setting if isinstance(setting, tuple) else [setting]:
-            if not isinstance(item, _SETTINGS):
-                return None
-    return Parts(kind, settings, held, children)
+    settings = [(name, getattr(layer, name)) for name in getattr(kind, "__constants__", ())]
+    return Parts(kind, settings if is_listed else [*settings, ("training", True)], held, [])

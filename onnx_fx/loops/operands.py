@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from onnx_fx.loops.layers import is_pure_layer, parts_of
+from onnx_fx.loops.layers import parts_of
 
 Layout = tuple[Any, ...]
+
+UNKNOWN_LAYER = "a layer has hooks, is patched or training, or is not one that programs know"
 
 
 class Stacked(NamedTuple):
@@ -33,7 +35,7 @@ class Ragged(NamedTuple):
 
 def _fixed(setting: Any) -> Any:
     """With `dynamic=True`, dynamo makes a layer's numbers symbolic."""
-    if isinstance(setting, tuple):
+    if isinstance(setting, (tuple, list)):
         return tuple([_fixed(item) for item in setting])  # noqa: C409 (dynamo traces this)
     if isinstance(setting, (int, float)) and torch.compiler.is_dynamo_compiling():
         return torch.fx.experimental.symbolic_shapes.guard_scalar(setting)
@@ -69,7 +71,6 @@ class Packed:
         self.tensors: list[Tensor] = []
         self.numbers: list[int] = []
         self.obstacle = ""  # why something could not be packed
-        self.may_be_random = False
         self.layout = self._pack(values)
 
     def _pack(self, value: Any) -> Layout:
@@ -101,9 +102,8 @@ class Packed:
     def _pack_layer(self, layer: nn.Module) -> Layout:
         parts = parts_of(layer)
         if parts is None:
-            self.obstacle = "a layer has hooks, works on strings, or may have effects"
+            self.obstacle = UNKNOWN_LAYER
             return ("constant", None)
-        self.may_be_random = self.may_be_random or not is_pure_layer(layer)
         first = len(self.tensors)
         self.tensors.extend([tensor for _, tensor in parts.tensors if tensor is not None])
         slots = [(name, tensor is not None) for name, tensor in parts.tensors]
@@ -111,6 +111,17 @@ class Packed:
         children = [(name, self._pack(child)) for name, child in parts.children]
         count = len(self.tensors) - first
         return ("layer", count, parts.kind, tuple(settings), tuple(slots), tuple(children))
+
+
+def count_tensors(layout: Layout) -> int:
+    if layout[0] in ("tensor", "layer"):
+        return 1 if layout[0] == "tensor" else layout[1]  # type: ignore[no-any-return]
+    return 0 if layout[0] == "constant" else sum(map(count_tensors, layout[1:]))
+
+
+def draws(layout: Any) -> bool:
+    """Whether it holds a Dropout layer in training mode."""
+    return type(layout) is tuple and (layout == ("training", True) or any(map(draws, layout)))
 
 
 def _unpack(layout: Layout, tensors: Iterator[Any], numbers: Iterator[Any]) -> Any:

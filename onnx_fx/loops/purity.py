@@ -1,5 +1,6 @@
 """Which nodes may be moved, repeated or traced without anyone noticing."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,13 +10,20 @@ from onnx_fx.loops.interpreting import is_branch, is_loop
 from onnx_fx.ops import random
 from onnx_fx.ops.registry import TRAITS
 
-_PURE_MODULES = ("onnx_fx.", "torch", "_operator", "builtins", "math")
+_PURE_PACKAGES = ("onnx_fx", "torch", "_operator", "builtins", "math")
 # Kernels can draw their masks, and draw them again in a backward pass.
 _DROPOUTS = (random.dropout, random.dropout_with_mask, random.old_dropout)
 
 
 def _module_of(target: Any) -> str:
     return getattr(target, "__module__", None) or ""
+
+
+@cache
+def _is_random(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
 
 
 def is_pure(node: fx.Node) -> bool:
@@ -27,13 +35,13 @@ def is_pure(node: fx.Node) -> bool:
     if node.op != "call_function":
         return True
     traits = TRAITS.get(node.target)  # type: ignore[arg-type]
-    name = getattr(node.target, "__name__", "")
-    if _module_of(node.target).startswith("torch") and hasattr(torch.ops.aten, name):
-        packet = getattr(torch.ops.aten, name)
-        overloads = (getattr(packet, overload) for overload in packet.overloads())
-        if any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads):
-            return False
-    return _module_of(node.target).startswith(_PURE_MODULES) and not (traits and traits.random)
+    if _module_of(node.target).startswith("torch") and _is_random(
+        getattr(node.target, "__name__", "")
+    ):
+        return False
+    return _module_of(node.target).partition(".")[0] in _PURE_PACKAGES and not (
+        traits and traits.random
+    )
 
 
 def graphs_in(module: nn.Module) -> list[Any]:
@@ -46,8 +54,12 @@ def calls_in(body: nn.Module) -> list[Any]:
     return [node.target for node in nodes if node.op.startswith("call")]
 
 
+def is_dropout(target: Any) -> bool:
+    return target in _DROPOUTS
+
+
 def drops_out(module: nn.Module) -> bool:
-    return any(target in _DROPOUTS for target in calls_in(module))
+    return any(map(is_dropout, calls_in(module)))
 
 
 def why_node_is_impure(node: fx.Node, allows_dropout: bool) -> str | None:

@@ -9,12 +9,12 @@ from torch import fx, nn
 
 from onnx_fx._torch.dynamo import can_skip_frames, eval_frame_callback
 from onnx_fx._torch.modes import is_exporting
-from onnx_fx._torch.modules import has_hooks
 from onnx_fx.common.frames import eager_frame, not_a_frame
-from onnx_fx.compiler.feed_forward.forward import forward_to_compile
+from onnx_fx.compiler.inlining import runs_its_graph
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.generated import Body, Generated
+from onnx_fx.tracing.dynamo.partitioning import forward_to_compile
 
 # The attribute through which a block reaches what it uses but does not own, such as a tied weight.
 ROOT = "_root"
@@ -22,7 +22,7 @@ ROOT = "_root"
 
 @eager_frame
 def may_bypass_forward(module: nn.Module) -> bool:
-    return not is_exporting() and not has_hooks(module) and can_skip_frames()
+    return not is_exporting() and runs_its_graph(module) and can_skip_frames()
 
 
 @not_a_frame
@@ -62,10 +62,12 @@ class Block(Generated):
         # Like `forward`, these belong to the class that fx makes for this one instance.
         kind: Any = type(self)
         kind._forwards = tuple(type(form).forward for form in self._forms())
-        kind._forward_to_compile = forward_to_compile(self, self.graph)
+        kind._forward_to_compile = forward_to_compile(self.graph)
         if self._other_forms:
-            kind.forward = _forward_in_form
-        self._digest = hashlib.sha256(self.code.encode()).hexdigest()
+            kind.forward = kind._generated_forward = _forward_in_form
+        self._digest = hashlib.sha256(
+            "".join(form.code for form in self._forms()).encode()
+        ).hexdigest()
         return code
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

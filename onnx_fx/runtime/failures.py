@@ -8,6 +8,8 @@ from torch import Tensor
 from onnx_fx._torch.modules import node_at_line
 from onnx_fx.common.frames import eager_frame
 from onnx_fx.errors import Error
+from onnx_fx.fallbacks import is_interruption
+from onnx_fx.loops.interpreting import BodyRunner
 from onnx_fx.runtime.generated import Generated
 from onnx_fx.runtime.signature import Port
 
@@ -40,6 +42,10 @@ _FAILURES: dict[type, type[Error]] = {
 def _place(error: Exception) -> str | None:
     """The node at which the innermost generated `forward` stood."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_code is BodyRunner.run_nodes.__code__ and (
+            place := frame.f_locals["node"].meta.get("onnx_node")
+        ):
+            return place  # type: ignore[no-any-return]
         module = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
         # Compiled frames have other code, whose lines do not follow the nodes.
         for holder, forward in (
@@ -69,7 +75,7 @@ def raise_with_place(error: Exception, ports: tuple[Port, ...], values: list[Any
     Other types, such as torch.OutOfMemoryError and users' own, keep their identity and get a note.
     """
     place = _place(error)
-    if place is None or place in str(error):
+    if place is None or is_interruption(error) or place in str(error):
         return
     advice = _advice(ports, values)
     is_ours = isinstance(error, Error) and type(error).__module__.startswith("onnx_fx.")

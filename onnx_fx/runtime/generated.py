@@ -41,6 +41,7 @@ class Generated(fx.GraphModule):
         code = super().recompile()
         # fx's wrapper prints to stderr on errors, drops their traceback and slows every call.
         del type(self).__call__
+        type(self)._generated_forward = type(self).forward  # type: ignore[attr-defined]
         return code
 
     def _generated_forwards(self) -> list[tuple["Generated", Any]]:

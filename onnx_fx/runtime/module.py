@@ -1,7 +1,8 @@
 """The module that `load` returns."""
 
 import importlib
-from functools import partial
+import itertools
+import operator
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,24 +12,22 @@ from onnx_fx._torch.dynamo import eval_frame_callback
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import may_be_fx_tracing
 from onnx_fx.common.frames import eager_frame, not_a_frame
-from onnx_fx.compiler.feed_forward.eager import EagerRoute
-from onnx_fx.compiler.feed_forward.forward import forward_to_compile
-from onnx_fx.compiler.replay import Replay
-from onnx_fx.compiler.whole_model import NOT_TAKEN, WholeModel, may_skip_dynamo
+from onnx_fx.compiler.entry import Entry
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime import torchscript
 from onnx_fx.runtime.block import ROOT, may_bypass_forward
 from onnx_fx.runtime.constants import Change, for_model
 from onnx_fx.runtime.failures import raise_with_place
 from onnx_fx.runtime.generated import Generated
-from onnx_fx.runtime.inlining import Assumptions, inlined, still_hold
 from onnx_fx.runtime.jit_trace import nothing_frozen
 from onnx_fx.runtime.migration import KeyChanges
 from onnx_fx.runtime.separation import Separation
 from onnx_fx.runtime.signature import Port, bind, has_strings, in_order, other_keywords
 from onnx_fx.runtime.strings import revealed
-from onnx_fx.runtime.tokens import TokenRoute
 from onnx_fx.runtime.variants import call_variant
+from onnx_fx.tracing.dynamo.partitioning import forward_to_compile
+
+_VERSIONS = itertools.count()
 
 
 @pickled_as("OnnxModule")
@@ -42,11 +41,8 @@ class OnnxModule(Generated):
     ]
 
     _key_changes: KeyChanges | Separation = KeyChanges({}, ())
-    _assumptions: ClassVar[Assumptions]
-    _eager_route: ClassVar[EagerRoute]
-    _replay: ClassVar[Replay]
-    _token_route: ClassVar[TokenRoute]
-    _whole_model: ClassVar[WholeModel]
+    _entry: ClassVar[Entry]
+    _version_of_graph: ClassVar[int]
 
     def __init__(
         self,
@@ -78,19 +74,15 @@ class OnnxModule(Generated):
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         vars(self).pop("_variants", None)  # see overriding.py
-        self._replay.forget()
+        self._entry.release()
         return super()._apply(for_model(self, fn), recurse)
 
     def recompile(self) -> Any:
         code = super().recompile()
         # Like `forward`, it belongs to the class that fx makes for this one instance.
         kind: Any = type(self)
-        graph, kind._assumptions = inlined(self)
-        kind._eager_route = EagerRoute(graph)
-        kind._replay = Replay(graph, partial(still_hold, assumptions=kind._assumptions))
-        kind._token_route = TokenRoute(graph, kind._assumptions)
-        kind._forward_to_compile = forward_to_compile(self, graph)
-        kind._whole_model = WholeModel(self, graph)
+        kind._entry, kind._version_of_graph = Entry(self), next(_VERSIONS)
+        kind._forward_to_compile = forward_to_compile(self.graph)
         return code
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -113,7 +105,8 @@ class OnnxModule(Generated):
         if kwargs and other_keywords(self._inputs, kwargs):
             return self._call_impl(*args, **kwargs)
         # Here, since nn.Module could not pass on an input that is named `self`.
-        values = in_order(self._inputs, args, kwargs)
+        is_complete = not kwargs and len(args) == len(self._inputs)
+        values = args if is_complete else in_order(self._inputs, args, kwargs)
         if not torch.compiler.is_dynamo_compiling() and may_be_fx_tracing():
             # Operators look at their operands, so to `symbolic_trace` the model is one call.
             leaves: list[Any] = []
@@ -128,8 +121,15 @@ class OnnxModule(Generated):
     def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs and other_keywords(self._inputs, kwargs):
             return call_variant(self, self._inputs, args, kwargs)
-        values = bind(self, self._inputs, args, kwargs)
-        results = self._run(values)
+        if torch.compiler.is_dynamo_compiling():
+            results = self._trace(bind(self, self._inputs, args, kwargs))
+        else:
+            callback = eval_frame_callback()
+            if callback and not kwargs and (answer := self._entry.repeat(callback, args)):
+                return answer.results
+            values = bind(self, self._inputs, args, kwargs)
+            is_as_given = len(args) == len(values) and all(map(operator.is_, args, values))
+            results = self._run(values, callback, is_as_given)
         return revealed(results) if has_strings(self._outputs) else results
 
     # A method, since in torch 2.11 a function with a constant result cannot take a module.
@@ -140,48 +140,32 @@ class OnnxModule(Generated):
         # By name, since it builds on all stages of loading.
         return importlib.import_module("onnx_fx.frontend.overriding").prepare(self, names, training)
 
+    @constant_result
+    @eager_frame
+    def _as_operator(self, _version: int) -> Any:
+        """Dynamo runs this once, when it traces. It guards on the version of the graph."""
+        from onnx_fx.tracing.dynamo.model import describe  # which imports dynamo
+
+        return describe(self._entry)
+
     @not_a_frame
-    def _run(self, values: list[Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return self._call_forward(values, True)
+    def _trace(self, values: list[Any]) -> Any:
+        from onnx_fx.tracing.dynamo.model import trace_model
+
+        if not may_bypass_forward(self):
+            return nn.Module._call_impl(self, *values)
+        description = self._as_operator(type(self)._version_of_graph)
+        results = None if description is None else trace_model(self, description, values)
+        return self._forward_to_compile(*values) if results is None else results[0]  # type: ignore[operator]
+
+    @not_a_frame
+    def _run(self, values: list[Any], callback: Any, is_as_given: bool) -> Any:
+        """The callback is None in eager mode. Otherwise this is between two of dynamo's graphs."""
         try:
-            callback = eval_frame_callback()
-            if callback and (token := self._token_route.run(self, values, callback)):
-                return token[0]
-            if inferred := self._infer(values, callback):
-                return inferred[0]
-            return self._call_forward(values, callback)
+            if callback is None or not may_bypass_forward(self):
+                return nn.Module._call_impl(self, *values)
+            answer = self._entry.run(callback, values, is_as_given)
+            return self._forward_to_compile(*values) if answer is None else answer.results  # type: ignore[operator]
         except Exception as error:
             raise_with_place(error, self._inputs, values)
             raise
-
-    @eager_frame
-    def _infer(self, values: list[Any], callback: Any) -> tuple[Any] | None:
-        """The results of a convolutional network in a tuple, or None for the usual route."""
-        function = self._eager_route.function_for(self, values)
-        if not function or not may_bypass_forward(self):
-            return None
-        if callback and not may_skip_dynamo(callback):
-            return None
-        try:
-            results = self._replay.run(self, function, values, "compiled" if callback else "eager")
-            if results or callback or not still_hold(self, self._assumptions):
-                return results
-            return (function(self, *values),)
-        except Exception as error:
-            failure = error
-        # If the call is at fault, this raises the error of its node.
-        results = (nn.Module._call_impl(self, *values),)
-        self._eager_route.give_up(failure)
-        return results
-
-    @not_a_frame
-    def _call_forward(self, values: list[Any], compiler: Any) -> Any:
-        """`compiler` is True while dynamo traces, and its callback between two of its graphs."""
-        if compiler and may_bypass_forward(self) and still_hold(self, self._assumptions):
-            if compiler is not True:
-                results = self._whole_model.run(compiler, values)
-                if results is not NOT_TAKEN:
-                    return results
-            return self._forward_to_compile(*values)  # type: ignore[operator]
-        return nn.Module._call_impl(self, *values)

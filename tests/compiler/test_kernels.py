@@ -13,7 +13,15 @@ from onnx_fx.compiler.routes import Route
 from onnx_fx.library import toolchain
 from tests.support.cases import CASES, assert_same, check_case, model_path, to_torch
 from tests.support.loop_models import LOOPS, floats
-from tests.support.loops import NotTaken, as_written, in_one_kernel, loops_of, python_calls, taking
+from tests.support.loops import (
+    NotTaken,
+    as_written,
+    in_one_kernel,
+    loops_of,
+    python_calls,
+    sources,
+    taking,
+)
 from tests.support.models import parse, run_module, run_onnxruntime
 
 _ON_EVERY_TORCH = ("masked_lstm", "causal_pooling", "tf2onnx_decode_cond", "beam_search")
@@ -193,6 +201,6 @@ def test_results_that_outgrow_the_first_memory():
 )
 @pytest.mark.usefixtures("two_threads")
 def test_threads_take_rows_that_never_meet_or_else_parts_of_large_nests(case, sign):
-    with mock.patch.object(toolchain, "build", wraps=toolchain.build) as build, torch.no_grad():
+    with sources() as built, torch.no_grad():
         check_case(in_one_kernel(onnx_fx.load(model_path(f"bench/{case}"))), f"bench/{case}")
-    assert sign in build.call_args.args[0]
+    assert sign in built[-1]

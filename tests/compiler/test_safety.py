@@ -13,14 +13,13 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.compiler import routes
 from onnx_fx.compiler.routes import Route
 from onnx_fx.engine.targets import cpu
-from onnx_fx.library import toolchain
+from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.hoisting.schedule import MAX_SOLVED
 from tests.support.cases import assert_same
 from tests.support.loop_models import LOOPS
-from tests.support.loops import as_written, gradients, loops_of, python_calls, taking
+from tests.support.loops import as_written, gradients, loops_of, python_calls, sources, taking
 from tests.support.models import parse, run_module
 
 T = torch.tensor
@@ -28,10 +27,9 @@ T = torch.tensor
 
 @pytest.fixture(params=[Route.KERNEL, Route.COMPILED_STEP], ids=lambda route: route.name)
 def route(request, monkeypatch):
-    """With no work allowed, every step counts as heavy."""
     torch.compiler.reset()
     if request.param is Route.COMPILED_STEP:
-        monkeypatch.setattr(cpu, "MAX_STEP_WORK", 0)
+        monkeypatch.setattr(cpu, "compile", mock.Mock(side_effect=Refused("of this test")))
     return request.param
 
 
@@ -199,28 +197,6 @@ def test_no_text_of_a_file_reaches_the_source():
     for graph in (model.graph, model.graph.node[0].attribute[0].g):
         for number, node in enumerate(graph.node):
             node.name = f'*/ marker{number}"\n#error'
-    with (
-        mock.patch.object(toolchain, "build", wraps=toolchain.build) as build,
-        taking(Route.KERNEL),
-    ):
+    with sources() as built, taking(Route.KERNEL):
         run_module(torch.compile(onnx_fx.load(model)), inputs(5))
-    assert not re.search("marker|logits|embed", build.call_args.args[0])
-
-
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
-def test_a_recurrent_layer_runs_without_a_compiler(backend, monkeypatch):
-    module = onnx_fx.load(parse("""
-        g (float[T, 1, 1] x) => (float[T, 1, 1, 1] y)
-        <float[1, 4, 1] w = {1, 2, 3, 4}, float[1, 4, 1] r = {1, 2, 3, 4}> {
-          y = LSTM<hidden_size = 1>(x, w, r)
-        }"""))  # fmt: skip
-    monkeypatch.setattr(toolchain, "macros", toolchain.macros.__wrapped__)
-    monkeypatch.setenv("CC", "no-such-compiler")
-    torch.compiler.reset()
-    with routes.recording() as records:
-        assert_same(
-            run_module(torch.compile(module, backend=backend), [np.ones((3, 1, 1), "f")]),
-            [module(torch.ones(3, 1, 1))],
-        )
-    assert all("name one in CC" in str(record) for record in records)
-    assert bool(records) == (backend == "inductor")
+    assert not re.search("marker|logits|embed", built[-1])

@@ -12,8 +12,8 @@ import torch
 
 from onnx_fx.compiler import first_steps, kernel_cache, regions, sites, step_graphs
 from onnx_fx.engine.targets import cuda, cuda_graphs
+from onnx_fx.library import cache
 from onnx_fx.library import cuda as driver
-from onnx_fx.library import toolchain
 from onnx_fx.library.cuda import Gpu
 from onnx_fx.ops.quantisation import blockwise_gpu
 
@@ -43,7 +43,7 @@ def _program(text, sanitiser):
         command = ["cc", *flags, "-x", "c", "-", "-o", path, "-lm", "-pthread"]
         subprocess.run(command, input=source, text=True, check=True)
 
-    return toolchain.cached((source, flags), ".emulated", write)
+    return cache.cached((source, flags), ".emulated", write)
 
 
 class Device:

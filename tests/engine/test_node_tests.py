@@ -1,7 +1,6 @@
 """ONNX's node tests as kernels. Each gives the expected result, or is refused with a reason."""
 
 import copy
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,7 +8,6 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.compiler import whole_model
 from tests.support.cases import as_outputs, assert_same, to_torch
 from tests.support.loops import NotTaken, in_one_kernel
 from tests.support.node_suite import as_numpy, one_node_tests
@@ -50,7 +48,6 @@ def _with_stored_sizes(case):
 
 @pytest.mark.slow
 @torch.no_grad()
-@mock.patch.object(whole_model, "_has_control_flow", lambda *_: True)
 def test_an_operator_in_a_kernel(cases):
     taken = 0
     for case in cases[:: -(-len(cases) // _TESTS_OF_EACH)]:

@@ -5,8 +5,6 @@ import pytest
 import torch
 
 import onnx_fx
-from onnx_fx.ops.microsoft import decoding
-from onnx_fx.ops.microsoft.grouped_attention import group_query_attention
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same, to_torch
 from tests.support.microsoft import microsoft_model
@@ -195,33 +193,6 @@ def test_a_windowed_cache_slides(check_operator, capacity, length, ends):
 
     options = {"do_rotary": 1, "local_window_size": 3, "sliding_window_cache": 1}
     check_operator("GroupQueryAttention", inputs, compare, outputs=3, **SIZES, **options)
-
-
-@pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("length", [1, 3])
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"rotary_interleaved": True, "scale": 0.7}, {"local_window_size": 5, "softcap": 2.0}],
-)
-def test_the_kernel_matches_the_operator_in_steps(monkeypatch, in_place, length, options):
-    heads, width, total, results = 10, 32, 45, []
-    past = torch.randn(2, 2, 2, 50 if in_place else total - length, width)
-    seqlens = torch.tensor([total - 1, 20 if in_place else total - 1], dtype=torch.int32)
-    packed, angles = torch.randn(2, length, (heads + 4) * width), torch.randn(total, 12)
-    rest = seqlens, total, angles.cos(), angles.sin(), None, None, torch.randn(heads), *[None] * 5
-    extend, by_kernel = decoding.extend, []
-    monkeypatch.setattr(decoding, "extend", lambda *a: by_kernel.append(extend(*a)) or by_kernel[0])
-    for in_steps in False, True:
-        given = past.clone()
-        flags = {"do_rotary": True, "in_place": in_place, "in_steps": in_steps}
-        with torch.no_grad():
-            y = group_query_attention(
-                packed, None, None, *given, *rest, heads, 2, **flags, **options
-            )
-        assert (y[1].data_ptr() == given.data_ptr()) == in_place
-        results.append(y)
-    torch.testing.assert_close(*results)
-    assert len(by_kernel) == 1 and by_kernel[0].equal(results[0][0])
 
 
 def test_a_position_past_the_table_of_angles_is_an_error():

@@ -1,13 +1,10 @@
 """The kernels for packed weights, against the weight dequantised in plain torch."""
 
 import functools
-import subprocess
 
 import pytest
 import torch
 
-from onnx_fx.library import toolchain
-from onnx_fx.ops import c_kernels
 from onnx_fx.ops.quantisation import blockwise
 from onnx_fx.ops.quantisation.blockwise import block_linear, dequantise_blocks
 
@@ -55,20 +52,6 @@ def test_products(monkeypatch, bits, block):
     check_products(bits, block)
 
 
-@pytest.mark.parametrize("width", [_SLOW(16), _SLOW(64)])
-def test_portable_code_at_the_widths_of_other_processors(monkeypatch, width):
-    monkeypatch.setattr(c_kernels, "kernel", functools.partial(c_kernels.kernel, WIDTH=width))
-    check_products(4, 32)
-
-
-@pytest.mark.skipif("__x86_64__" not in toolchain.macros(), reason="the instructions are x86's")
-@pytest.mark.parametrize("processor", ["skylake-avx512", "icelake-server", "alderlake"])
-def test_intrinsics_of_other_processors_compile(processor):
-    source = c_kernels.source("quantisation/blockwise.c", {"BITS": 4, "BLOCK": 32})
-    command = ["cc", f"-march={processor}", "-Werror", "-fsyntax-only", "-x", "c", "-"]
-    assert subprocess.run(command, input=source, text=True, check=False).returncode == 0
-
-
 @pytest.mark.parametrize("rows", [1, 9])
 def test_extreme_levels_do_not_saturate(rows):
     levels, *rest = packed(20, 64, 32, 4)
@@ -86,10 +69,10 @@ def test_a_value_that_is_not_finite_shows_in_its_own_row(rounds, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 9])
-def test_threads_give_the_same_result(monkeypatch, rows):
+def test_threads_give_the_same_result(request, rows):
     weight, x = packed(600, 512, 32, 4), torch.randn(rows, 512)
     alone = [blockwise._product(x, rounds, *weight) for rounds in (False, True)]
-    monkeypatch.setattr(blockwise, "threads_for", lambda _: 3)
+    request.getfixturevalue("two_threads")
     assert all(blockwise._product(x, bool(i), *weight).equal(y) for i, y in enumerate(alone))
 
 

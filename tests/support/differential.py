@@ -29,7 +29,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import onnx_fx
 from onnx_fx.compiler import eager as eager_routes
 from onnx_fx.compiler import routes
-from onnx_fx.engine.targets import cpu
+from onnx_fx.library import toolchain
 from onnx_fx.loops.hoisting import chunks
 from tests.support.cases import as_outputs, assert_same, to_torch
 from tests.support.loops import NotTaken, in_one_kernel
@@ -273,7 +273,7 @@ def main():
         return
     torch.set_num_threads(1)
     os.environ["ONNX_FX_STRICT"] = "1"
-    cpu.FLAGS += options.flags
+    toolchain.FLAGS += options.flags
     gc.freeze()  # or each collection goes through all of torch
     gc.set_threshold(20_000)
     warnings.filterwarnings("ignore", ".*torch.jit.script")

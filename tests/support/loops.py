@@ -9,6 +9,7 @@ import torch
 
 from onnx_fx.compiler import routes
 from onnx_fx.compiler.routes import Route
+from onnx_fx.library import toolchain
 from onnx_fx.runtime.control import Loop
 from tests.support.cases import as_outputs, to_torch
 
@@ -22,14 +23,33 @@ class NotTaken(Exception):
 
 
 def in_one_kernel(module):
-    """`torch.compile(module)`, but it raises where the model would go on to dynamo."""
+    """`torch.compile(module)`, but it raises unless a call is one program."""
 
     def run(*inputs):
-        with mock.patch.object(type(module), "_forward_to_compile", side_effect=NotTaken):
-            return compiled(*inputs)
+        with (
+            mock.patch.object(type(module), "_forward_to_compile", side_effect=NotTaken),
+            routes.recording() as records,
+        ):
+            results = compiled(*inputs)
+        if {record.route for record in records} != {Route.KERNEL}:
+            raise NotTaken(*map(str, records))
+        return results
 
     compiled = torch.compile(module)
     return run
+
+
+@contextlib.contextmanager
+def sources():
+    """Collects the C of each program that is built inside."""
+    found, library = [], toolchain.Build.library
+
+    def note(build, source, units=()):
+        found.append(source)
+        return library(build, source, units)
+
+    with mock.patch.object(toolchain.Build, "library", note):
+        yield found
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from onnx_fx.engine.language import graph, indices, scalars
 from onnx_fx.engine.language.graph import Block, Formula, Node, Reason, Value
 from onnx_fx.engine.language.scalars import Expr, Size, apply
+from onnx_fx.library.kernels import Kernel
 
 Element = Callable[..., Size]
 
@@ -47,7 +48,17 @@ def writing(block: Block, is_earlier: bool = False) -> Iterator[Block]:
         _SCOPES.pop()
 
 
+# The ONNX node that is being staged, if one is.
+PLACES: list[str] = []
+
+
+def is_nested() -> bool:
+    """Whether the block that is being written belongs to a loop or a branch."""
+    return len(_SCOPES) > 1
+
+
 def add(node: Node) -> Node:
+    node.places = node.places or tuple(PLACES[-1:])
     for output in node.outputs:
         output.node = node
     _SCOPES[-1].block.nodes.append(node)
@@ -129,6 +140,18 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     shape[axis] = sum(part.shape[axis] for part in parts)
     output = Value(tuple(shape), parts[0].dtype)
     return _once(graph.Concat, [part.whole() for part in parts], [output], axis=axis).outputs[0]
+
+
+def library(
+    kernel: Kernel,
+    operands: Sequence[tuple[Value, graph.Operand]],
+    result: Value,
+    options: Sequence[Size | float] = (),
+    blocked: graph.Shape | None = None,
+) -> Value:
+    formulas, layouts = [x.whole() for x, _ in operands], tuple(layout for _, layout in operands)
+    fields = {"kernel": kernel, "layouts": layouts, "options": tuple(options), "blocked": blocked}
+    return _once(graph.Library, formulas, [result], **fields).outputs[0]
 
 
 def check_each(shape: Sequence[Size], holds: Element, text: str, is_error: bool = True) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from onnx_fx.engine.language import indices, scalars
 from onnx_fx.engine.language.scalars import Expr, Size
+from onnx_fx.library.kernels import Kernel
 
 Shape = tuple[Size, ...]
 
@@ -69,6 +70,7 @@ class Value:
     node: "Node | None" = field(default=None, repr=False)
     outermost: int = 0
     is_copy: bool = False  # made for the order of its elements, so that fusion leaves it
+    storage: torch.dtype | None = None  # the type of its elements in memory, if that is narrower
 
     def at(self, index: Sequence[Size]) -> Expr:
         pairs = zip(index, self.shape, strict=True)
@@ -116,6 +118,7 @@ class Node:
     operands: list[Value] = field(default_factory=list)  # taken whole, perhaps with their memory
     blocks: list[Block] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    places: tuple[str, ...] = ()  # the ONNX nodes whose work it does
 
     @property
     def formula(self) -> Formula:
@@ -141,11 +144,35 @@ class Scatter(Node):
     """
 
     combine: str | None
+    # It writes into an input, as into a decoder's cache. To write the same again does no harm.
+    is_effect: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
 class Concat(Node):
     axis: int
+
+
+class Operand(NamedTuple):
+    """How a hand-written kernel wants one of its tensors in memory."""
+
+    storage: torch.dtype = torch.float32
+    dense_axes: int = 0  # how many of the last axes must be contiguous
+
+
+@dataclass(eq=False, kw_only=True)
+class Library(Node):
+    """A call of a hand-written kernel, on one formula for each of its `layouts`.
+
+    A kernel that is `blocked` hands its result over in blocks of batch, rows and columns.
+    `passes/library.py` then adds a last formula, the epilogue, which reads them as `sums`.
+    """
+
+    kernel: Kernel
+    layouts: tuple[Operand, ...]
+    options: tuple[Size | float, ...] = ()
+    blocked: Shape | None = None
+    sums: Value | None = None
 
 
 class Reason(NamedTuple):
@@ -270,6 +297,8 @@ def used_directly(node: Node) -> set[Value | Size]:
         found |= scalars.symbols_of(*value.shape)
     if isinstance(node, Loop) and node.count is not None:
         found |= scalars.symbols_of(node.count)
+    if isinstance(node, Library):
+        found |= scalars.symbols_of(*node.options, *node.blocked or ())  # type: ignore[arg-type]
     return found
 
 

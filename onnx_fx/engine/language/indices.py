@@ -292,3 +292,18 @@ def evaluate(x: Size, value_of: Callable[[Expr], int]) -> int:
 @scalars.remembered
 def typical(x: Size) -> int:
     return evaluate(x, lambda unknown: unknown.data.typical)
+
+
+def strides_of(position: Size, axes: Sequence[Size]) -> tuple[Size, list[Size]] | None:
+    """The offset and the strides of a position, if it is linear in the axes. Some may be 0."""
+    strides = [stride_of(position, axis) if isinstance(axis, Expr) else 0 for axis in axes]
+    own = {axis for axis in axes if isinstance(axis, Expr)}
+    if any(n is None or not own.isdisjoint(scalars.symbols_of(n)) for n in strides):
+        return None
+    offset = substitute(position, dict.fromkeys(own, 0))
+    return None if lift(position).loads else (as_size(offset), strides)  # type: ignore[return-value]
+
+
+def as_one_factor(size: Size) -> Size:
+    """A size of at least 1, in a form that products with it do not multiply out."""
+    return size if len(terms(size)) <= 1 else make("max", I64, (lift(size), lift(1)))

@@ -11,6 +11,7 @@ import torch
 
 from onnx_fx.engine.language.graph import Reason, Shape
 from onnx_fx.engine.language.scalars import Expr, Size
+from onnx_fx.library import kernels
 
 # A buffer of up to this many elements is copied rather than swapped, so it can live in registers.
 MAX_SMALL = 16
@@ -22,6 +23,7 @@ class Buffer:
     count: int | None  # of elements; None if `Reserve` sizes it
     argument: int | None = None  # its position among the call's tensors, if the caller owns it
     is_swapped: bool = False
+    home: "Buffer | None" = None  # whose memory it uses, in turns with other buffers
 
     @property
     def is_small(self) -> bool:
@@ -46,6 +48,36 @@ class Store:
     apart: list[Expr] = field(
         default_factory=list
     )  # the axes along which a scatter's addresses differ
+    places: tuple[str, ...] = ()
+
+
+class Strided(NamedTuple):
+    buffer: Buffer
+    offset: Size
+    shape: Shape
+    strides: Shape
+
+
+class Epilogue(NamedTuple):
+    """What becomes of each block of a kernel's sums. See `library/calls.h`."""
+
+    store: Store
+    sums: Buffer
+    given: list[Expr]  # the symbols of its other parameters, from `pitch` to `columns`
+    strides: dict[Expr, Size]  # which are symbols too, so that layers of all sizes share the code
+
+
+@dataclass(eq=False)
+class Call:
+    """Run a hand-written kernel. If it finds its data invalid, return `reasons[reason]`."""
+
+    kernel: kernels.Kernel
+    result: Buffer
+    operands: list[Strided]
+    options: tuple[Size | float, ...]
+    epilogue: Epilogue | None
+    reason: int
+    places: tuple[str, ...]
 
 
 @dataclass(eq=False)
@@ -108,7 +140,9 @@ class Barrier:
     """Where threads share the statements, each waits here for all the others."""
 
 
-Statement: TypeAlias = Store | Guard | Assign | Reserve | Swap | Branch | Repeat | Report | Barrier
+Statement: TypeAlias = (
+    Store | Call | Guard | Assign | Reserve | Swap | Branch | Repeat | Report | Barrier
+)
 
 
 class Result(NamedTuple):

@@ -1,31 +1,68 @@
 """Send each aten call to its rule, or else to torch's own decomposition of it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
 
-from onnx_fx._torch.tracing import decomposition_of, intercepting, reshape_in_place
+from onnx_fx._torch.tracing import decomposition_of, intercepting, not_intercepted, reshape_in_place
+from onnx_fx.engine.language import builder, graph
 from onnx_fx.engine.lowering import (
     creation,
     dropout,
+    dtypes,
     indexing,
     joining,
+    layers,
+    library,
     pointwise,
     products,
     reductions,
+    windows,
 )
-from onnx_fx.engine.lowering.tensors import RULES, TRACES, Staged, Trace
+from onnx_fx.engine.lowering.tensors import RULES, SHORTCUTS, TRACES, Staged, Trace, mapped
 from onnx_fx.fallbacks import Refused
 
-__all__ = ["dropout", "indexing", "joining", "products", "reductions", "tracing"]  # they fill RULES
+# The modules fill RULES.
+__all__ = [
+    "dropout",
+    "indexing",
+    "joining",
+    "layers",
+    "library",
+    "products",
+    "reductions",
+    "tracing",
+    "windows",
+]
 
 
 def _check_is_staged(x: Any) -> None:
     if isinstance(x, Tensor) and not isinstance(x, Staged):
         raise Refused("the code holds a tensor that is no input, weight or buffer")
+
+
+def _written(x: Staged, result: Staged) -> Staged:
+    """The same scatter, but into the memory of the input."""
+    node, stored = result.value.node, x.memory.stored
+    is_plain = (
+        isinstance(node, graph.Scatter) and node.combine is None and node.operands == [x.value]
+    )
+    if not (TRACES[-1].writes_cache and is_plain and stored and x.dims == stored.shape):
+        raise Refused("an operator changes its input in place")
+
+    def put(*index: Any) -> Any:
+        new, *place = node.formula.at(index).args  # type: ignore[union-attr]
+        return dtypes.encoded(new, x.dtype), place
+
+    after = builder.scatter(stored, node.formula.shape, put)  # type: ignore[union-attr]
+    after.node.is_effect, after.storage = True, stored.storage  # type: ignore[union-attr]
+    TRACES[-1].written.add(stored)
+    x.memory.stored = None
+    return mapped(x.dims, x.dtype, lambda *index: dtypes.decoded(after.at(index), x.dtype))
 
 
 def _in_place(operator: Any, x: Staged, result: Staged) -> Staged:
@@ -34,7 +71,7 @@ def _in_place(operator: Any, x: Staged, result: Staged) -> Staged:
         x.defined_as = result.value
         return x
     if not x.memory.is_writable:
-        raise Refused("an operator changes its input in place")
+        result = _written(x, result)
     x.defined_as = creation.copy(x, result).value
     x.version = x.memory.version = x.memory.version + 1
     return x
@@ -45,7 +82,7 @@ def _lower(mode: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     if name.startswith("lift_fresh") and not isinstance(args[0], Staged):
         return pointwise.literal(args[0])
     fx.node.map_aggregate((args, kwargs), _check_is_staged)
-    is_torch = operator.namespace in ("aten", "prims") and "out" not in kwargs
+    is_torch = operator.namespace in ("aten", "prims", "onnx_fx") and "out" not in kwargs
     if name in ("size", "stride", "numel"):
         raise Refused("an operator needs a fixed size, and has one that varies")
     if is_torch and name not in RULES and name.removesuffix("_") in RULES:
@@ -63,12 +100,23 @@ def _lower(mode: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     raise Refused(f"kernels have no {operator.namespace}::{name}")
 
 
+class _Shortcuts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in SHORTCUTS and not torch.is_autocast_enabled("cpu") and "out" not in kwargs:
+            fx.node.map_aggregate((args, kwargs), _check_is_staged)
+            with not_intercepted():
+                if (result := SHORTCUTS[func](*args, **kwargs)) is not None:
+                    return result
+        return func(*args, **kwargs)
+
+
 @contextmanager
 def tracing(trace: Trace) -> Iterator[None]:
     """A context in which torch's operators add nodes to the block that is being written."""
     TRACES.append(trace)
     try:
-        with intercepting(_lower):
+        with intercepting(_lower), _Shortcuts() if trace.has_library else nullcontext():
             yield
     finally:
         TRACES.pop()

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from onnx_fx.engine.language import builder, indices
+from onnx_fx.engine.language.graph import Value
 from onnx_fx.engine.language.scalars import Size
 from onnx_fx.engine.lowering.creation import full
 from onnx_fx.engine.lowering.sizes import assume_equal, checked_shape, from_torch
 from onnx_fx.engine.lowering.tensors import (
     RULES,
+    TRACES,
     Staged,
     element_of,
     from_first,
@@ -68,7 +70,22 @@ def constant_pad(x: Staged, pad: Sequence[Any], value: Any = 0) -> Staged:
     offsets, shape = _padding(x, [max(n, 0) if isinstance(n, int) else n for n in pad])
     if shape == x.dims:
         return alias(x)
-    return placed(full(shape, value, x.dtype), x, lambda at: [i + n for i, n in zip(at, offsets)])
+    y = placed(full(shape, value, x.dtype), x, lambda at: [i + n for i, n in zip(at, offsets)])
+    TRACES[-1].padded[y.value] = x.value, value, offsets
+    return y
+
+
+def without_padding(x: Value, fill: float, kept: int) -> tuple[Value, list[tuple[Size, Size]]]:
+    """What was padded with this number on all but its first axes, and the pads of those others."""
+    source, number, before = TRACES[-1].padded.get(x, (x, None, []))
+    if (
+        not isinstance(number, int | float)
+        or number != fill
+        or source.shape[:kept] != x.shape[:kept]
+    ):
+        return x, []
+    sizes = list(zip(before, source.shape, x.shape))[kept:]
+    return source, [(first, new - old - first) for first, old, new in sizes]
 
 
 def _pad_from_inside(reflects: bool, x: Staged, pad: Sequence[Any]) -> Staged:

@@ -28,6 +28,19 @@ def lowers(*names: str) -> Callable[[F], F]:
     return register
 
 
+# By a function of torch's. In inference they see the call whole, before it becomes aten calls, and
+# may return None to let it go on.
+SHORTCUTS: dict[Any, Callable[..., Any]] = {}
+
+
+def shortcut(*functions: Any) -> Callable[[F], F]:
+    def register(rule: F) -> F:
+        SHORTCUTS.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
 @dataclass
 class Trace:
     """The settings of the one trace that is running."""
@@ -35,6 +48,12 @@ class Trace:
     device: torch.device
     # Whether a slice whose bounds are a constant apart may be assumed to lie inside its axis.
     is_optimistic: bool
+    has_library: bool  # it is inference on a CPU
+    # Whether the operator that is running writes rows into a cache, and the inputs that got some.
+    writes_cache: bool = False
+    written: set[Value] = field(default_factory=set)
+    # For each padded value: what it was before, the number that fills it, and the offsets.
+    padded: dict[Value, tuple[Value, Any, list[Size]]] = field(default_factory=dict)
     # What random numbers derive from, and how many times it has been used in this body.
     stream: Expr | None = None
     draws: int = 0
@@ -52,6 +71,7 @@ class Memory:
 
     version: int = 0
     is_writable: bool = True
+    stored: Value | None = None  # the input, if it is a contiguous one
 
 
 class Staged(Tensor):

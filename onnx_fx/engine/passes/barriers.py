@@ -24,6 +24,9 @@ def buffers_read(statement: s.Statement) -> frozenset[s.Buffer]:
     match statement:
         case s.Store():
             exprs = [statement.expr, scalars.lift(statement.address)]
+        case s.Call():
+            inner = buffers_read(statement.epilogue.store) if statement.epilogue else frozenset()
+            return inner | {x.buffer for x in statement.operands}
         case s.Guard():
             exprs = [statement.holds]
         case s.Branch():

@@ -10,12 +10,13 @@ from onnx_fx.engine.language.scalars import Expr
 from onnx_fx.engine.passes.pruning import prune
 
 # Bounds the depth of recursion, and the time that each further fusion takes.
-MAX_OPERATIONS = 120
+MAX_OPERATIONS, MAX_ROUNDS = 120, 3
 
 
 class _Use(NamedTuple):
     formula: Formula
     runs: int
+    node: graph.Node
 
 
 def _overwritten(block: Block) -> set[Value]:
@@ -68,7 +69,26 @@ def _is_worthwhile(value: Value, runs: int, uses: list[_Use]) -> bool:
     return reads <= runs * graph.typical_count(value.shape)
 
 
-def _fuse(block: Block, views_only: bool) -> None:
+def _reads_in_order(use: _Use, value: Value) -> bool:
+    loads = [load for load in use.formula.expr.loads if load.data is value]
+    in_order = all(Formula(use.formula.shape, load).reshaped for load in loads)
+    return isinstance(use.node, graph.Map) and in_order
+
+
+def _epilogues(nodes: list[graph.Node], uses: dict[Value, dict[Formula, _Use]]) -> set[Value]:
+    """The values that a hand-written kernel can compute from its sums, at no cost in memory."""
+    found: set[Value] = set()
+    for node in nodes:
+        is_start = isinstance(node, graph.Library) and node.blocked is not None
+        if is_start or (isinstance(node, graph.Map) and node.outputs[0] in found):
+            readers = uses[node.outputs[0]].values()
+            if all(_reads_in_order(use, node.outputs[0]) for use in readers):
+                found.update(use.node.outputs[0] for use in readers)
+    return found
+
+
+def _fuse(block: Block, views_only: bool) -> bool:
+    """Returns whether any formula has changed."""
     nodes, overwritten = list(graph.runs_in(block)), _overwritten(block)
     uses: dict[Value, dict[Formula, _Use]] = defaultdict(dict)
     taken_whole: set[Value] = set()
@@ -76,7 +96,9 @@ def _fuse(block: Block, views_only: bool) -> None:
         taken_whole.update(node.operands, *(inner.results for inner in node.blocks))
         for formula in node.formulas:
             for load in formula.expr.loads:
-                uses[load.data][formula] = _Use(formula, runs)
+                uses[load.data][formula] = _Use(formula, runs, node)
+    epilogues = set() if views_only else _epilogues([node for node, _ in nodes], uses)
+    has_changed = False
     for node, runs in [pair for pair in nodes if isinstance(pair[0], graph.Map)]:
         value, count = node.outputs[0], graph.typical_count(node.outputs[0].shape)
         readers = list(uses[value].values())
@@ -86,17 +108,28 @@ def _fuse(block: Block, views_only: bool) -> None:
             continue
         if value.is_copy:
             continue
-        if is_view(value) or not (
-            views_only or value in taken_whole or not _is_worthwhile(value, runs, readers)
-        ):
-            for reader in readers:
-                reader.formula.expr = _inlined(reader.formula, value, node.formula)
+        if not is_view(value):
+            if views_only or value in taken_whole or not _is_worthwhile(value, runs, readers):
+                continue
+            if value in epilogues and not all(_reads_in_order(use, value) for use in readers):
+                continue
+        for reader in readers:
+            old, reader.formula.expr = (
+                reader.formula.expr,
+                _inlined(reader.formula, value, node.formula),
+            )
+            has_changed |= reader.formula.expr is not old
+            if not is_view(value):
+                reader.node.places = tuple(dict.fromkeys(node.places + reader.node.places))
+    if has_changed:
+        prune(block)
+    return has_changed
 
 
 def fuse(block: Block, views_only: bool = False) -> None:
     """Views go first, so that the uses of what lies behind them can be counted."""
     _fuse(block, views_only=True)
-    prune(block)
-    if not views_only:
-        _fuse(block, views_only=False)
-        prune(block)
+    # A map with several readers may have only one once those have been fused.
+    for _ in range(0 if views_only else MAX_ROUNDS):
+        if not _fuse(block, views_only=False):
+            break

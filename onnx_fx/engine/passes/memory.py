@@ -12,6 +12,7 @@ from onnx_fx.engine.language import graph, indices, scalars
 from onnx_fx.engine.language import statements as s
 from onnx_fx.engine.language.graph import Block, Formula, Node, Program, Slot, Value
 from onnx_fx.engine.language.scalars import Expr, Size
+from onnx_fx.engine.passes.library import strided
 from onnx_fx.engine.passes.ownership import computed_in_place, last_uses
 
 Statements = Iterator[s.Statement]
@@ -41,8 +42,10 @@ class _Writer:
         known = [x for x in outputs if scalars.symbols_of(*x.formula.shape) <= {*program.numbers}]
         self._results = {node: self._argument(node.storage) for node in known}
         own = [x for x in known if x.part_of is None and x in program.block.nodes]
-        self._in_place = computed_in_place(program.block, own)
-        self._buffers |= {value: self._results[node] for node, value in self._in_place.items()}
+        homes, self._in_place = computed_in_place(program.block, own, self._last)
+        self._buffers |= {value: self._results[node] for value, node in homes.items()}
+        self._outermost = {*program.block.nodes}
+        self._places: tuple[str, ...] = ()
 
     def _new(self, storage: torch.dtype, count: int | None) -> s.Buffer:
         self.kernel.buffers.append(s.Buffer(storage, count))
@@ -57,7 +60,7 @@ class _Writer:
         if value not in self._buffers:
             count = indices.typical(indices.product(value.shape)) if value.is_static else None
             storage = scalars.I32 if value.dtype == scalars.BOOL else value.dtype
-            self._buffers[value] = self._new(storage, count)
+            self._buffers[value] = self._new(value.storage or storage, count)
         return self._buffers[value]
 
     def _on_memory(self, expr: Size) -> Expr:
@@ -77,12 +80,27 @@ class _Writer:
         self, value: Value, formula: Formula, index: Sequence[Size] | None = None
     ) -> s.Store:
         address = value.address(graph.index_of(formula.shape) if index is None else index)
-        return s.Store(formula.axes, self._buffer(value), address, self._on_memory(formula.expr))
+        expr = self._on_memory(formula.expr)
+        return s.Store(formula.axes, self._buffer(value), address, expr, places=self._places)
 
     def _can_swap(self, a: Value, b: Value) -> bool:
         is_alike = a.outermost == b.outermost and a.is_static == b.is_static
         buffers = self._buffer(a), self._buffer(b)
+        is_alike = is_alike and buffers[0].storage == buffers[1].storage
         return is_alike and all(x.argument is None and not x.is_small for x in buffers)
+
+    def _take_over(self, node: Node, source: Value | None) -> bool:
+        """Outside loops and branches, a value can simply keep the buffer of one that ends there."""
+        output = node.outputs[0]
+        if source is None or node not in self._outermost or (node, 0) not in self._last:
+            return False
+        buffer = self._buffer(source)
+        if output in self._buffers:
+            return self._buffers[output] is buffer
+        is_alike = output.outermost == source.outermost and output.storage == source.storage
+        if is_alike and output.is_static == source.is_static and buffer.argument is None:
+            self._buffers[output] = buffer
+        return output in self._buffers
 
     def _swap(self, a: Value, b: Value) -> s.Swap:
         first, second = self._buffer(a), self._buffer(b)
@@ -171,15 +189,20 @@ class _Writer:
 
     def _scatter(self, node: graph.Scatter) -> Statements:
         output = node.outputs[0]
-        yield from self._move(output, node.operands[0], (node, 0) in self._last)
+        if node.is_effect:
+            self._buffers[output] = self._buffer(node.operands[0])
+        elif not self._take_over(node, node.operands[0]):
+            yield from self._move(output, node.operands[0], (node, 0) in self._last)
         new, *index = self._on_memory(node.formula.expr).args
         address, buffer = output.address(list(map(scalars.as_size, index))), self._buffer(output)
         axes = node.formula.axes
         apart = [axis for axis in axes if any(_tells_apart(i, axis, axes) for i in index)]
-        yield s.Store(axes, buffer, address, new, None, node.combine, is_scatter=True, apart=apart)
+        yield s.Store(axes, buffer, address, new, None, node.combine, True, apart, node.places)
 
     def _map(self, node: graph.Map) -> Statements:
         output, source = node.outputs[0], node.formula.reshaped
+        if self._take_over(node, source):
+            return
         if source is not None and (node, 0) in self._last and self._can_swap(output, source):
             yield self._swap(output, source)
             return
@@ -192,6 +215,55 @@ class _Writer:
         store = self._store(output, node.formula, graph.index_of(node.formula.shape)[:-1])
         store.over, store.combine = store.axes.pop(), node.combine
         yield store
+
+    def _epilogue(self, node: graph.Library) -> s.Epilogue | None:
+        if node.sums is None:
+            return None
+        formula, sums = node.formulas[-1], self._buffer(node.sums)
+        pitch, batch, row, column = (indices.size_symbol() for _ in range(4))
+        rows, columns = indices.size_symbol(6, low=1), indices.size_symbol(64, low=1)
+        axes, index = (
+            [indices.counter(rows), indices.counter(columns)],
+            graph.index_of(formula.shape),
+        )
+        place, strides = [batch, row + axes[0], column + axes[1]], {}
+
+        def named(number: Size) -> Size:
+            if number in (0, 1):
+                return number
+            strides[symbol := indices.symbol(indices.Range())] = number
+            return symbol
+
+        def in_block(address: Size) -> Size:
+            if (linear := indices.strides_of(address, index)) is None:
+                return address
+            return named(linear[0]) + sum(named(n) * i for n, i in zip(linear[1], place))
+
+        def change(x: Expr) -> Expr | None:
+            if x.op != "load":
+                return None
+            address = axes[0] * pitch + axes[1] if x.data is sums else in_block(x.args[0])
+            return scalars.make("load", x.dtype, (scalars.lift(address),), x.data)
+
+        address = in_block(indices.linear(index, indices.contiguous_strides(formula.shape)))
+        expr = indices.transform(self._on_memory(formula.expr), change)
+        expr = indices.substitute(expr, {a: i for a, i in zip(index, place) if a != 0})  # type: ignore[misc]
+        store = s.Store(axes, self._buffer(node.outputs[0]), address, expr)
+        return s.Epilogue(store, sums, [pitch, batch, row, rows, column, columns], strides)
+
+    def _library(self, node: graph.Library) -> Statements:
+        output, operands = node.outputs[0], []
+        for formula in node.formulas[: len(node.layouts)]:
+            offset, strides = strided(formula)  # type: ignore[misc]
+            operands.append(
+                s.Strided(self._buffer(formula.expr.data), offset, formula.shape, strides)
+            )
+        yield from self._room(output, output.shape)
+        self.kernel.reasons.append(graph.Reason(f"{node.kernel.file} takes its operands", False))
+        reason, epilogue = len(self.kernel.reasons) - 1, self._epilogue(node)
+        yield s.Call(
+            node.kernel, self._buffer(output), operands, node.options, epilogue, reason, node.places
+        )
 
     def _output(self, node: graph.Output) -> Statements:
         (shape, index), kernel = node.part_of or (node.formula.shape, None), self.kernel
@@ -208,6 +280,7 @@ class _Writer:
             yield self._store(value, node.formula, index)
 
     def _node(self, node: Node) -> Statements:
+        self._places = node.places
         if isinstance(node, graph.Check):
             self.kernel.reasons.append(node.reason)
             holds = self._on_memory(node.formula.expr)

@@ -1,5 +1,6 @@
 """Find where a value's memory can pass to the next value, and lay out the values that grow."""
 
+from collections.abc import Container
 from typing import Any
 
 from onnx_fx.engine.language import graph
@@ -13,11 +14,11 @@ def _loaded(formulas: list[graph.Formula]) -> set[Value]:
     return {load.data for formula in formulas for load in formula.expr.loads}
 
 
-def _last_uses(owner: Node | Block, values: list[Any], live: set[Any]) -> set[Handover]:
-    pairs = enumerate(values)
-    return {
-        (owner, i) for i, x in pairs if x is not None and x not in live and values.count(x) == 1
-    }
+def _last_uses(
+    owner: Node | Block, values: list[Any], live: set[Any], also_read: Container[Any] = ()
+) -> set[Handover]:
+    dead = [x is not None and x not in live and x not in also_read for x in values]
+    return {(owner, i) for i, x in enumerate(values) if dead[i] and values.count(x) == 1}
 
 
 def last_uses(block: Block, live_after: set[Any]) -> set[Handover]:
@@ -26,7 +27,7 @@ def last_uses(block: Block, live_after: set[Any]) -> set[Handover]:
     live = live_after | {*block.results}
     for node in reversed(block.nodes):
         if isinstance(node, graph.Concat):
-            found |= _last_uses(node, [node.formula.copied], live | _loaded(node.formulas[1:]))
+            found |= _last_uses(node, [node.formula.copied], live, _loaded(node.formulas[1:]))
         elif isinstance(node, graph.Map):
             found |= _last_uses(node, [node.formula.reshaped], live)
         elif isinstance(node, graph.Loop):
@@ -34,32 +35,36 @@ def last_uses(block: Block, live_after: set[Any]) -> set[Handover]:
             operands, node.operands = node.operands, []
             captured, node.operands = graph.used_by(node), operands
             found |= last_uses(node.blocks[0], live | captured)
-            found |= _last_uses(node, operands, live | captured)
+            found |= _last_uses(node, operands, live, captured)
         else:
-            found |= _last_uses(node, node.operands, live | _loaded(node.formulas))
+            found |= _last_uses(node, node.operands, live, _loaded(node.formulas))
             for inner in node.blocks:
                 found |= last_uses(inner, live)
         live |= graph.used_by(node)
     return found
 
 
-def computed_in_place(block: Block, outputs: list[graph.Output]) -> dict[graph.Output, Value]:
-    """The values that can be computed in a result's memory, as it has just their elements."""
-    free = {x for node in block.nodes for x in node.outputs if not isinstance(x, Slot)}
+def computed_in_place(
+    block: Block, outputs: list[graph.Output], last: set[Handover]
+) -> tuple[dict[Value, graph.Output], set[graph.Output]]:
+    """The values that can be computed in a result's memory, and the results that this finishes.
+
+    A value qualifies if it has just the result's elements, or if a scatter makes it so.
+    """
+    makers = {x: node for node in block.nodes for x in node.outputs if not isinstance(x, Slot)}
+    free = {x for x, node in makers.items() if not getattr(node, "is_effect", False)}
     for node in graph.nodes_in(block):
-        free -= {*node.operands, *(x for inner in node.blocks for x in inner.results)}
-        free -= _loaded(node.formulas) if isinstance(node, graph.Concat) else set()
-        free -= {*node.outputs} if isinstance(node, graph.Concat | graph.Scatter) else set()
-    found = {}
+        if node.blocks:
+            free -= {*node.operands, *(x for inner in node.blocks for x in inner.results)}
+    homes: dict[Value, graph.Output] = {}
     for output in outputs:
-        if (
-            (value := output.formula.reshaped) is not None
-            and value in free
-            and value.dtype == output.storage
-        ):
+        value = output.formula.reshaped
+        while value in free and value.dtype == output.storage and not value.outermost:
             free.remove(value)
-            found[output] = value
-    return found
+            homes[value], maker = output, makers[value]
+            is_turned = isinstance(maker, graph.Scatter) and (maker, 0) in last
+            value = maker.operands[0] if is_turned else None
+    return homes, {*homes.values()}
 
 
 def lay_out_growing(block: Block) -> None:
@@ -68,14 +73,15 @@ def lay_out_growing(block: Block) -> None:
 
     def join(a: Value, b: Value) -> None:
         can_follow = isinstance(b, Slot) or isinstance(b.node, graph.Concat | graph.Scatter)
+        can_follow = can_follow and not getattr(b.node, "is_effect", False)
         first, second = groups.setdefault(a, [a]), groups.setdefault(b, [b])
         if can_follow and not b.is_static and first is not second:
             first += second
             groups.update(dict.fromkeys(second, first))
 
-    appends = []
+    appends, outside_loops = [], {node for node in block.nodes if not node.blocks}
     for node in graph.nodes_in(block):
-        if isinstance(node, graph.Concat):
+        if isinstance(node, graph.Concat) and node not in outside_loops:
             first = node.formula.copied
             if first is not None and not isinstance(first.shape[node.axis], int):
                 join(node.outputs[0], first)

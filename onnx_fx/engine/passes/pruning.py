@@ -52,7 +52,9 @@ def prune(block: Block) -> None:
     needs: dict[Any, list[Any]] = defaultdict(list)
     _record(block, None, needs)
     pending: list[Any] = [
-        n for n in graph.nodes_in(block) if isinstance(n, graph.Check | graph.Output)
+        node
+        for node in graph.nodes_in(block)
+        if isinstance(node, graph.Check | graph.Output) or getattr(node, "is_effect", False)
     ]
     live = set(pending)
     while pending:

@@ -108,7 +108,8 @@ class _Search:
             target, size = node.formula.expr.args[1 + place.axis], node.outputs[0].shape[place.axis]
             pairs = enumerate(zip(graph.index_of(node.formula.shape), node.formula.shape))
             return next((place._replace(axis=i) for i, x in pairs if x == (target, size)), None)
-        return None if isinstance(node, graph.Concat) and node.axis == place.axis else place
+        is_joined = isinstance(node, graph.Concat) and node.axis == place.axis
+        return None if is_joined or isinstance(node, graph.Library) else place
 
     def _is_possible(self, value: Value, place: Place) -> bool:
         if value in self._inputs or place.axis in getattr(value, "free", ()):

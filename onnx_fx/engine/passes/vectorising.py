@@ -18,7 +18,7 @@ VECTOR_OPS |= {"max", "min", "larger", "smaller", "shl", "shr", "select", "cast"
 VECTOR_OPS |= {*scalars.COMPARISONS, "sqrt", "copysign", "round_to", "from_bits", "to_bits"}
 # float32 has these as polynomials.
 APPROXIMATED = {"exp", "expm1", "tanh", "log", "log1p", "erf", "erfc", "sin", "cos"}
-APPROXIMATED |= {"rint", "floor", "ceil", "trunc"}
+APPROXIMATED |= {"gelu", "rint", "floor", "ceil", "trunc"}
 
 
 class Machine(NamedTuple):
@@ -155,3 +155,13 @@ def tile(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> Tile:
 
     shapes = itertools.product(range(1, min(rows, 12) + 1), range(1, min(vectors, 12) + 1))
     return min(filter(fits, (Tile(axis, *shape) for shape in shapes)), key=cycles)
+
+
+def interleaving(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> int:
+    """How many vectors of a map to compute side by side. One long chain would stall the CPU."""
+    is_long = any(x.op in APPROXIMATED and x.dtype == F32 for x in in_lanes(nest.expr, columns))
+    return (
+        min(machine.registers // 8 + 1, max(1, nest.count([columns]) // (2 * lanes)))
+        if is_long
+        else 1
+    )

@@ -25,6 +25,9 @@ _ERFC = (
     0.000383173267,
     -0.000234980234,
 )
+_TAIL = (-1, -1.1511276808, -0.45900182666, -5.3105217636e-2, 7.8856768027e-3, -7.1101290828e-4)
+_TAIL += (2.6573506123e-5,)  # type: ignore[assignment]
+_EXP2 = (1, 0.6931469776, 0.24022242, 0.0555073376, 0.009671518, 0.0013264742)
 _SIN = (-0.166666666, 0.00833333101, -0.000198408501, 2.7524249e-06, -2.38659628e-08)
 # Each part but the last is so short that its product with a small integer is exact.
 _LN2 = (0.693359375, math.log(2) - 0.693359375)
@@ -127,6 +130,16 @@ def _erf(x: Expr) -> Expr:
     return select(less(size, 1), mul(x, _polynomial(mul(x, x), _ERF)), far)
 
 
+def _gelu(x: Expr) -> Expr:
+    """The polynomial is the logarithm to base 2 of the normal distribution's tail."""
+    distance = apply("smaller", 14, apply("abs", x))
+    power = apply("larger", -127, _polynomial(distance, _TAIL))
+    shifted = add(power, _ROUNDER + 127)
+    scale = bitcast(apply("shl", bitcast(shifted, I32), 23), F32)
+    tail = mul(_polynomial(sub(power, sub(shifted, _ROUNDER + 127)), _EXP2), scale)
+    return fma(apply("neg", distance), tail, apply("larger", 0, x))
+
+
 def _wave(name: str, x: Expr) -> Expr:
     """The cosine is the sine a half turn later. C's library takes the largest angles."""
     shifted = add(fma(x, 1 / math.pi, 0.5 * (name == "cos")), _ROUNDER)
@@ -153,6 +166,7 @@ FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "log1p": _log1p,
     "erf": _erf,
     "erfc": _erfc,
+    "gelu": _gelu,
     "sin": partial(_wave, "sin"),
     "cos": partial(_wave, "cos"),
     "rint": _rint,

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_fx.engine.language import builder, indices, scalars
@@ -29,6 +30,35 @@ class _Tiled(NamedTuple):
     lanes: int  # at each position
 
 
+def _divisor_of(axis: Expr, parts: Expr) -> Size | None:
+    """A number that divides the axis evenly, and by which its index is divided."""
+    for x in scalars.walk(parts):
+        if x.op in ("floordiv", "mod") and x.args[0] is axis and not x.args[1].loads:
+            divisor = scalars.as_size(x.args[1])
+            is_fixed = all(symbol.data.below is None for symbol in x.args[1].symbols)
+            if (
+                is_fixed
+                and indices.is_at_most(1, divisor)
+                and indices.modulo(indices.extent(axis), divisor) == 0
+            ):
+                return divisor
+    return None
+
+
+def split_axes(store: Store) -> Store:
+    """An axis whose index is divided becomes two, so that addresses move by fixed strides."""
+    parts = scalars.make("put", store.expr.dtype, (store.expr, scalars.lift(store.address)))
+    pending, axes = store.axes[::-1], []
+    while pending:
+        if (divisor := _divisor_of(axis := pending.pop(), parts)) is None:
+            axes.append(axis)
+            continue
+        outer = indices.counter(indices.floor_divide(indices.extent(axis), divisor))
+        pending += [inner := indices.counter(divisor), outer]
+        parts = indices.substitute(parts, {axis: outer * divisor + inner})
+    return replace(store, axes=axes, expr=parts.args[0], address=scalars.as_size(parts.args[1]))
+
+
 def merged_axes(store: Store) -> Store:
     """Neighbouring axes that all addresses run through in order become one."""
     axes, parts = (
@@ -47,20 +77,12 @@ def merged_axes(store: Store) -> Store:
             parts = indices.substitute(parts, {outer: 0, inner: both})
             axes[axes.index(outer) : axes.index(inner) + 1] = [both]
     expr, address = parts.args
-    return Store(
-        axes,
-        store.buffer,
-        scalars.as_size(address),
-        expr,
-        store.over,
-        store.combine,
-        store.is_scatter,
-    )
+    return replace(store, axes=axes, expr=expr, address=scalars.as_size(address))
 
 
 class NestPrinter:
     def __init__(self, code: VectorCode, store: Store, machine: Machine) -> None:
-        self._code, self._store, self._machine = code, merged_axes(store), machine
+        self._code, self._store, self._machine = code, merged_axes(split_axes(store)), machine
         store = self._store
         address = lambda load: scalars.as_size(load.args[0])  # noqa: E731
         self._nest = Nest(store.axes, store.over, store.expr, store.address, address)
@@ -146,6 +168,8 @@ class NestPrinter:
         rows, height, width = None, 1, 1
         if nest.over is not None and columns is not None and not is_rare:
             rows, height, width = vectorising.tile(nest, columns, lanes, self._machine)
+        elif columns is not None and lanes > 1:
+            width = vectorising.interleaving(nest, columns, lanes, self._machine)
         tiled = [_Tiled(x, 1, 1) for x in nest.axes if x is not columns and x is not rows]
         tiled += [] if columns is None else [_Tiled(columns, width, lanes)]
         return tiled + ([] if rows is None else [_Tiled(rows, height, 1)])
@@ -192,7 +216,10 @@ class NestPrinter:
         is_vector = any(x.lanes > 1 for x in tiling)
         with self._looping(tiling) as points:
             if store.over is None:
-                values = [self._value(indices.substitute(store.expr, p), is_vector) for p in points]
+                exprs = [indices.substitute(store.expr, point) for point in points]
+                if is_vector and exprs[1:]:
+                    self._code.side_by_side(exprs)
+                values = [self._value(x, is_vector) for x in exprs]
             else:
                 values = self._reduced(points, is_vector, vector_axis is store.over)
             for point, value in zip(points, values):

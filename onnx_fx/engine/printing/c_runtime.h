@@ -1,18 +1,16 @@
-/* What a kernel needs on a CPU. */
-#define INLINE static inline __attribute__((always_inline, unused))
+/* What a program needs on a CPU. */
+#include <time.h>
+#include "calls.h"
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
-#if defined __FMA__ && defined __AVX2__
-#define fma_f32 __builtin_fmaf
-#define fma_f64 __builtin_fma
+/* For a function without loops, which takes longer to optimise than that would ever save. */
+#ifdef __clang__
+#define RUNS_ONCE __attribute__((noinline, optnone))
 #else
-#define fma_f32(a, b, c) ((a) * (b) + (c))
-#define fma_f64(a, b, c) ((a) * (b) + (c))
+#define RUNS_ONCE __attribute__((noinline, optimize("O0")))
 #endif
-#include <math.h>
-#include <time.h>
 
-#if SHARES > 1
+#if SHARES > 1 && defined _OPENMP
 int omp_get_thread_num(void);
 #define THREAD_NUMBER omp_get_thread_num()
 #else
@@ -84,6 +82,25 @@ static __attribute__((unused)) int is_interrupted(Python* python) {
 
 enum { FUEL = 1 << 20 };
 
+/* A hand-written kernel has the rest of the arena for its scratch memory. */
+static __attribute__((noinline, unused)) i64 call_kernel(Kernel* function, const void* arguments, Epilogue* epilogue,
+                                                         const void* captured, Arena* arena, Python* python,
+                                                         int threads, i64 reason) {
+  Context context = {epilogue, captured, arena->next, arena->end - arena->next, threads};
+#ifdef __SANITIZE_ADDRESS__
+  i64 wanted = 0;
+  do {
+    context.scratch = malloc(context.room = wanted);
+    wanted = function(arguments, &context);
+    free(context.scratch);
+  } while (wanted > 0);
+#else
+  const i64 wanted = function(arguments, &context);
+#endif
+  if (wanted > 0) __atomic_store_n(arena->wanted, wanted * SHARES, __ATOMIC_RELAXED);
+  return wanted > 0 ? FULL : wanted == INVALID ? FIRST_REASON + reason : is_interrupted(python) ? INTERRUPTED : FINISHED;
+}
+
 /* The words of a call, which the addresses of its tensors and then its numbers follow. */
 enum { RELEASE, ACQUIRE, CHECK_SIGNALS, ARENA, ARENA_BYTES, THREADS, FIRST_TENSOR };
 
@@ -91,7 +108,7 @@ static i64 kernel(const i64* call, Python* python, Arena arena, i64* report, i64
 
 /* The arena starts with the size of a request that failed, and then the report. Each share of the
    rows has a thread, and an equal part of the rest. */
-i64 run(const i64* call) {
+EXPORTED i64 run(const i64* call) {
   Python python = {(void*)call[RELEASE], (void*)call[ACQUIRE], (void*)call[CHECK_SIGNALS]};
   i64 *head = (i64*)call[ARENA], part = (call[ARENA_BYTES] - REPORT_BYTES) / SHARES & -64, status = 0;
   python.thread = python.release();

@@ -99,7 +99,7 @@ class ControlPrinter:
         for statement in [x for x in body if not (isinstance(x, s.Assign) and not x.pairs)]:
             name = type(statement).__name__.lower()
             with self.code.braces():
-                getattr(self, name if name in ("store", "guard") else f"_{name}")(statement)
+                getattr(self, name if name in ("store", "call", "guard") else f"_{name}")(statement)
                 if scalars.symbols_of(work := work_of(statement)):
                     self.code.line(f"fuel -= {self.code.size(work)};")
                 else:

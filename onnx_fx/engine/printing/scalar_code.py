@@ -1,5 +1,6 @@
 """Scalar expressions as lines of C, which CUDA reads too. `scalars.h` has what they call."""
 
+import ctypes
 import itertools
 import math
 from collections import ChainMap
@@ -27,11 +28,16 @@ def literal(number: float, dtype: torch.dtype) -> str:
         wrapped = scalars.const(number, I64 if dtype == BOOL else dtype).data
         text = f"{wrapped}" if abs(wrapped) < 2**31 else f"{wrapped % 2**64}ULL"
         return text if dtype != I64 and 0 <= wrapped < 2**31 else f"(({TYPES[dtype]}){text})"
-    rounded = float(torch.tensor(number, dtype=dtype, device="cpu"))
+    rounded = ctypes.c_float(number).value if dtype == F32 else number
     if math.isfinite(rounded):
         return f"({rounded.hex()}{'f' * (dtype == F32)})"
     special = "NOT_A_NUMBER" if math.isnan(rounded) else "-" * (rounded < 0) + "INFINITE"
     return f"(({TYPES[dtype]})({special}))"
+
+
+@scalars.remembered
+def _spelled(function: Callable[[Expr], Expr], x: Expr) -> Expr:
+    return function(x)
 
 
 class Code:
@@ -99,7 +105,7 @@ class Code:
         if x.op in halves.CONVERSIONS:
             return halves.CONVERSIONS[x.op](x.args[0], x.data)
         is_approximated = x.op in self.approximations and x.dtype == F32
-        return self.approximations[x.op](*x.args) if is_approximated else None
+        return _spelled(self.approximations[x.op], *x.args) if is_approximated else None
 
     def scalar(self, x: Expr) -> str:
         if x.op in ("const", "symbol"):

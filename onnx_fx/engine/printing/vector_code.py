@@ -1,4 +1,6 @@
-"""Expressions on the vectors of GCC and Clang. `vectors.h` has their types and what they call."""
+"""Expressions on the vectors of GCC and Clang. `library/vectors.h` defines them."""
+
+from collections.abc import Sequence
 
 import torch
 
@@ -53,6 +55,20 @@ class VectorCode(Code):
         if (x, self.lanes) not in self._known:
             self._known[x, self.lanes] = self.variable(self.kind(x.dtype), self._text(x))
         return self._known[x, self.lanes]
+
+    def side_by_side(self, exprs: Sequence[Expr]) -> None:
+        """Compute expressions of one form, an operation at a time for all of them."""
+        first = exprs[0]
+        if (first, self.lanes) in self._known or len({(x.op, len(x.args)) for x in exprs}) > 1:
+            return None
+        if first.symbols & self.starts and first.op not in ("load", "polynomial"):
+            if self.expanded(first) is not None:
+                return self.side_by_side(list(map(self.expanded, exprs)))  # type: ignore[arg-type]
+            for operands in () if is_counter(first) else zip(*(x.args for x in exprs)):
+                self.side_by_side(operands)
+        for x in exprs:
+            self.vector(x)
+        return None
 
     def _text(self, x: Expr) -> str:
         kind = self.kind(x.dtype)

@@ -12,7 +12,7 @@ from onnx_fx.engine.lowering.sizes import to_torch
 from onnx_fx.engine.lowering.tensors import Staged, stage, truth_of
 from onnx_fx.engine.staging import forms
 from onnx_fx.engine.staging.forms import Form, Unlike
-from onnx_fx.fallbacks import Refused
+from onnx_fx.fallbacks import Refused, is_interruption
 from onnx_fx.loops.spec import Values
 
 
@@ -46,6 +46,8 @@ def _attempt(block: Block, run: Callable[[], Values]) -> Values | Exception:
         except Refused:
             raise
         except Exception as error:
+            if is_interruption(error):
+                raise
             reason, block.nodes = builder.reason_for(error), []
             builder.fail(reason)
             return error if reason.is_error else builder.Invalid(*reason)

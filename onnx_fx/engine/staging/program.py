@@ -11,13 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from onnx_fx.engine.language import builder, graph, indices, scalars
 from onnx_fx.engine.language.graph import Block, Formula, Program, Value
 from onnx_fx.engine.language.scalars import Expr, Size
-from onnx_fx.engine.lowering import dtypes, sizes
+from onnx_fx.engine.lowering import creation, dtypes, sizes
 from onnx_fx.engine.lowering.dispatch import tracing
 from onnx_fx.engine.lowering.tensors import Staged, Trace, mapped
 from onnx_fx.engine.passes.training import split_passes
 from onnx_fx.engine.staging import gradients
 from onnx_fx.engine.staging.stager import Stager
-from onnx_fx.fallbacks import Refused
+from onnx_fx.fallbacks import Refused, is_interruption
 from onnx_fx.loops.operands import Layout, Packed, Ragged, unpack
 
 # Takes the stager and the unpacked arguments, and returns a tuple.
@@ -45,6 +45,8 @@ class Signature(NamedTuple):
     device: torch.device
     autocast: torch.dtype | None
     has_seed: bool  # the last tensor that the layout does not name
+    least: int  # that an unknown can be
+    has_library: bool
 
 
 class Backward(NamedTuple):
@@ -57,12 +59,13 @@ class Backward(NamedTuple):
 class Traced(NamedTuple):
     program: Program
     layout: Layout  # of the results
-    numbers: list[int]
+    numbers: list[int | None]  # None for one that comes as a further result, of no axes
     dtypes: list[torch.dtype]
     is_random: bool
     is_flat: bool  # the results are a tuple of tensors
     # With a backward pass, this many more results follow those that the layout names.
     saved: int = 0
+    written: tuple[int, ...] = ()  # the positions of the tensors that it changes
     backward: "Traced | None" = None
     # Once it is built, that pass. It takes the tensors, and then the seeds and what was saved.
     pull_back: Callable[[Sequence[Tensor], list[Tensor]], list[Tensor]] | None = None
@@ -75,11 +78,12 @@ class Traced(NamedTuple):
 def _input(kind: TensorType, shape: Sequence[Size], inputs: list[Any]) -> Staged:
     storage = dtypes.storage_of(kind.dtype)
     register = scalars.I32 if storage.itemsize < 4 else dtypes.register_of(kind.dtype)
-    stored = Value(tuple(shape[i] for i in kind.order), register)
+    stored = Value(tuple(shape[i] for i in kind.order), register, storage=storage)
     inputs.append((stored, storage))
     element = lambda *at: dtypes.decoded(stored.at([at[i] for i in kind.order]), kind.dtype)  # noqa: E731
     tensor = mapped(shape, kind.dtype, element)
     tensor.memory.is_writable = False
+    tensor.memory.stored = stored if list(kind.order) == sorted(kind.order) else None
     return tensor
 
 
@@ -89,8 +93,9 @@ def _output(x: Any) -> None:
 
 
 def _finished(results: Packed) -> Packed:
-    if results.obstacle or not all(isinstance(number, int) for number in results.numbers):
-        raise Refused("a result is a size, or something else that is no tensor")
+    if results.obstacle:
+        raise Refused("a result is neither a tensor nor a number")
+    results.tensors += [creation.full([], n) for n in results.numbers if not isinstance(n, int)]
     for result in results.tensors:
         _output(result)
     return results
@@ -98,8 +103,9 @@ def _finished(results: Packed) -> Packed:
 
 def _traced(program: Program, results: Packed, is_random: bool) -> Traced:
     kinds = [result.dtype for result in results.tensors]
-    is_flat = results.layout[1:] == (("tensor",),) * len(kinds)
-    return Traced(program, results.layout, results.numbers, kinds, is_random, is_flat)
+    is_flat = results.layout[1:] == (("tensor",),) * len(kinds) and not results.numbers
+    numbers: list[int | None] = [n if isinstance(n, int) else None for n in results.numbers]
+    return Traced(program, results.layout, numbers, kinds, is_random, is_flat)
 
 
 def _gradients(
@@ -127,9 +133,13 @@ def _refusing_wrong_assumptions() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, Refused) or (reason := builder.reason_for(error)).is_error:
+        if (
+            is_interruption(error)
+            or isinstance(error, Refused)
+            or (reason := builder.reason_for(error)).is_error
+        ):
             raise
-        raise refusal(reason.text) from None
+        raise refusal(reason.text) from error
 
 
 def trace(
@@ -139,9 +149,10 @@ def trace(
     is_optimistic: bool,
     backward: Backward | None = None,
 ) -> Traced:
-    """`typical` has a value for each unknown. All are at least 2."""
-    unknowns = [indices.size_symbol(value, low=2) for value in typical]
-    settings, stager = Trace(signature.device, is_optimistic), Stager(signature.autocast)
+    """`typical` has a value for each unknown."""
+    unknowns = [indices.size_symbol(value, signature.least) for value in typical]
+    settings = Trace(signature.device, is_optimistic, signature.has_library)
+    stager = Stager(signature.autocast)
     inputs: list[tuple[Value, torch.dtype]] = []
 
     def size(given: int | Unknown) -> Size:
@@ -173,7 +184,9 @@ def trace(
             grads: Any = _gradients(results.tensors, leaves, backward.seeded, inputs)
     traced = _traced(Program(inputs, unknowns, block), results, settings.is_random)
     if backward is None:
-        return traced
+        return traced._replace(
+            written=tuple(i for i, x in enumerate(inputs) if x[0] in settings.written)
+        )
     seeds, values = [x for x, _ in inputs[len(tensors) :]], [x.value for x in grads.tensors]
     passes = split_passes(traced.program, forward_nodes, seeds, values, settings.reversals)
     second = _traced(passes.backward, grads, settings.is_random)

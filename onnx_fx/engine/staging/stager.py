@@ -1,5 +1,7 @@
 """Run a graph on staged tensors, so that it and the bodies inside it become one program."""
 
+import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from onnx_fx._torch.tracing import not_intercepted
 from onnx_fx.engine.language import builder, indices
 from onnx_fx.engine.language.scalars import Size, apply
-from onnx_fx.engine.lowering import dropout, reductions
+from onnx_fx.engine.lowering import dropout, library, reductions
 from onnx_fx.engine.lowering.sizes import from_torch, to_torch
 from onnx_fx.engine.lowering.tensors import TRACES, truth_of
 from onnx_fx.engine.staging import gradients, sequences
@@ -19,7 +22,8 @@ from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.interpreting import BodyRunner
 from onnx_fx.loops.operands import Stacked
 from onnx_fx.loops.spec import LoopCall, Values
-from onnx_fx.ops import opaque, sizes, sorting
+from onnx_fx.ops import caching, compounds, opaque, sizes, sorting
+from onnx_fx.ops.microsoft.grouped_attention import group_query_attention
 
 # Under autocast, a change of type can take a step to pass from one carried value to the next.
 MAX_PEELED_STEPS = 2
@@ -34,6 +38,36 @@ def _top_k(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tensor
 
 def _choose(condition: Any, a: Any, b: Any) -> Any:
     return to_torch(indices.choose(truth_of(condition), *map(from_torch, (a, b))))
+
+
+def _attend(q: Any, k: Any, v: Any, *masks: Any, **options: Any) -> Tensor:
+    """Sizes that are equal now are assumed to stay so, which the operator's own code would not."""
+    given = inspect.signature(compounds.attend).bind(q, k, v, *masks, **options)
+    given.apply_defaults()
+    bias, condition, fill, scale, by_width, fills_where, nan_to_zero = given.args[3:]
+    if (
+        TRACES[-1].has_library
+        and isinstance(q.size(-1), int)
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        mask: Any = compounds.as_one_mask(bias, condition, fill, fills_where)
+        factor = scale / math.sqrt(max(q.size(-1), 1)) if by_width else scale
+        hidden = library.NAN_ZERO if nan_to_zero else library.ALL_NAN
+        with not_intercepted():
+            if (y := library.attention(q, k, v, mask, factor, hidden, False)) is not None:
+                return y
+    return compounds.attend(*given.args)
+
+
+def _writing_cache(operator: Callable[..., Any]) -> Callable[..., Any]:
+    def write(*args: Any, **kwargs: Any) -> Any:
+        TRACES[-1].writes_cache = TRACES[-1].has_library and not builder.is_nested()
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            TRACES[-1].writes_cache = False
+
+    return write
 
 
 def _with_rows_as_state(step: Step, call: LoopCall, position: int, peeled: int) -> Values:
@@ -95,7 +129,8 @@ def _loop(step: Step, call: LoopCall, peeled: int = 0) -> Values:
 
 class Stager(BodyRunner):
     stand_ins = BodyRunner.stand_ins | sequences.STAND_INS
-    stand_ins |= {sorting.top_k: _top_k, sizes.choose: _choose}
+    stand_ins |= {sorting.top_k: _top_k, sizes.choose: _choose, compounds.attend: _attend}
+    stand_ins |= {f: _writing_cache(f) for f in (caching.append_rows, group_query_attention)}
 
     def __init__(self, autocast: torch.dtype | None) -> None:
         self._autocast = autocast
@@ -112,6 +147,13 @@ class Stager(BodyRunner):
             opaque.scanning(self._scan),
         ):
             yield
+
+    def call(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:
+        builder.PLACES.append(node.meta.get("onnx_node") or node.name)
+        try:
+            return super().call(node, target, args, kwargs)
+        finally:
+            builder.PLACES.pop()
 
     @staticmethod
     def as_tensor(result: Any) -> Tensor:

@@ -1,39 +1,45 @@
-"""Kernels as C, built for this CPU."""
+"""Programs as C, built for this CPU."""
 
 import ctypes
+import itertools
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from onnx_fx.engine.language import indices
-from onnx_fx.engine.language.graph import Program
-from onnx_fx.engine.language.statements import Kernel
+from onnx_fx._torch.guards import allocator, is_profiling
+from onnx_fx.engine.language import graph, indices
+from onnx_fx.engine.language import statements as s
+from onnx_fx.engine.language.graph import Program, Reason
+from onnx_fx.engine.passes import library
+from onnx_fx.engine.passes.batching import batch_products
 from onnx_fx.engine.passes.fusion import fuse
 from onnx_fx.engine.passes.invariants import hoist_invariants
+from onnx_fx.engine.passes.liveness import share_memory
 from onnx_fx.engine.passes.memory import assign_memory
+from onnx_fx.engine.passes.ownership import lay_out_growing
 from onnx_fx.engine.passes.packing import pack_operands
+from onnx_fx.engine.passes.pruning import prune
 from onnx_fx.engine.passes.rows import find_rows, keep_share
 from onnx_fx.engine.passes.vectorising import Machine
-from onnx_fx.engine.printing.c_source import c_source
+from onnx_fx.engine.printing.c_source import Source, c_source
 from onnx_fx.engine.printing.control_code import ALIGNMENT, FINISHED, FULL
 from onnx_fx.engine.targets import interface
 from onnx_fx.engine.targets.interface import Launch, Stopped
-from onnx_fx.fallbacks import Refused
-from onnx_fx.library import toolchain
+from onnx_fx.library import cache, toolchain
 
-# From about this many multiplications in a step on, oneDNN's convolutions are as fast as ours.
-MAX_STEP_WORK = 2**28
-# Fresh memory costs a fault for each page, so an arena up to this size is kept for the next call.
-MAX_KEPT_BYTES = 2**26
-FIRST_GROWING_BYTES = 2**20
+# Fresh memory costs a fault for each page, so arenas are kept for the next call. Up to this size,
+# all programs share them. A larger one stays with its program, and ends with it.
+MAX_SHARED_BYTES = 2**26
+# For each thread. It covers the scratch memory of most kernels, and the first growth of a buffer.
+SPARE_BYTES = 2**22
 # Less work than this takes about as long as waking the other threads does.
 MIN_SHARED_WORK = 2**19
 
-# The tests add the sanitisers here.
-FLAGS: list[str] = []
+# While it is a list, new programs time each of their statements, and add themselves to it.
+PROFILED: list["Executable"] | None = None
 
 _PYTHON = [
     ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
@@ -41,6 +47,7 @@ _PYTHON = [
 ]
 # The kernel lets go of the interpreter itself, and leaves the exception of a signal's handler set.
 _ENTRY = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_SHAPES = ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
 
 
 class _Arena(NamedTuple):
@@ -49,13 +56,13 @@ class _Arena(NamedTuple):
     size: int
 
 
-_IDLE_ARENAS: list[_Arena] = []
+_SHARED_ARENAS: list[_Arena] = []
 
 
-def _arena(size: int) -> _Arena:
+def _arena(idle: list[_Arena], size: int) -> _Arena:
     try:
-        if (idle := _IDLE_ARENAS.pop()).size >= size:
-            return idle
+        if (arena := idle.pop()).size >= size:
+            return arena
     except IndexError:
         pass
     try:
@@ -69,93 +76,177 @@ def _words(address: int, count: int) -> Sequence[int]:
     return (ctypes.c_int64 * count).from_address(address)[:]
 
 
-class _Executable:
-    def __init__(
-        self, kernel: Kernel, dtypes: list[torch.dtype], machine: Machine, shares: int
-    ) -> None:
-        source = c_source(kernel, machine, shares)
-        flags = [*["-fopenmp"] * (machine.threads > 1 or shares > 1), *FLAGS]
-        self._library = toolchain.build(source.text, flags)
-        self._run = _ENTRY(("run", self._library))
-        self._kernel, self._dtypes, self._threads = kernel, dtypes, machine.threads
-        grows = any(x.count is None and x.argument is None for x in kernel.buffers)
-        self._first_bytes = source.fixed_bytes + ALIGNMENT + FIRST_GROWING_BYTES * grows
-        kernel.body.clear()
+class _Result(NamedTuple):
+    dtype: torch.dtype
+    rank: int
+    word: int | None  # where the report has it, if only the run tells its shape
+
+
+class Built(NamedTuple):
+    """All that it takes to call a program whose library is in the cache."""
+
+    file: str
+    results: list[_Result]
+    reasons: list[Reason]
+    tensors: int
+    threads: int
+    first_bytes: int
+    places: list[tuple[str, ...]]
+
+
+class Executable:
+    """It pickles as its `Built`, and raises `FileNotFoundError` if the library has gone since."""
+
+    def __init__(self, built: Built) -> None:
+        if (path := cache.find(built.file)) is None:
+            raise FileNotFoundError(built.file)
+        self._built, self._library = built, toolchain.load(path)
+        self._run, self._shapes = _ENTRY(("run", self._library)), _SHAPES(("shapes", self._library))
+        self._size, self._idle = built.first_bytes, list[_Arena]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Executable, (self._built,)
+
+    def take_profile(self) -> dict[tuple[str, ...], float]:
+        """The seconds that each group of ONNX nodes has taken since this was last asked."""
+        spent = (ctypes.c_double * len(self._built.places)).in_dll(self._library, "spent")
+        found, spent[:] = dict(zip(self._built.places, spent)), [0] * len(spent)
+        return found
 
     def _reported(self, arena: _Arena, position: int) -> Tensor:
-        shape, word = self._kernel.results[position]
-        address, *sizes = _words(arena.address + 8 * (1 + (word or 0)), 1 + len(shape))
-        result = torch.empty(sizes, dtype=self._dtypes[position], device="cpu")
+        dtype, rank, word = self._built.results[position]
+        address, *sizes = _words(arena.address + 8 * (1 + (word or 0)), 1 + rank)
+        result = torch.empty(sizes, dtype=dtype, device="cpu")
         ctypes.memmove(result.data_ptr(), address, result.nbytes)
         return result
 
-    def bind(self, numbers: Sequence[int]) -> Launch:
-        shapes = interface.result_shapes(self._kernel, numbers)
-        sized = [(shape, dtype) for shape, dtype in zip(shapes, self._dtypes) if shape is not None]
-        reported = [position for position, shape in enumerate(shapes) if shape is None]
-        tensors = sum(buffer.argument is not None for buffer in self._kernel.buffers)
-        pack = struct.Struct(f"{len(_PYTHON) + 3 + tensors + len(numbers)}q").pack
-        run, threads, size = self._run, self._threads, self._first_bytes
-        empty, address_of, cpu = torch.empty, Tensor.data_ptr, torch.device("cpu")
+    def _sized(
+        self, numbers: Sequence[int]
+    ) -> list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]:
+        known = [result for result in self._built.results if result.word is None]
+        words = (ctypes.c_int64 * sum(result.rank for result in known))()
+        self._shapes(struct.pack(f"{len(numbers)}q", *numbers), words)
+        sizes, found = iter(words[:]), []
+        for dtype, rank, _ in known:
+            shape, strides = tuple(itertools.islice(sizes, rank)), [1] * rank
+            for axis in range(rank - 1, 0, -1):
+                strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+            found.append((shape, tuple(strides), dtype))
+        return found
 
-        def launch(inputs: Sequence[Tensor]) -> list[Tensor]:
-            nonlocal size
+    def bind(self, numbers: Sequence[int]) -> Launch:
+        built, run, sized = self._built, self._run, self._sized(numbers)
+        reported = [i for i, result in enumerate(built.results) if result.word is not None]
+        pack = struct.Struct(f"{len(_PYTHON) + 3 + built.tensors + len(numbers)}q").pack
+        empty, address_of, threads = allocator(), Tensor.data_ptr, built.threads
+        is_negative = any(size < 0 for shape, _, _ in sized for size in shape)
+
+        def launch(inputs: Sequence[Tensor], is_marked: bool = False) -> list[Tensor]:
+            if is_profiling() and not is_marked:
+                with torch.profiler.record_function(f"onnx_fx::program_{built.file[:8]}"):
+                    return launch(inputs, True)
+            if is_negative:
+                raise Stopped(interface.NO_SHAPES)
             try:
-                results = [empty(shape, dtype=dtype, device=cpu) for shape, dtype in sized]
-            except RuntimeError as error:
+                results = [*itertools.starmap(empty, sized)]
+            except (RuntimeError, OverflowError) as error:
                 raise Stopped(interface.TOO_LARGE) from error
             words = (threads, *map(address_of, inputs), *map(address_of, results), *numbers)
-            if 0 in words and any(x.numel() and not x.data_ptr() for x in inputs):
+            if 0 in words and any(not x.data_ptr() and x.numel() for x in inputs):
                 raise Stopped(interface.NO_MEMORY)
-            arena = _arena(size)
-            # A kernel has no effects, so one that runs out of memory starts again with more.
+            arena = _arena(self._idle or _SHARED_ARENAS, self._size)
+            # What a program writes it may write again, so one that lacks memory starts afresh.
             while (status := run(pack(*_PYTHON, arena.address, arena.size, *words))) == FULL:
-                arena = _arena(2 * arena.size + _words(arena.address, 1)[0])
-                size = max(size, min(arena.size, MAX_KEPT_BYTES))
+                arena = _arena([], 2 * arena.size + _words(arena.address, 1)[0])
+                self._size = max(self._size, min(arena.size, MAX_SHARED_BYTES))
             for position in reported if status == FINISHED else ():
                 results.insert(position, self._reported(arena, position))
-            if arena.size <= MAX_KEPT_BYTES:
-                _IDLE_ARENAS.append(arena)
+            if status == FINISHED or arena.size <= MAX_SHARED_BYTES:
+                (_SHARED_ARENAS if arena.size <= MAX_SHARED_BYTES else self._idle).append(arena)
             if status != FINISHED:
-                raise Stopped(interface.reason_for(status, self._kernel))
+                raise Stopped(interface.reason_for(status, built.reasons))
             return results
 
         return launch
 
 
-def _machine() -> Machine:
-    try:
-        macros = toolchain.macros()
-    except toolchain.NoCompiler as error:
-        raise Refused(str(error)) from error
-    width = 64 if "__AVX512VL__" in macros else 32 if "__AVX2__" in macros else 16
-    return Machine(
-        width, 32 if width == 64 or "__aarch64__" in macros else 16, torch.get_num_threads()
-    )
-
-
 def _share_rows(program: Program, threads: int) -> int:
-    """Give each thread the whole program for some of the rows, if that pays. Returns how many."""
-    rows = find_rows(program) if threads > 1 else None
+    """Give each thread all steps of the loops for some rows, if that pays. Returns how many."""
+    kinds = {type(node) for node in graph.nodes_in(program.block)}
+    rows = find_rows(program) if threads > 1 and graph.Loop in kinds else None
     if rows is None or not isinstance(rows.size, int) or rows.split_work < MIN_SHARED_WORK:
         return 1
     shares = max(n for n in range(1, threads + 1) if rows.size % n == 0)
-    # With fewer, the threads do better inside each of the large nests.
-    if 2 * shares <= threads or shares == 1:
+    # With fewer, the threads do better inside each of the large nests and kernels.
+    if 2 * shares <= threads or shares == 1 or graph.Library in kinds:
         return 1
     program.numbers.append(share := indices.counter(shares))
     keep_share(program, rows, share * (rows.size // shares), rows.size // shares)
     return shares
 
 
-def compile(program: Program, dtypes: list[torch.dtype], device: torch.device) -> _Executable:
-    machine = _machine()
-    interface.optimise(program)
-    if interface.heaviest_step(program.block) > MAX_STEP_WORK:
-        raise Refused("its work is so heavy that the libraries' products serve it as well")
-    shares = _share_rows(program, machine.threads)
-    machine = machine._replace(threads=1) if shares > 1 else machine
-    pack_operands(program.block, machine)
-    hoist_invariants(program.block)
-    fuse(program.block, views_only=True)
-    return _Executable(assign_memory(program), dtypes, machine, shares)
+def generate(
+    program: Program, machine: Machine, build: toolchain.Build | None = None
+) -> tuple[s.Kernel, Source, Machine]:
+    """Optimise a program and print it. Meanwhile `build` compiles the kernels that it calls."""
+    block = program.block
+
+    def choose_products(in_loops: bool) -> None:
+        library.choose_products(block, in_loops)
+        kernels = {x.kernel for x in graph.nodes_in(block) if isinstance(x, graph.Library)}
+        for kernel in sorted(kernels) if build else ():
+            build.start(kernel.units)  # type: ignore[union-attr]
+
+    prune(block)
+    has_loops = any(isinstance(node, graph.Loop) for node in graph.nodes_in(block))
+    hoist = hoist_invariants if has_loops else lambda _: None
+    hoist(block)
+    fuse(block, views_only=True)
+    # Threads may still share the rows of loops, which the library's kernels would prevent.
+    if not has_loops or machine.threads == 1:
+        choose_products(in_loops=False)
+    fuse(block)
+    shares = 1
+    if has_loops:
+        batch_products(block)
+        fuse(block)
+        lay_out_growing(block)
+        if (shares := _share_rows(program, machine.threads)) > 1:
+            machine = machine._replace(threads=1)
+        choose_products(in_loops=True)
+    pack_operands(block, machine)
+    library.lay_out_operands(block)
+    hoist(block)
+    fuse(block, views_only=True)
+    prune(block)
+    library.add_epilogues(block)
+    kernel = assign_memory(program)
+    share_memory(kernel)
+    return kernel, c_source(kernel, machine, shares, PROFILED is not None), machine
+
+
+def _first_bytes(kernel: s.Kernel, source: Source, threads: int) -> int:
+    reserves = [x for x in s.statements_in(kernel.body) if isinstance(x, s.Reserve)]
+    typical = sum(graph.typical_count(x.shape) * x.buffer.storage.itemsize for x in reserves)
+    spare = SPARE_BYTES * threads if reserves or source.units else 0
+    # A program from the cache may meet far smaller sizes than it was built for.
+    return source.fixed_bytes + ALIGNMENT + min(max(typical, 0), MAX_SHARED_BYTES // 2) + spare
+
+
+def compile(program: Program, dtypes: list[torch.dtype], device: torch.device) -> Executable:
+    processor, threads = toolchain.this_processor(), torch.get_num_threads()
+    build, machine = toolchain.Build(threads > 1), Machine(*processor[1:3], threads)
+    kernel, source, machine = generate(program, machine, build)
+    built = Built(
+        build.library(source.text, source.units).name,
+        [_Result(dtype, len(x.shape), x.word) for x, dtype in zip(kernel.results, dtypes)],
+        kernel.reasons,
+        sum(buffer.argument is not None for buffer in kernel.buffers),
+        machine.threads,
+        _first_bytes(kernel, source, threads),
+        source.places,
+    )
+    executable = Executable(built)
+    if PROFILED is not None:
+        PROFILED.append(executable)
+    return executable

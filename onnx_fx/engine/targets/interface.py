@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from onnx_fx.engine.language import graph, indices
+from onnx_fx.engine.language import indices
 from onnx_fx.engine.language import statements as s
 from onnx_fx.engine.language.graph import Program, Reason
 from onnx_fx.engine.passes.batching import batch_products
@@ -20,6 +20,7 @@ from onnx_fx.engine.printing import control_code
 Launch = Callable[[Sequence[Tensor]], list[Tensor]]
 
 TOO_LARGE = Reason("its tensors fit in memory", is_error=False)
+NO_SHAPES = Reason("a size is negative", is_error=True)
 NO_MEMORY = Reason("its inputs have their elements in memory", is_error=False)
 TOO_LONG = Reason("it ends before the watchdog of the GPU's display would", is_error=False)
 CAPTURED = Reason("the host can wait for it, which no captured graph allows", is_error=False)
@@ -56,18 +57,9 @@ def optimise(program: Program, batches: bool = True) -> None:
     lay_out_growing(program.block)
 
 
-def heaviest_step(block: graph.Block) -> int:
-    """The most points that one pass through a block visits, where a loop counts as one step."""
-    total = 0
-    for node in block.nodes:
-        total += sum(graph.typical_count(formula.shape) for formula in node.formulas)
-        total += max(map(heaviest_step, node.blocks), default=0)
-    return total
-
-
-def reason_for(status: int, kernel: s.Kernel) -> Reason:
+def reason_for(status: int, reasons: Sequence[Reason]) -> Reason:
     is_check = status >= control_code.FIRST_REASON
-    return kernel.reasons[status - control_code.FIRST_REASON] if is_check else TOO_LARGE
+    return reasons[status - control_code.FIRST_REASON] if is_check else TOO_LARGE
 
 
 def result_shapes(kernel: s.Kernel, numbers: Sequence[int]) -> list[list[int] | None]:

@@ -1,7 +1,5 @@
 """GroupQueryAttention, which exported language models are built from."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -9,7 +7,6 @@ from torch.nn import functional
 from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops.activations import kept_from_fusing
 from onnx_fx.ops.attention import join_heads, share_heads, split_heads
-from onnx_fx.ops.microsoft import decoding
 from onnx_fx.ops.microsoft.attention import scaled_scores
 from onnx_fx.ops.microsoft.rotary import rotary_embedding
 from onnx_fx.ops.precision import at_least_float32
@@ -90,7 +87,7 @@ def _attend(
 
 
 @op("GroupQueryAttention", MICROSOFT)
-@choices(k_quant_type=["NONE"], v_quant_type=["NONE"], qk_output=[0], in_steps=[0])
+@choices(k_quant_type=["NONE"], v_quant_type=["NONE"], qk_output=[0])
 @ignores("k_quant_type", "v_quant_type", "kv_cache_bit_width", "qk_output")
 @fixed("cos_cache", "sin_cache")
 def group_query_attention(
@@ -125,24 +122,14 @@ def group_query_attention(
     k_norm_epsilon: float | None = None,
     sliding_window_cache: bool = False,
     in_place: bool = False,
-    in_steps: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """No file has the last two attributes.
+    """No file has the last two attributes, and only old pickles the last.
 
-    With `in_place`, a past that has room becomes the present. `in_steps` avoids the kernel.
+    With `in_place`, a past that has room becomes the present.
     """
     in_place = in_place and past_key is not None and past_key.size(2) >= total_sequence_length
     if head_sink is None and smooth_softmax == 1:
         head_sink = query.new_zeros([num_heads])
-    if not torch.jit.is_scripting():
-        rare = position_ids, attention_bias, k_scale, v_scale, q_norm_weight, k_norm_weight
-        is_usual = causal and not (sliding_window_cache or in_steps) and query_seqlens is None
-        if is_usual and all([x is None for x in rare]) and do_rotary == (cos_cache is not None):  # noqa: C419
-            operands = query, key, value, past_key, past_value, seqlens_k, cos_cache, sin_cache
-            heads = num_heads, kv_num_heads, rotary_interleaved, local_window_size, scale, softcap
-            if decoding.serves(*operands, head_sink):
-                total = total_sequence_length
-                return decoding.attend(in_place, total, *operands, head_sink, *heads)
     if k_scale is not None or v_scale is not None:
         raise ValueError("k_scale and v_scale belong to a quantised cache")
     if key is None or value is None:
@@ -211,17 +198,3 @@ def group_query_attention(
     bias = torch.where(hidden, float("-inf"), bias)
     y = _attend(query, key, value, bias, head_sink, scale, softcap)
     return join_heads(y), present_key, present_value
-
-
-def _in_steps(in_place: bool, total: int, *operands: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The operator's own code, which also raises the error of a call that is not valid."""
-    *tensors, cos, sin, sinks, heads, kv_heads, interleaved, window, scale, softcap = operands
-    given: list[Any] = [*tensors, total, cos, sin, None, None, sinks, *[None] * 5, heads, kv_heads]
-    given += [True, cos is not None, interleaved, window, scale, softcap]
-    flags: dict[str, Any] = {"in_place": in_place, "in_steps": True}
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        y, keys, values = group_query_attention(*given, **flags)
-    return y.contiguous(), keys.contiguous(), values.contiguous()
-
-
-decoding.implement(_in_steps)

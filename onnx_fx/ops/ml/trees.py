@@ -1,17 +1,20 @@
 """Tree ensembles: all rows step through all trees together. `forest` describes the tables."""
 
-import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from onnx_fx._torch.modes import is_exporting
+from onnx_fx.library import kernels
+from onnx_fx.library.kernels import Kernel
 from onnx_fx.ops import c_kernels
 from onnx_fx.ops.guards import guard_or_false
 from onnx_fx.ops.ml import forest, ml_op, scores, tree_attributes
 from onnx_fx.ops.registry import choices, ignores, prepared_by
 from onnx_fx.ops.text_codes import coded_by
 
+REDUCTIONS = ("sum", "amin", "amax")
 _LISTED_MODES = ("LEAF", *forest.MODES[: forest.MEMBER])
 
 
@@ -48,38 +51,40 @@ def _totals_in_parts(
     return torch.cat([_totals(rows, tables, depth, width, reduce) for rows in parts])
 
 
-def _totals_by_kernel(
-    x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str
-) -> Tensor | None:
-    """Return None for types that the kernel lacks, and for an index that torch must report."""
+def kernel_for(x: Tensor, tables: Sequence[Tensor]) -> Kernel | None:
+    """None for types that the kernel lacks, and for tables that do not fit each other."""
     roots, features, thresholds, successors, columns, weights = tables
     floats = {"DOUBLE_INPUT": x, "DOUBLE_THRESHOLDS": thresholds, "DOUBLE_WEIGHTS": weights}
     has_types = all(part.dtype in (torch.float32, torch.float64) for part in floats.values())
     has_types &= all(part.dtype == torch.int64 for part in (roots, features, successors, columns))
-    nodes = features.numel()
+    nodes, ranks = features.numel(), [part.dim() for part in (x, *tables)]
     fits = (thresholds.numel(), successors.numel(), weights.shape) == (
         nodes,
         4 * nodes,
         columns.shape,
     )
-    if not (has_types and fits and x.numel() and all(part.is_cpu for part in (x, *tables))):
+    if not (
+        has_types
+        and fits
+        and ranks == [2, 1, 1, 1, 1, 2, 2]
+        and all(part.is_cpu for part in (x, *tables))
+    ):
         return None
-    macros = {name: part.dtype == torch.float64 for name, part in floats.items()}
-    if (kernel := c_kernels.kernel("ml/trees.c", "totals", 1, **macros)) is None:
-        return None
-    tensors = [
-        weights.new_empty([x.size(0), width + 1]),
-        *(part.contiguous() for part in (x, *tables)),
-    ]
-    sizes = *x.shape, roots.numel(), nodes, *columns.shape, depth, width + 1
-    threads = c_kernels.threads_for(x.size(0) * roots.numel() * depth * 16)
-    call = *map(Tensor.data_ptr, tensors), *sizes, ("sum", "amin", "amax").index(reduce), threads
-    return None if kernel(struct.pack("18Q", *call)) else tensors[0]
+    return Kernel.of(
+        "trees", **{name: part.dtype == torch.float64 for name, part in floats.items()}
+    )
 
 
 def _fastest_totals(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> Tensor:
-    totals = _totals_by_kernel(x, tables, depth, width, reduce)
-    return _totals_in_parts(x, tables, depth, width, reduce) if totals is None else totals
+    """An index that is out of range is left for torch to report."""
+    if kernel := kernel_for(x, tables):
+        totals, operands = (
+            tables[-1].new_empty([x.size(0), width + 1]),
+            [y.contiguous() for y in (x, *tables)],
+        )
+        if kernels.call(kernel, totals, operands, depth, width + 1, REDUCTIONS.index(reduce)):
+            return totals
+    return _totals_in_parts(x, tables, depth, width, reduce)
 
 
 # A compiled graph can hold neither the kernel nor a loop over a symbolic number of parts.

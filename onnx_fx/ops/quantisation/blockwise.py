@@ -6,6 +6,7 @@ the backward pass keeps nothing but the packed tensors.
 
 import threading
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,16 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from onnx_fx.common.graphs import MICROSOFT
+from onnx_fx.library import kernels
+from onnx_fx.library.kernels import Kernel
 from onnx_fx.ops import c_kernels, opaque
-from onnx_fx.ops.c_kernels import OPERATORS, address, threads_for
+from onnx_fx.ops.c_kernels import OPERATORS
 from onnx_fx.ops.quantisation.linear import dequantise
 from onnx_fx.ops.quantisation.packed import unpack_bits
 
 _THREAD = threading.local()
-_SOURCE = "quantisation/blockwise.c"
 KERNEL_BLOCKS = (16, 32, 64, 128, 256)
-# Up to here, reading the packed weight for each row beats dequantising it once for a BLAS.
-_FEW_ROWS = 6
 # Elements of a slab: one that stays in a CPU's cache, and one that keeps a GPU busy.
 _CPU_SLAB, _DEVICE_SLAB = 1 << 18, 1 << 25
 
@@ -85,34 +85,42 @@ class PackedWeight:
         self.tensors, self.g_idx = (levels, scales, zero_points), g_idx
         self.columns, self.depth, self.block_size, self.bits = columns, depth, block_size, bits
 
-    def kernel(self, name: str, count: int, x: Tensor) -> Any:
-        """Return the C function if it can serve, and keep the tensors as it reads them."""
+    @property
+    def zero_dtype(self) -> torch.dtype:
+        return torch.float32 if self.kind == 2 else torch.uint8
+
+    def kernel_for(self, x: Tensor, **macros: int) -> Kernel | None:
+        """None if blockwise.c does not take this format."""
         levels, scales, zeros = self.tensors
-        fits = self.g_idx is None and self.block_size in KERNEL_BLOCKS
+        fits = (
+            self.g_idx is None
+            and self.block_size in KERNEL_BLOCKS
+            and self.columns * self.depth > 0
+        )
         fits = fits and x.is_cpu and x.dtype != torch.float64 and scales.is_cpu
         fits = fits and levels.is_cpu and levels.dtype == torch.uint8
         if zeros is not None:
             fits = fits and zeros.is_cpu and (self.kind == 2 or zeros.dtype == torch.uint8)
-        if not fits:
-            return None
-        if zeros is not None:
-            zeros = (zeros.float() if self.kind == 2 else zeros).contiguous()
-        self.tensors = levels, scales, zeros = levels.contiguous(), _dense(scales), zeros
-        self.arguments = levels.data_ptr(), scales.data_ptr(), address(zeros), self.kind
-        return c_kernels.kernel(_SOURCE, name, count, BITS=self.bits, BLOCK=self.block_size)
+        macros |= {"BITS": self.bits, "BLOCK": self.block_size, "ZERO_POINTS": self.kind}
+        return Kernel.of("blockwise", **macros) if fits else None
+
+    @cached_property
+    def operands(self) -> list[Tensor]:
+        """The tensors as the kernel reads them."""
+        levels, scales, zeros = self.tensors
+        given = levels, scales.float(), levels if zeros is None else zeros.to(self.zero_dtype)
+        return [x.contiguous().view(-1) for x in given]
 
     def slabs(self, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Runs of dequantised rows with the dtype of `x`. Each may overwrite the one before."""
         width = self.blocks * self.block_size
         step = min(self.columns, max(256, (_CPU_SLAB if x.is_cpu else _DEVICE_SLAB) // width))
-        if kernel := self.kernel("dequantise", 9, x):
+        if kernel := self.kernel_for(x, DEQUANTISES=True):
             slab = _scratch(step * width).view(step, width)
         for first in range(0, self.columns, step):
             count = min(step, self.columns - first)
             rows = slice(first, first + count)
-            if kernel:
-                threads = threads_for(count * width)
-                kernel(*self.arguments, slab.data_ptr(), self.blocks, first, count, threads)
+            if kernel and kernels.call(kernel, slab, [slab, *self.operands], count, first):
                 weight = slab[:count, : self.depth]
             else:
                 parts = [
@@ -129,10 +137,6 @@ def _scratch(count: int) -> Tensor:
         with torch.inference_mode(False):
             _THREAD.slab = torch.empty(count, dtype=torch.float32, device="cpu")
     return _THREAD.slab[:count]  # type: ignore[no-any-return]
-
-
-def _dense(x: Tensor) -> Tensor:
-    return (x if x.dtype == torch.float32 else x.float()).contiguous()
 
 
 def _as_matrix(x: Tensor) -> Tensor:
@@ -157,15 +161,12 @@ def _product(x: Tensor, rounds: bool, *packed: Any) -> Tensor:
     """That of a GPU is in `blockwise_gpu.py`."""
     weight, (*leading, depth) = PackedWeight(*packed), x.shape
     rows, columns = x.shape[:-1].numel(), weight.columns
-    is_direct = depth == weight.depth and rows > 0 and (rounds or rows <= _FEW_ROWS)
-    if not (kernel := is_direct and weight.kernel("product", 11, x)):
-        return product_by_slabs(x, weight)
-    dense = _dense(x)
-    y, threads = dense.new_empty([*leading, columns]), threads_for(rows * depth * columns)
-    sizes = rows, depth, columns, int(rounds), threads
-    if kernel(*weight.arguments, dense.data_ptr(), y.data_ptr(), *sizes):
-        raise MemoryError("no memory is left for the activations of a quantised product")
-    return y if dense is x else y.to(x.dtype)
+    if depth == weight.depth and (kernel := weight.kernel_for(x, ROUNDS=rounds)):
+        matrix = x.reshape(rows, depth).float().contiguous()
+        y = matrix.new_empty([*leading, columns])
+        if kernels.call(kernel, y, [matrix, *weight.operands], columns, 0):
+            return y.to(x.dtype)
+    return product_by_slabs(x, weight)
 
 
 def _transposed_product(y: Tensor, *packed: Any) -> Tensor:
@@ -242,7 +243,8 @@ def block_linear(
         if depth > 0 and _stays_packed(scales, zero_points):
             if torch.is_grad_enabled() and x.requires_grad:
                 return _Product.apply(x, False, *packed)
-            is_inference = torch.compiler.is_compiling() and not torch.is_grad_enabled()
+            is_compiled = torch.compiler.is_compiling() or opaque.is_staged()
+            is_inference = is_compiled and not torch.is_grad_enabled()
             rounds = accuracy_level == 4 and is_inference
             return torch.ops.onnx_fx.block_product.default(x, rounds, *packed)
     weight = dequantise_blocks(levels, scales, zero_points, g_idx, depth, block_size, bits)

@@ -13,7 +13,8 @@ from torch import Tensor
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.operators import int8_matmul
-from onnx_fx.library import integer, library
+from onnx_fx.library import kernels
+from onnx_fx.library.kernels import Kernel
 from onnx_fx.ops import sliding
 from onnx_fx.ops.convolution import conv, weigh_windows
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
@@ -26,20 +27,9 @@ _CPU = torch.cpu.get_capabilities()
 HAS_VNNI = torch.backends.mkldnn.is_available() and bool(_CPU.get("avx512_vnni"))
 
 
-@constant_result
-def _has_own_kernels() -> bool:
-    return library.is_available()
-
-
 @torch.jit.unused
 def _has_fast_kernels(x: Tensor) -> bool:
-    is_recorded = is_exporting() or torch.jit.is_tracing()
-    return (
-        (HAS_VNNI or _has_own_kernels())
-        and x.is_cpu
-        and not is_recorded
-        and not x.is_floating_point()
-    )
+    return x.is_cpu and not (is_exporting() or torch.jit.is_tracing() or x.is_floating_point())
 
 
 @constant_result
@@ -54,10 +44,34 @@ def _signed(x: Tensor, zero_point: Tensor | None) -> tuple[Tensor, Tensor]:
     return (x, offset) if x.dtype == torch.int8 else ((x ^ 128).view(torch.int8), offset - 128)
 
 
+def suits_the_kernel(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> bool:
+    """Whether all are bytes, `a` has one zero point, and `b` one or a vector."""
+    pairs = (a, a_zero), (b, b_zero)
+    has_types = all(x.dtype == zero.dtype in (torch.int8, torch.uint8) for x, zero in pairs)
+    return (
+        has_types
+        and statically_known_true(a_zero.numel() == 1)
+        and b_zero.shape in ((), (1,), b.shape[1:])
+    )
+
+
 def _int8_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     if not HAS_VNNI:
-        if integer.takes(a, b, a_zero, b_zero):
-            return integer.level_matmul(a, b, a_zero, b_zero)
+        zeros = [
+            x.new_zeros([]) if zero is None else zero for x, zero in ((a, a_zero), (b, b_zero))
+        ]
+        if suits_the_kernel(a, b, *zeros) and a.size(-1) == b.size(0) and a.numel() * b.numel():
+            y = a.new_empty([*a.shape[:-1], b.size(1)], dtype=torch.int32)
+            operands = [
+                a.flatten(0, -2).int().contiguous(),
+                b.contiguous(),
+                zeros[0].int().view(1),
+                zeros[1].int().expand(b.size(1)),
+            ]
+            if kernels.call(
+                Kernel("bytes"), y, operands, a.dtype == torch.int8, b.dtype == torch.int8
+            ):
+                return y
         return _wrapped(_centred(a, a_zero) @ _centred(b, b_zero)).contiguous()
     (a, a_zero), (b, b_zero) = _signed(a, a_zero), _signed(b, b_zero)
     depth, columns = b.shape

@@ -17,7 +17,7 @@ from onnx_fx.compiler.regions import autocast_type, new_seed
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.identity import digests, find
 from onnx_fx.loops.interpreting import is_branch
-from onnx_fx.loops.operands import Layout, Packed
+from onnx_fx.loops.operands import Layout, Packed, draws
 from onnx_fx.loops.purity import calls_in
 from onnx_fx.loops.spec import LoopCall, Values
 from onnx_fx.ops.sequence import are_alike, stacked_if_alike
@@ -28,14 +28,12 @@ _MAX_UNCOMPILED_NODES = 16
 
 
 @constant_result
-def _site(
-    bodies: tuple[tuple[str, ...], ...], layout: Layout, may_be_random: bool, autocast: Any
-) -> tuple[str, bool]:
+def _site(bodies: tuple[tuple[str, ...], ...], layout: Layout, autocast: Any) -> tuple[str, bool]:
     """Its name, which is empty if it cannot be an operator, and whether it takes a seed."""
     if not can_find_shapes() or ordinary_dispatch() is None:
         return "", False
     try:
-        key = sites.SiteKey(bodies, layout, may_be_random, True, traces_for_inductor(), autocast)
+        key = sites.SiteKey(bodies, layout, draws(layout), True, traces_for_inductor(), autocast)
         name = sites.register(key)
     except Refused:
         return "", False  # The call between two graphs records the reason.
@@ -58,9 +56,7 @@ def _call(bodies: list[fx.GraphModule], args: Values) -> Values:
     watched = any([has_hooks(module) for body in bodies for module in body.modules()])  # noqa: C419
     if not packed.obstacle and tensors and not watched and not tensors[0].is_meta:
         known_as = tuple([digests(body) for body in bodies])  # noqa: C409
-        name, has_seed = _site(
-            known_as, packed.layout, packed.may_be_random, autocast_type(tensors)
-        )
+        name, has_seed = _site(known_as, packed.layout, autocast_type(tensors))
     if not name:
         graph_break("This loop or branch must run in Python. See `onnx-fx inspect` for the reason.")
     tensors = [*tensors, new_seed()] if has_seed else tensors

@@ -22,15 +22,15 @@ from onnx_fx.ops.traits import MAY_WAIT
 from onnx_fx.tracing.dynamo.shapes import ShapeFinder
 
 
-def _fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
+def fresh(results: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
     """An operator's results must alias nothing, and have the strides that its fake promises."""
-    taken, fresh = set(map(storage_id, given)), []
+    taken, own = set(map(storage_id, given)), []
     for result in results:
         storage = storage_id(result)
         is_own = storage not in taken and result.is_contiguous() and not result.storage_offset()
-        fresh.append(result if is_own else result.clone(memory_format=torch.contiguous_format))
+        own.append(result if is_own else result.clone(memory_format=torch.contiguous_format))
         taken.add(storage)
-    return fresh
+    return own
 
 
 def _fake_results(site: Site, env: ShapeEnv, tensors: list[Tensor], numbers: list[int]) -> Values:
@@ -79,7 +79,7 @@ def _run_without_gradients(name: str, tensors: list[Tensor], numbers: list[int])
     with ordinary_dispatch(), torch.no_grad(), site.replaying(tensors, autocast):  # type: ignore[union-attr]
         args = unpack(site.layout, tensors, numbers)
         results = site.first_route(in_kernel if site.key.for_inductor else None, lambda: args)
-        return made or _fresh(_as_tensors(site, results, tensors, numbers), tensors)
+        return made or fresh(_as_tensors(site, results, tensors, numbers), tensors)
 
 
 def _recorded(
@@ -167,7 +167,7 @@ def _gradients(
     found = pull_back(tensors, [grad if grad.is_floating_point() else None for grad in grads])
     triples = zip(found, tensors, wanted)
     results = [x.new_zeros(x.shape) if g is None else g.detach() for g, x, want in triples if want]
-    return _fresh(results, tensors + grads)
+    return fresh(results, tensors + grads)
 
 
 @_gradients.register_fake

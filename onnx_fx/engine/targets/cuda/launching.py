@@ -106,7 +106,7 @@ class _Bound:
                 self._arena_bytes = size
                 return arena, report
             if status != FULL:
-                raise Stopped(interface.reason_for(status, kernel))
+                raise Stopped(interface.reason_for(status, kernel.reasons))
             size = aligned(2 * size + max(ends[1::2]))
 
     def _reported(self, arena: Tensor, report: list[int], position: int) -> Tensor:

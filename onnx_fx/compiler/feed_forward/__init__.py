@@ -1,1 +1,0 @@
-"""The `forward` that `torch.compile` sees: faster forms of heavy operators, in short functions."""
