@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -43,16 +44,38 @@ class Processor(NamedTuple):
 @functools.cache
 def this_processor() -> Processor:
     """ATEN_CPU_CAPABILITY=avx2 holds one with AVX-512 to AVX2, as it does torch."""
-    features = tuple(sorted(name for name, x in torch.cpu.get_capabilities().items() if x is True))
+    found = torch.cpu.get_capabilities()
+    features = tuple(sorted(name for name, x in found.items() if x is True))
     if {"avx512_vl", "avx512_bw", "avx512_dq"} <= {*features}:
         if torch.backends.cpu.get_cpu_capability() == "AVX2":
             return Processor(("-march=x86-64-v3",), 32, 16)
         return Processor(("-march=native",), 64, 32, features)
-    width = 32 if {"avx2", "fma3"} <= {*features} else 16
-    return Processor(("-march=native",), width, 32 if "neon" in features else 16, features)
+    if "sse2" in features:
+        width = 32 if {"avx2", "fma3"} <= {*features} else 16
+        return Processor(("-march=native",), width, 16, features)
+    if "neon" in features:
+        # Compilers differ in what `native` means on Arm, and some of Apple's reject it.
+        return Processor(("-march=armv8.2-a+dotprod",) * ("dot" in features), 16, 32, features)
+    return Processor((), 16, 16, (found["architecture"],))
 
 
-def _run(arguments: Sequence[str], source: str = "") -> None:
+def processor(name: str) -> Processor:
+    """`native`, or a baseline that $CC takes for `-march`, such as `armv8.2-a+dotprod`."""
+    if name == "native":
+        return this_processor()
+    flag = f"-march={name}"
+    try:
+        defined = _run([flag, "-dM", "-E", str(FOLDER / "vectors.h")])
+    except NoCompiler:
+        raise
+    except BuildError as error:
+        advice = "for another architecture, name a cross-compiler in CC"
+        raise BuildError(f"cannot build for the processor {name!r} ({advice}): {error}") from error
+    macros = dict(re.findall(r"#define (LANES|REGISTERS) (\d+)", defined))
+    return Processor((flag,), 4 * int(macros["LANES"]), int(macros["REGISTERS"]))
+
+
+def _run(arguments: Sequence[str], source: str = "") -> str:
     command = [*shlex.split(os.environ.get("CC", "cc")), *arguments]
     try:
         done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
@@ -60,6 +83,7 @@ def _run(arguments: Sequence[str], source: str = "") -> None:
         raise NoCompiler(f"cannot run the C compiler {command[0]!r}; name one in CC") from error
     if done.returncode:
         raise BuildError(f"the C compiler failed: {done.stderr[:2000]}")
+    return done.stdout
 
 
 @functools.cache

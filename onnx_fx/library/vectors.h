@@ -19,6 +19,12 @@
 #define LANES 4
 #endif
 
+#if LANES == 16 || defined __aarch64__
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+
 typedef float f32;
 typedef double f64;
 typedef signed char i8;
