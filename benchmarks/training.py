@@ -15,6 +15,7 @@ from benchmarks import sized_loops
 from benchmarks.measures import Row, peak_bytes
 from benchmarks.workloads import Workload, of_any_length
 from onnx_fx.checking.timing import finishing, race
+from onnx_fx.engine.targets import cpu
 from tests.support import loop_models
 from tests.support.cases import as_outputs, to_torch
 
@@ -82,17 +83,20 @@ def against_the_original(layer: Layer, device: str = "cpu") -> Row:
 
 def long_loops() -> Iterator[Workload]:
     names = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "causal_pooling")
-    return (of_any_length(name, 200) for name in names)
+    return (of_any_length(name, 100) for name in names)
+
+
+def _peak(run: Callable) -> int:
+    cpu._SHARED_ARENAS.clear()  # a kernel's own memory counts too
+    return peak_bytes(run)
 
 
 def memory_of_a_step(work: Workload) -> Row:
     """The peak of the tensors that a step makes, and how it grows with ten times the steps."""
     module, peaks = onnx_fx.load(work.model), []
-    for steps in (200, 2000):
+    for steps in (100, 1000):
         inputs = to_torch(loop_models.LOOPS[work.name][1](steps))
         inputs = [x.requires_grad_(x.is_floating_point()) for x in inputs]
-        peaks.append(
-            {name: peak_bytes(run) for name, run in _checked_steps(module, inputs).items()}
-        )
+        peaks.append({name: _peak(run) for name, run in _checked_steps(module, inputs).items()})
     row = {f"{name} MiB": peak / 2**20 for name, peak in peaks[1].items()}
     return row | {f"{name} growth": peak / peaks[0][name] for name, peak in peaks[1].items()}

@@ -255,6 +255,7 @@ class KernelCache:
             owner.has_seed,
             least,
             is_inference,
+            TARGETS[device.type] is cpu,
         )
         typical = {x: size for x, size in zip(pattern, sizes) if isinstance(x, Unknown)}
         built = self._build(signature, list(typical.values()), backward)

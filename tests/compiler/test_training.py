@@ -22,6 +22,7 @@ MODEL, INPUTS = LOOPS["torchscript_lstm_cell_loop"]
 _QUICK = ("hmm_forward", "skipping_rnn", "causal_pooling", "torchscript_nested_loops_if")
 _QUICK += ("dynamo_while_sinkhorn", "torchscript_crf_viterbi", "beam_search", "masked_lstm")
 _WITHOUT_GRADIENTS = ("edit_distance", "torchscript_detection_lists")
+_SLOW = pytest.mark.slow
 
 
 def in_kernels():
@@ -362,3 +363,34 @@ def test_two_backward_passes_of_one_call(compiler):
         losses = [[y.square().sum() for y in run(*inputs)[:2]] for run in (compiled, module)]
         for pair in zip(*losses):
             assert_same(*(torch.autograd.grad(x, weights, retain_graph=True) for x in pair))
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "options"),
+    [
+        ((3, 16, 9, 10), (16, 16, 3, 3), "pads = [1, 1, 1, 1]"),
+        pytest.param(
+            (2, 16, 90), (16, 8, 5), "pads = [5, 3], dilations = [2], group = 2", marks=_SLOW
+        ),
+        pytest.param((2, 16, 20, 19), (16, 16, 2, 3), "strides = [2, 1]", marks=_SLOW),
+        pytest.param(
+            (4, 32, 20, 20), (32, 1, 3, 3), "pads = [3, 3, 3, 3], group = 32", marks=_SLOW
+        ),
+    ],
+)
+def test_convolutions_in_a_step_that_are_large_enough_for_the_library(image, filters, options):
+    shape = ", ".join(map(str, image))
+    module = _with_weights(
+        f"""g (float[T, {shape}] x, float[{shape}] h0) => (y) {{
+          h, y = Scan(h0, x) <num_scan_inputs = 1,
+              body = step (float[{shape}] s, float[{shape}] r) => (float[{shape}] s2, row) {{
+            a = Add(s, r)  s2 = Tanh(a)  c = Conv<{options}>(s2, w)  row = Softsign(c)
+          }}>
+        }}""",
+        w=filters,
+    )
+    inputs = [floats(3, *image), floats(*image)]
+    with in_kernels():
+        actual = gradients(torch.compile(module), module, inputs)
+    for ours, theirs in zip(actual, gradients(module, module, inputs), strict=True):
+        assert (ours - theirs).norm() < 1e-5 * theirs.norm()

@@ -49,6 +49,7 @@ class Trace:
     # Whether a slice whose bounds are a constant apart may be assumed to lie inside its axis.
     is_optimistic: bool
     has_library: bool  # it is inference on a CPU
+    has_windows: bool  # it is for a CPU, whose convolutions and pools serve training too
     # Whether the operator that is running writes rows into a cache, and the inputs that got some.
     writes_cache: bool = False
     written: set[Value] = field(default_factory=set)

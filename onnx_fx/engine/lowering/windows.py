@@ -115,7 +115,7 @@ def _slide(
 
 def _suits_library(x: Staged, counts: Sequence[Size], work_of_a_pixel: Size) -> bool:
     """Sizes that vary may become much larger than they are now."""
-    if not (TRACES[-1].has_library and x.value.dtype == F32 and x.dim() - 2 == len(counts) <= 2):
+    if not (TRACES[-1].has_windows and x.value.dtype == F32 and x.dim() - 2 == len(counts) <= 2):
         return False
     sizes = [n if isinstance(n, int) else max(indices.typical(n), 32) for n in counts]
     work = graph.typical_count([x.dims[0], work_of_a_pixel, *sizes])
@@ -295,23 +295,65 @@ def convolution(x: Staged, weight: Staged, bias: Staged | None, *options: Any) -
     return creation.to_dtype(total, x.dtype)
 
 
+def _input_gradient(grad: Staged, x: Staged, weight: Staged, conv: _Convolution) -> Staged:
+    """With strides of 1 it is a convolution too, with the filters turned around."""
+    (kernel, stride, padding, dilation, _), groups = conv.windows, conv.shape[1]
+    pads = [gap * (indices.typical(n) - 1) - pad for n, gap, pad in zip(kernel, dilation, padding)]
+
+    def tap(channel: Size, filter_: Size, *offset: Size) -> Expr:
+        group, own = indices.unravel(channel, [groups, weight.dims[1]])
+        turned = [n - 1 - i for n, i in zip(kernel, offset)]
+        return weight.value.at([group * conv.width + filter_, own, *turned])
+
+    if {*stride} == {1} and min(pads) >= 0:
+        filters = builder.map_([groups * weight.dims[1], conv.width, *kernel], tap)
+        if (y := _by_library(grad, stage(filters), [stride, pads, dilation], groups)) is not None:  # type: ignore[arg-type]
+            return stage(builder.map_(x.dims, lambda *index: y.value.at(index)))
+    return conv.spread(views.view(grad, conv.shape).value)
+
+
+def _filters_gradient(grad: Staged, x: Staged, conv: _Convolution) -> Value:
+    seeds, (rows, groups, width, *counts) = views.view(grad, conv.shape).value, conv.shape
+    depth = indices.product([rows, *counts])
+
+    def factors(group: Size, channel: Size, tap: Size, k: Size) -> tuple[Expr, Expr]:
+        row, *window = indices.unravel(k, [rows, *counts])
+        place = conv.place(row, group, window, tap)
+        return seeds.at([row, group, channel, *window]), conv.padded.at(place)
+
+    if width < _MIN_PIXELS or not _suits_library(x, counts, indices.product(conv.filters.shape)):
+        return sum_of_products(conv.filters.shape, depth, factors)
+
+    # For the library's product, both factors are copied so that its terms lie side by side.
+    def unfolded(channel: Size, *rest: Size) -> Expr:
+        offset, (row, *window) = rest[: len(counts)], rest[len(counts) :]
+        return conv.padded.at([row, channel, *conv.windows.place(window, offset)])
+
+    copies = [
+        builder.map_([groups, width, rows, *counts], lambda g, c, n, *at: seeds.at([n, g, c, *at])),
+        builder.map_([x.dims[1], *conv.taps[1:], rows, *counts], unfolded),
+    ]
+    for copy in [copy for copy in copies if copy is not seeds and copy is not conv.padded]:
+        copy.is_copy = True
+    a, b = (views.reshaped(v, [groups, n, depth]) for v, n in zip(copies, conv.filters.shape[1:]))
+    term = lambda group, i, j, k: (a.at([group, i, k]), b.at([group, j, k]))  # noqa: E731
+    return sum_of_products(conv.filters.shape, depth, term)
+
+
 @lowers("convolution_backward")
 def convolution_backward(grad: Staged, x: Staged, weight: Staged, _: Any, *options: Any) -> Any:
     *sliding, is_transposed, _, groups, wanted = options
     if is_transposed:
         raise Refused("kernels have no gradient for a transposed convolution")
     conv = _Convolution(x, weight, sliding, groups)
-    seeds, (rows, _, _, *counts) = views.view(grad, conv.shape).value, conv.shape
-
-    def for_filters(group: Size, channel: Size, tap: Size, k: Size) -> tuple[Expr, Expr]:
-        row, *window = indices.unravel(k, [rows, *counts])
-        place = conv.place(row, group, window, tap)
-        return seeds.at([row, group, channel, *window]), conv.padded.at(place)
-
-    filters = sum_of_products(conv.filters.shape, indices.product([rows, *counts]), for_filters)
-    bias = RULES["sum"](grad, [0, *range(2, grad.dim())])
-    found = conv.spread(seeds), stage(views.reshaped(filters, weight.dims)), bias
-    return tuple(creation.to_dtype(g, x.dtype) if keep else None for g, keep in zip(found, wanted))
+    parts = (
+        lambda: _input_gradient(grad, x, weight, conv),
+        lambda: stage(views.reshaped(_filters_gradient(grad, x, conv), weight.dims)),
+        lambda: RULES["sum"](grad, [0, *range(2, grad.dim())]),
+    )
+    return tuple(
+        creation.to_dtype(g(), x.dtype) if keep else None for g, keep in zip(parts, wanted)
+    )
 
 
 def _pooled(combine: str, x: Value, windows: _Windows, counts: Any, element: Any = None) -> Value:

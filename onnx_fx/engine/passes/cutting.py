@@ -49,7 +49,7 @@ class _Borrower:
     def _copy(self, value: Value) -> Value:
         """A view is made again. A map stands for an input, whose sizes pruning would not see."""
         self.symbols(sizes := scalars.symbols_of(*value.shape))
-        copy = Value(value.shape, value.dtype)
+        copy = Value(value.shape, value.dtype, storage=self._storages.get(value))
         if value.node is not None and builder.is_view(value) and not value.is_copy:
             self.symbols(value.node.formula.expr.symbols)
             formula = Formula(value.shape, self.expr(value.node.formula.expr))

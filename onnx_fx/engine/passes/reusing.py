@@ -27,13 +27,13 @@ def _index(load: Expr) -> list[Size]:
 
 
 def _key(node: Node, exprs: list[Expr]) -> Any:
-    options = getattr(node, "combine", None), getattr(node, "axis", None)
+    options = [getattr(node, name, None) for name in ("combine", "axis", "kernel", "options")]
     return type(node), *options, *(formula.shape for formula in node.formulas), *exprs
 
 
 def _originals(forward: Loop, backward: Loop) -> dict[Any, Any]:
     """For the values and symbols of the backward step that have one, their equal in the other."""
-    kinds = graph.Map | graph.Reduce | graph.Concat | graph.Let
+    kinds = graph.Map | graph.Reduce | graph.Concat | graph.Library | graph.Let
     steps = forward.blocks[0].nodes
     known = {
         _key(x, [_through_views(formula.expr) for formula in x.formulas]): x
@@ -57,6 +57,12 @@ def _originals(forward: Loop, backward: Loop) -> dict[Any, Any]:
     return found
 
 
+def _is_costly(node: Node) -> bool:
+    if isinstance(node, graph.Reduce):
+        return indices.typical(node.formula.shape[-1]) >= MIN_SAVED_TERMS
+    return isinstance(node, graph.Library)
+
+
 def _saved_for(value: Value, readers: dict[Any, list[Node]], originals: dict[Any, Any]) -> Value:
     """The last value that alone stands for this one, such as the sum of two products."""
     while len(readers[value]) == 1 and isinstance(reader := readers[value][0], graph.Map):
@@ -76,11 +82,7 @@ def reuse_sums(forward: Loop, backward: Loop) -> None:
         for name in graph.used_by(node):
             readers[name].append(node)
     sums = [
-        node.outputs[0]
-        for node in body.nodes
-        if isinstance(node, graph.Reduce)
-        and node.outputs[0] in originals
-        and indices.typical(node.formula.shape[-1]) >= MIN_SAVED_TERMS
+        node.outputs[0] for node in body.nodes if _is_costly(node) and node.outputs[0] in originals
     ]
     saved = {_saved_for(value, readers, originals) for value in sums}
     nodes, body.nodes, step = body.nodes, [], forward.trips - 1 - backward.step

@@ -47,6 +47,7 @@ class Signature(NamedTuple):
     has_seed: bool  # the last tensor that the layout does not name
     least: int  # that an unknown can be
     has_library: bool
+    has_windows: bool
 
 
 class Backward(NamedTuple):
@@ -151,7 +152,7 @@ def trace(
 ) -> Traced:
     """`typical` has a value for each unknown."""
     unknowns = [indices.size_symbol(value, signature.least) for value in typical]
-    settings = Trace(signature.device, is_optimistic, signature.has_library)
+    settings = Trace(signature.device, is_optimistic, signature.has_library, signature.has_windows)
     stager = Stager(signature.autocast)
     inputs: list[tuple[Value, torch.dtype]] = []
 

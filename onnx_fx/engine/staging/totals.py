@@ -24,6 +24,12 @@ def _largest_load(expr: Expr) -> int:
     return max((graph.typical_count(load.data.shape) for load in expr.loads), default=1)
 
 
+def _is_unfolded(value: Value) -> bool:
+    """Whether it is a view of a copy that was laid out for one product."""
+    sources = value.node.formula.expr.loads if value.node and builder.is_view(value) else ()
+    return value.is_copy or any(_is_unfolded(load.data) for load in sources)
+
+
 def _mapped(formula: Formula) -> Value:
     return builder.map_(formula.shape, lambda *index: formula.at(index))
 
@@ -86,6 +92,8 @@ class Totals:
         shapes = [(length, *map(indices.extent, own)) for own in owns]
         # A convolution's windows repeat their elements, and may be larger than its filters.
         most = max(graph.typical_count(shape), _largest_load(terms.expr))
+        if any(_is_unfolded(load.data) for load in terms.expr.loads):
+            return None
         if axes in owns or any(graph.typical_count(own) > most for own in shapes):
             return None
 
