@@ -37,7 +37,7 @@ class Kernel(NamedTuple):
         lines = [f"#define {name} {x}" for name, x in (("KERNEL", self.name), *self.macros)]
         found = ["\n".join([*lines, f'#include "{self.file}.c"\n'])]
         if self.file in _WITH_TILES:
-            found += Kernel.of("tiles", IS_INTEGER=macros.get("IS_INTEGER", 0)).units
+            found += Kernel.of("tiles", DOT=macros.get("DOT", 0)).units
         if self.file == "blockwise" and {"ROUNDS", "DEQUANTISES"}.isdisjoint(macros):
             found += Kernel("products").units
         return found

@@ -105,14 +105,14 @@ INLINE void dot_products(const Blocks *s, float *sums, int64_t apart, const floa
     for (; k + LANES <= depth; k += LANES) UNROLLED(j, 4) {
         __builtin_prefetch(b[j] + k + 512, 0, 2);
         const Floats w = load(b[j] + k);
-        UNROLLED(i, rows) partial[i][j] += w * load(a + i * row_stride + k);
+        UNROLLED(i, rows) partial[i][j] = multiply_add(load(a + i * row_stride + k), w, partial[i][j]);
     }
     const Lanes rest = first_lanes(depth - k);
     if (k < depth) UNROLLED(j, 4) UNROLLED(i, rows)
-        partial[i][j] += load_lanes(b[j] + k, rest) * load_lanes(a + i * row_stride + k, rest);
+        partial[i][j] = multiply_add(load_lanes(a + i * row_stride + k, rest), load_lanes(b[j] + k, rest), partial[i][j]);
     UNROLLED(i, rows) {
         float four[4];
-        sums_of_four(partial[i], four);
+        totals_of_four(partial[i], four);
         UNROLLED(j, 4) sums[i * s->pitch + j * apart] = four[j];
     }
 }
@@ -153,15 +153,17 @@ static void contiguous_rows(const void *plan, const Context *c, float *sums, int
         float *to = sums + row * s->pitch;
         int64_t i = 0;
         if (count == 4) {
-            const Floats x[] = {all(a[0]), all(a[1]), all(a[2]), all(a[3])};
+            const Floats x[] = {all_of(a), all_of(a + 1), all_of(a + 2), all_of(a + 3)};
             for (; i < whole; i += LANES) {
                 Floats sum = load(to + i);
-                UNROLLED(j, 4) sum += x[j] * load(b + j * stride + i);
+                UNROLLED(j, 4) sum = multiply_add(x[j], load(b + j * stride + i), sum);
                 store(to + i, sum);
             }
         }
-        for (; i < block.columns; i += LANES) for (int64_t j = 0; j < count; j++)
-            store(to + i, load(to + i) + a[j] * (i < whole ? load(b + j * stride + i) : load_lanes(b + j * stride + i, rest)));
+        for (; i < block.columns; i += LANES) for (int64_t j = 0; j < count; j++) {
+            const Floats w = i < whole ? load(b + j * stride + i) : load_lanes(b + j * stride + i, rest);
+            store(to + i, multiply_add(all_of(a + j), w, load(to + i)));
+        }
     }
     finish(c, sums, s->pitch, block.batch, 0, s->rows, block.column, block.columns);
 }
@@ -178,12 +180,12 @@ int64_t KERNEL(const void *arguments, const Context *c) {
     const int64_t threads = threads_for(c, (double)batch * MAX(rows, 4) * depth * columns);
     const int64_t sharing = batch % threads ? threads : 1;
     Task *run = staged_columns;
-    if (!IS_INTEGER && rows <= FEW_ROWS && (p.depth_stride == 1 || p.column_stride == 1)) {
+    if (rows <= FEW_ROWS && (p.depth_stride == 1 || p.column_stride == 1)) {
         run = p.depth_stride == 1 ? contiguous_columns : contiguous_rows;
         s->block_rows = rows, s->block_columns = shared_out(columns, FEW_ROWS_COLUMNS, 16, sharing);
         s->pitch = pitch_of(s->block_columns), s->scratch = rows * s->pitch + SLACK;
-    } else if (!IS_INTEGER && p.depth_stride == 1 && (double)rows * (depth + columns) < (double)depth * columns) {
-        run = staged_rows;  // which then has less to transpose
+    } else if (DOT != MIXED_BYTES && p.depth_stride == 1 && (double)rows * (depth + columns) < (double)depth * columns) {
+        run = staged_rows;  // which then has less to transpose, and changes the sides of the operands
         plan_staged_rows(s, sharing);
     } else {
         plan_blocks(s, sharing, 8);

@@ -14,12 +14,12 @@ void multiply_loose(const Strip *s, int64_t rows, int64_t columns) {
         const float *right = s->right + column * parts(depth, LANES) * LANES;
         Floats partial[ROWS] = {0};
         int64_t k = 0;
-        for (; k + LANES <= depth; k += LANES) UNROLLED(i, ROWS) partial[i] += load(left[i] + k) * load(right + k);
+        for (; k + LANES <= depth; k += LANES) UNROLLED(i, ROWS) partial[i] = multiply_add(load(left[i] + k), load(right + k), partial[i]);
         const Lanes rest = first_lanes(depth - k);
-        if (k < depth) UNROLLED(i, ROWS) partial[i] += load_lanes(left[i] + k, rest) * load_lanes(right + k, rest);
+        if (k < depth) UNROLLED(i, ROWS) partial[i] = multiply_add(load_lanes(left[i] + k, rest), load_lanes(right + k, rest), partial[i]);
         UNROLLED(i, ROWS) if (i < rows) {
             float *sum = s->sums + i * s->sums_pitch + column;
-            *sum = s->continues ? *sum + sum_of(partial[i]) : sum_of(partial[i]);
+            *sum = total_of(s->continues ? plus(partial[i], (Floats){*sum}) : partial[i]);
         }
     }
 }

@@ -2,11 +2,12 @@
 //
 // The left operand is read where it lies, one element at a time. The right one is a staged copy. It
 // is either cut into panels, or has row `k` at `offsets[k]` bytes, so that rows may overlap.
-// With IS_INTEGER, each element of an operand is two 16-bit integers, and the sums have 32 bits.
+// With DOT, each element of an operand is a word of small integers in that form of `dot_words`, and
+// the sums are integers. Both pass as floats, which nothing but these few functions computes with.
 #pragma once
 #include "calls.h"
 
-#if IS_INTEGER
+#if DOT
 #define multiply_panels multiply_integer_panels
 #define multiply_loose multiply_loose_integers
 #define multiply_block multiply_integer_block
@@ -15,8 +16,16 @@
 #define stage_panels stage_integer_panels
 #define stage_loose stage_loose_integers
 #else
-#define IS_INTEGER 0
+#define DOT 0
 #endif
+
+INLINE Floats all_of(const float *x) { return DOT ? (Floats)all_ints(*(const int32_t *)x) : all(*x); }
+INLINE Floats plus(Floats a, Floats b) { return DOT ? (Floats)((Ints)a + (Ints)b) : a + b; }
+INLINE Floats multiply_add(Floats left, Floats right, Floats sums) {
+    return DOT ? (Floats)dot_words(DOT, (Ints)sums, (Ints)left, (Ints)right) : fma_Floats(left, right, sums);
+}
+ACROSS_LANES(total_of, plus)
+ACROSS_FOUR(totals_of_four, plus)
 
 // AVX2 has 16 registers, and the others 32.
 enum { ROWS = 6, PANEL_VECTORS = LANES == 8 ? 2 : 4, PANEL = PANEL_VECTORS * LANES };
@@ -60,9 +69,8 @@ INLINE void tile(Strip *s, int64_t column, int rows, int vectors, int in_panels)
         const float *row = in_panels ? right + (k) * PANEL : (const float *)((const char *)right + offsets[k]); \
         UNROLLED(j, vectors) b[j] = load(row + j * LANES); \
         UNROLLED(i, rows) { \
-            const Floats a = IS_INTEGER ? (Floats)all_ints(((const int32_t *)left[i])[k]) : all(left[i][k]); \
-            UNROLLED(j, vectors) sums[i][j] = IS_INTEGER ? (Floats)dot_shorts((Ints)sums[i][j], (Ints)a, (Ints)b[j]) \
-                                                         : fma_Floats(a, b[j], sums[i][j]); \
+            const Floats a = all_of(left[i] + (k)); \
+            UNROLLED(j, vectors) sums[i][j] = multiply_add(a, b[j], sums[i][j]); \
         } \
     }
     // Only the tiles that do nearly all the work are unrolled, since the C compiler's time counts too.
@@ -74,10 +82,8 @@ INLINE void tile(Strip *s, int64_t column, int rows, int vectors, int in_panels)
     _Pragma("GCC unroll 1") for (; k < depth; k++) ADD_PRODUCTS(k)
     float *out = s->sums + column;
     const int64_t pitch = s->sums_pitch;
-    if (in_panels && s->continues) UNROLLED(i, rows) UNROLLED(j, vectors) {
-        const Floats x = sums[i][j], y = load(out + i * pitch + j * LANES);
-        sums[i][j] = IS_INTEGER ? (Floats)((Ints)x + (Ints)y) : x + y;
-    }
+    if (in_panels && s->continues) UNROLLED(i, rows) UNROLLED(j, vectors)
+        sums[i][j] = plus(sums[i][j], load(out + i * pitch + j * LANES));
     UNROLLED(i, rows) UNROLLED(j, vectors) store(out + i * pitch + j * LANES, sums[i][j]);
 }
 
@@ -103,7 +109,7 @@ INLINE int64_t strip_rows(int64_t remaining) {
 INLINE int64_t in_vectors(int64_t columns, int64_t depth) {
     const int64_t rest = columns % LANES;
     const int is_cheaper = rest * (3 * depth / (2 * LANES) + 6) < 3 * depth / 4;
-    return !IS_INTEGER && is_cheaper && columns > LANES ? columns - rest : columns;
+    return is_cheaper && columns > LANES ? columns - rest : columns;
 }
 
 INLINE int64_t loose_start(int64_t whole, int64_t depth) { return panel_start(parts(whole, PANEL) * PANEL, depth); }

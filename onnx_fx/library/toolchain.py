@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,11 +35,20 @@ class NoCompiler(BuildError):
     pass
 
 
+class Dot(IntEnum):
+    """What a 32-bit word holds in an integer product, as `vectors.h` has it."""
+
+    SHORTS = 1
+    MIXED_BYTES = 2
+    SIGNED_BYTES = 3
+
+
 class Processor(NamedTuple):
     flags: tuple[str, ...]  # those that let the compiler use its instructions
     vector_bytes: int
     registers: int
     features: tuple[str, ...] = ()  # which tell two native processors apart
+    dot: Dot = Dot.SHORTS  # the fastest form
 
 
 @functools.cache
@@ -49,13 +59,17 @@ def this_processor() -> Processor:
     if {"avx512_vl", "avx512_bw", "avx512_dq"} <= {*features}:
         if torch.backends.cpu.get_cpu_capability() == "AVX2":
             return Processor(("-march=x86-64-v3",), 32, 16)
-        return Processor(("-march=native",), 64, 32, features)
+        dot = Dot.MIXED_BYTES if "avx512_vnni" in features else Dot.SHORTS
+        return Processor(("-march=native",), 64, 32, features, dot)
     if "sse2" in features:
         width = 32 if {"avx2", "fma3"} <= {*features} else 16
-        return Processor(("-march=native",), width, 16, features)
+        dot = Dot.MIXED_BYTES if "avx_vnni" in features else Dot.SHORTS
+        return Processor(("-march=native",), width, 16, features, dot)
     if "neon" in features:
         # Compilers differ in what `native` means on Arm, and some of Apple's reject it.
-        return Processor(("-march=armv8.2-a+dotprod",) * ("dot" in features), 16, 32, features)
+        if "dot" in features:
+            return Processor(("-march=armv8.2-a+dotprod",), 16, 32, features, Dot.SIGNED_BYTES)
+        return Processor((), 16, 32, features)
     return Processor((), 16, 16, (found["architecture"],))
 
 
@@ -65,14 +79,15 @@ def processor(name: str) -> Processor:
         return this_processor()
     flag = f"-march={name}"
     try:
-        defined = _run([flag, "-dM", "-E", str(FOLDER / "vectors.h")])
+        defined = _run([flag, "-DKERNEL", "-dM", "-E", str(FOLDER / "vectors.h")])
     except NoCompiler:
         raise
     except BuildError as error:
         advice = "for another architecture, name a cross-compiler in CC"
         raise BuildError(f"cannot build for the processor {name!r} ({advice}): {error}") from error
-    macros = dict(re.findall(r"#define (LANES|REGISTERS) (\d+)", defined))
-    return Processor((flag,), 4 * int(macros["LANES"]), int(macros["REGISTERS"]))
+    macros = dict(re.findall(r"#define (LANES|REGISTERS|FASTEST_DOT) (\w+)", defined))
+    sizes = 4 * int(macros["LANES"]), int(macros["REGISTERS"])
+    return Processor((flag,), *sizes, dot=Dot[macros["FASTEST_DOT"]])
 
 
 def _run(arguments: Sequence[str], source: str = "") -> str:

@@ -68,12 +68,18 @@ typedef long long i64;
 
 // `larger` and `smaller` give their second operand if either is NaN.
 #ifdef X86
+#if LANES == 16
+#define ROUND "vrndscale"
+#else
+#define ROUND "vround"
+#endif
 // Without these the compiler could neither fuse only products, nor use x86's own extremes.
 #define BINARY(name, instruction, v) \
     INLINE v name(v a, v b) { __asm__(instruction " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
 #define NATIVE(v, mask, suffix, root) \
     BINARY(larger_##v, "vmax" suffix, v) BINARY(smaller_##v, "vmin" suffix, v) \
     INLINE v sqrt_##v(v a) { __asm__("vsqrt" suffix " %1, %0" : "=v"(a) : "v"(a)); return a; } \
+    INLINE v rint_##v(v a) { __asm__(ROUND suffix " $8, %1, %0" : "=v"(a) : "v"(a)); return a; } \
     INLINE v fma_##v(v a, v b, v c) { \
         __asm__("vfmadd231" suffix " %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); \
         return c; \
@@ -84,6 +90,7 @@ typedef long long i64;
     INLINE v larger_##v(v a, v b) { return select_##v((mask)(a > b), a, b); } \
     INLINE v smaller_##v(v a, v b) { return select_##v((mask)(a < b), a, b); } \
     INLINE v sqrt_##v(v a) { UNROLLED(i, COUNT(a)) a[i] = root(a[i]); return a; } \
+    INLINE v rint_##v(v a) { UNROLLED(i, COUNT(a)) a[i] = sizeof a[0] == 4 ? rintf(a[i]) : rint(a[i]); return a; } \
     INLINE v fma_##v(v a, v b, v c) { return a * b + c; }
 #define IN_REGISTER(x)
 #endif
@@ -167,13 +174,15 @@ ACROSS_LANES(sum_of, added)
 ACROSS_LANES(max_of, at_least)
 
 // The sums of four vectors, in fewer steps than one by one.
-INLINE void sums_of_four(const Floats *x, float *sums) {
-    const Floats low = SHUFFLED(x[0], x[1], QUAD_EVEN) + SHUFFLED(x[0], x[1], QUAD_ODD);
-    const Floats high = SHUFFLED(x[2], x[3], QUAD_EVEN) + SHUFFLED(x[2], x[3], QUAD_ODD);
-    Floats joined = SHUFFLED(low, high, QUAD_EVEN) + SHUFFLED(low, high, QUAD_ODD);
-    ACROSS_QUADS(joined, added);
-    *(Quad *)sums = (Quad){joined[0], joined[1], joined[2], joined[3]};
-}
+#define ACROSS_FOUR(name, join) \
+    INLINE void name(const Floats *x, float *sums) { \
+        const Floats low = join(SHUFFLED(x[0], x[1], QUAD_EVEN), SHUFFLED(x[0], x[1], QUAD_ODD)); \
+        const Floats high = join(SHUFFLED(x[2], x[3], QUAD_EVEN), SHUFFLED(x[2], x[3], QUAD_ODD)); \
+        Floats joined = join(SHUFFLED(low, high, QUAD_EVEN), SHUFFLED(low, high, QUAD_ODD)); \
+        ACROSS_QUADS(joined, join); \
+        *(Quad *)sums = (Quad){joined[0], joined[1], joined[2], joined[3]}; \
+    }
+ACROSS_FOUR(sums_of_four, added)
 
 // Runs of four floats that lie `stride` apart.
 INLINE Floats load_quads(const float *from, int64_t stride) {
@@ -294,6 +303,40 @@ INLINE Ints dot_bytes(Ints sums, Ints u, Ints s) {
     return sums;
 }
 #endif
+
+// What a lane holds in the operands of `dot_words`. `toolchain.Dot` has the same numbers.
+#define SHORTS 1        // two signed 16-bit integers
+#define MIXED_BYTES 2   // four bytes, which are unsigned on the left and signed on the right
+#define SIGNED_BYTES 3  // four signed bytes
+
+#ifdef __ARM_FEATURE_DOTPROD
+#define FASTEST_DOT SIGNED_BYTES
+#elif defined X86 && !defined BYTES_SATURATE
+#define FASTEST_DOT MIXED_BYTES
+#else
+#define FASTEST_DOT SHORTS
+#endif
+
+INLINE Ints dot_signed_bytes(Ints sums, Ints a, Ints b) {
+#if defined __ARM_FEATURE_DOTPROD && LANES == 4
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+#else
+#define LOW_BYTES(x) (Ints)((Shorts)(x) << 8 >> 8)
+#define HIGH_BYTES(x) (Ints)((Shorts)(x) >> 8)
+    return dot_shorts(dot_shorts(sums, LOW_BYTES(a), LOW_BYTES(b)), HIGH_BYTES(a), HIGH_BYTES(b));
+#endif
+}
+
+// Each form is exact on every processor.
+INLINE Ints dot_words(int form, Ints sums, Ints left, Ints right) {
+    if (form == SHORTS) return dot_shorts(sums, left, right);
+    if (form == SIGNED_BYTES) return dot_signed_bytes(sums, left, right);
+#ifdef BYTES_SATURATE
+    sums = dot_bytes(sums, left & 0x00ff00ff, right), left &= ~0x00ff00ff;
+#endif
+    return dot_bytes(sums, left, right);
+}
 
 // Adds to two sums the products of one word of unsigned bytes with two vectors of signed ones.
 INLINE void dot_bytes_twice(Ints *sums, const int32_t *u, const Ints *s) {

@@ -54,7 +54,8 @@ def converted(x: Expr, dtype: torch.dtype) -> Expr:
     """`Tensor.to`. As on x86, a float that fits no integer becomes the lowest one."""
     register = register_of(dtype)
     if x.dtype.is_floating_point and register in (I32, I64):
-        through = I64 if dtype == torch.uint8 else register
+        # The last byte of a float32 beyond 32 bits is 0, as is that of the lowest integer.
+        through = I64 if dtype == torch.uint8 and x.dtype == F64 else register
         lowest = torch.iinfo(through).min
         fits = apply("lt", apply("abs", x), -lowest)
         x = scalars.select(fits, cast(scalars.select(fits, x, 0), through), lowest)

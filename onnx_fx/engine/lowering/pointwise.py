@@ -203,8 +203,11 @@ def power(x: Any, exponent: Any) -> Staged:
 @lowers("clamp")
 def clamp(x: Staged, low: Any = None, high: Any = None) -> Staged:
     dtype = _result_type("clamp", x, low, high)
-    for bound, limit in ((low, _max), (high, _min)):
-        x = x if bound is None else elementwise(dtype, limit, x, bound)
+    for bound, limit, op in ((low, _max, "larger"), (high, _min, "smaller")):
+        if dtype.is_floating_point and isinstance(bound, int | float) and not math.isnan(bound):
+            x = elementwise(dtype, partial(apply, op), bound, x)  # one instruction, not three
+        elif bound is not None:
+            x = elementwise(dtype, limit, x, bound)
     return x
 
 

@@ -15,10 +15,10 @@ MIN_LANES = 4
 # Every type has these as vector instructions.
 VECTOR_OPS = {"add", "sub", "mul", "product", "div", "neg", "fma", "abs", "and", "or", "xor", "not"}
 VECTOR_OPS |= {"max", "min", "larger", "smaller", "shl", "shr", "select", "cast", "bitcast"}
-VECTOR_OPS |= {*scalars.COMPARISONS, "sqrt", "copysign", "round_to", "from_bits", "to_bits"}
+VECTOR_OPS |= {*scalars.COMPARISONS, "sqrt", "rint", "copysign", "round_to", "from_bits", "to_bits"}
 # float32 has these as polynomials.
 APPROXIMATED = {"exp", "expm1", "tanh", "log", "log1p", "erf", "erfc", "sin", "cos"}
-APPROXIMATED |= {"gelu", "rint", "floor", "ceil", "trunc"}
+APPROXIMATED |= {"gelu", "floor", "ceil", "trunc"}
 
 
 class Machine(NamedTuple):

@@ -149,13 +149,9 @@ def _wave(name: str, x: Expr) -> Expr:
     return scalars.make("patched", F32, (less(_MAX_REDUCED_ANGLE, apply("abs", x)), near, x), name)
 
 
-def _rint(x: Expr) -> Expr:
-    size = apply("abs", x)
-    return select(less(size, 2.0**23), apply("copysign", sub(add(size, 2.0**23), 2.0**23), x), x)
-
-
 def _floor(x: Expr) -> Expr:
-    return select(less(x, _rint(x)), sub(_rint(x), 1), _rint(x))
+    nearest = apply("rint", x)
+    return select(less(x, nearest), sub(nearest, 1), nearest)
 
 
 FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
@@ -169,7 +165,6 @@ FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "gelu": _gelu,
     "sin": partial(_wave, "sin"),
     "cos": partial(_wave, "cos"),
-    "rint": _rint,
     "floor": _floor,
     "ceil": lambda x: apply("neg", _floor(apply("neg", x))),
     "trunc": lambda x: apply("copysign", _floor(apply("abs", x)), x),
