@@ -394,3 +394,24 @@ def test_convolutions_in_a_step_that_are_large_enough_for_the_library(image, fil
         actual = gradients(torch.compile(module), module, inputs)
     for ours, theirs in zip(actual, gradients(module, module, inputs), strict=True):
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_large_table_that_steps_write_rows_into_is_saved_only_if_they_read_it(is_read):
+    module = _with_weights(
+        f"""g (float[200, 2, 16] x, float[2, 16] h0) => (float[200, 2, 16] y)
+        <int64 n = {{200}}, int64[2] axes = {{0, 1}}, int64[1] zero = {{0}}> {{
+          h, y = Loop(n, "", h0, x) <body = b (int64 i, bool c, float[2, 16] s, float[200, 2, 16] t)
+              => (bool go, float[2, 16] s2, float[200, 2, 16] t2) {{
+            go = Identity(c)  r = Gather({"t" if is_read else "x"}, i)  p = MatMul(s, w)
+            q = Mul(p, r)  u = Add(q, r)  s2 = Tanh(u)  at = Unsqueeze(i, axes)
+            row = Unsqueeze(s2, zero)  t2 = ScatterND(t, at, row)
+          }}>
+        }}""",
+        w=(16, 16),
+    )
+    inputs = [floats(200, 2, 16), floats(2, 16)]
+    with routes.recording() if is_read else in_kernels() as records:
+        actual = gradients(torch.compile(module), module, inputs)
+    assert_same(actual, gradients(module, module, inputs))
+    assert ("save a whole table" in str(records[-1])) == is_read

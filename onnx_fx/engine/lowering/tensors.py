@@ -61,6 +61,8 @@ class Trace:
     is_random: bool = False
     # Each loop that has been differentiated, with the one that goes back through its steps.
     reversals: list[tuple[Loop, Loop]] = field(default_factory=list)
+    # What loops would save of their large tables, if a backward pass read it.
+    tables: list[Value] = field(default_factory=list)
 
 
 TRACES: list[Trace] = []

@@ -95,4 +95,6 @@ def reuse_sums(forward: Loop, backward: Loop) -> None:
             row = Formula.of(value.shape, lambda *at, rows=rows: rows.at([step, *at]))
             value.node = node = graph.Map(formulas=[row], outputs=[value])
             rows.node = forward
+            # Memory delivers a row faster in one piece than to several readers in parts.
+            value.is_copy = len(readers[value]) > 1
         body.nodes.append(node)

@@ -18,7 +18,6 @@ from onnx_fx.engine.lowering.tensors import TRACES, Staged, replaced, stage
 from onnx_fx.engine.staging import control, forms, sequences
 from onnx_fx.engine.staging.control import StepResults, Traced
 from onnx_fx.engine.staging.totals import Totals
-from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.operands import Layout, Packed, unpack
 from onnx_fx.loops.spec import Values
 
@@ -109,13 +108,12 @@ def branch(condition: Expr, runs: Sequence[Callable[..., Values]], captured: Val
     return forms.all_rebuilt(common, tensors)
 
 
-def _check_saving(before: Sequence[Any], after: Sequence[Any]) -> None:
-    for old, new in zip(before, after):
-        if isinstance(new.value.node, graph.Scatter):
-            is_small = indices.at_most(indices.product(old.dims), MAX_SAVED_TABLE)
-            if is_small.is_false:
-                raise Refused("the backward pass would save a whole table for each row written")
-            builder.assume(is_small, "a table that each step writes to is small enough to save")
+def _note_tables(before: Sequence[Any], after: Sequence[Any], saved: Sequence[Any]) -> None:
+    """Note the large states that a step writes into. Most are never read, and so never saved."""
+    for old, new, rows in zip(before, after, saved):
+        is_small = indices.is_at_most(indices.product(old.dims), MAX_SAVED_TABLE)
+        if isinstance(new.value.node, graph.Scatter) and not is_small:
+            TRACES[-1].tables.append(sequences.in_tensors(rows)[0].value)  # type: ignore[attr-defined]
 
 
 def _appended_axis(slot: graph.Slot, after: graph.Value) -> int | None:
@@ -201,7 +199,7 @@ class _Loop:
             with torch.enable_grad():
                 leaves = leaves_like([*before, *captured], [*floats, *self._wanted])
                 _, after, rows = self._flat_step(number, leaves[:count], leaves[count:])
-            _check_saving(before, after)
+            _note_tables(before, after, self._saved)
             grads = pulled_back([*after, *rows], [*state_seeds, *row_seeds], leaves)
             pairs = zip(grads[count:], captured)
             of_a_step[:] = [None if g is None else g.expand(x.shape).value for g, x in pairs]  # type: ignore[attr-defined]

@@ -189,7 +189,9 @@ def trace(
             written=tuple(i for i, x in enumerate(inputs) if x[0] in settings.written)
         )
     seeds, values = [x for x, _ in inputs[len(tensors) :]], [x.value for x in grads.tensors]
-    passes = split_passes(traced.program, forward_nodes, seeds, values, settings.reversals)
+    passes = split_passes(
+        traced.program, forward_nodes, seeds, values, settings.reversals, settings.tables
+    )
     second = _traced(passes.backward, grads, settings.is_random)
     return traced._replace(
         program=passes.forward,
