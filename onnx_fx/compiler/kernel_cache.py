@@ -23,6 +23,7 @@ from onnx_fx.engine.language import builder, indices, scalars
 from onnx_fx.engine.lowering.views import SLICE_IS_INSIDE
 from onnx_fx.engine.staging import program
 from onnx_fx.engine.staging.program import Backward, Signature, TensorType, Traced, Unknown
+from onnx_fx.engine.staging.stager import LOOP_STARTS
 from onnx_fx.engine.targets import cpu, cuda, interface
 from onnx_fx.engine.targets.interface import Executable, Launch, Stopped, Target
 from onnx_fx.fallbacks import Refused
@@ -373,7 +374,7 @@ class KernelCache:
                 reason = stop.reason
             if reason.is_error:
                 raise Suspect(f"a kernel stopped, as {reason.text}")
-            if reason.text == SLICE_IS_INSIDE and self._is_optimistic:
+            if reason.text in (SLICE_IS_INSIDE, LOOP_STARTS) and self._is_optimistic:
                 self._is_optimistic, self._calls = False, {}
                 bound = self.bound(tensors, numbers, autocast, backward)
             elif bound.least is not None and reason not in _NOT_ABOUT_SIZES:

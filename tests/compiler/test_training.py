@@ -324,6 +324,9 @@ def test_a_state_that_only_grows_is_saved_once():
         (actual,) = _weights_gradients(compiled, module, *inputs)
     (expected,) = _weights_gradients(module, module, *inputs)
     assert (actual - expected).norm() < 1e-5 * expected.norm()
+    with in_kernels():
+        none = _weights_gradients(compiled, module, torch.tensor(0), inputs[1].requires_grad_())
+    assert none == (None,)
     # All 600 states together would take 46 MB.
     assert max(event.cpu_memory_usage for event in seen.events()) < 16 * 2**20
 

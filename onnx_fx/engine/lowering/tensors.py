@@ -46,7 +46,8 @@ class Trace:
     """The settings of the one trace that is running."""
 
     device: torch.device
-    # Whether a slice whose bounds are a constant apart may be assumed to lie inside its axis.
+    # Whether a slice whose bounds are a constant apart may be assumed to lie inside its axis, and
+    # a loop that is trained to start.
     is_optimistic: bool
     has_library: bool  # it is inference on a CPU
     has_windows: bool  # it is for a CPU, whose convolutions and pools serve training too

@@ -28,6 +28,8 @@ from onnx_fx.ops.microsoft.grouped_attention import group_query_attention
 # Under autocast, a change of type can take a step to pass from one carried value to the next.
 MAX_PEELED_STEPS = 2
 
+LOOP_STARTS = "a loop that is trained makes at least one step"
+
 
 def _top_k(x: Any, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     if from_torch(k) == 1:
@@ -120,6 +122,13 @@ def _loop(step: Step, call: LoopCall, peeled: int = 0) -> Values:
         starts = apply("and", starts, indices.at_most(1, from_torch(call.count)))
     if starts.op == "const":
         return _at_least_once(step, call, peeled) if starts.data else call.without_steps()
+    # A branch's backward pass runs the branch again.
+    if torch.is_grad_enabled() and TRACES[-1].is_optimistic and not builder.is_nested():
+        builder.assume(starts, LOOP_STARTS)
+        try:
+            return _at_least_once(step, call, peeled)
+        except RuntimeError as error:
+            raise Refused("a loop that may not start could make no step") from error
     sides = (
         lambda *given: _at_least_once(step, LoopCall(*given), peeled),
         lambda *given: LoopCall(*given).without_steps(),
