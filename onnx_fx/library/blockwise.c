@@ -72,7 +72,7 @@ INLINE Ints accumulate(Ints sums, Ints u, Ints s) {
 }
 INLINE Ints total_of(Ints sums) { return BITS < 8 ? widened(sums, 1) : sums; }
 #else
-#define accumulate dot_bytes
+#define accumulate(sums, u, s) (BITS < 8 ? dot_flipped_bytes(sums, u, s) : dot_bytes(sums, u, s))
 #define total_of
 #endif
 

@@ -130,17 +130,17 @@ static void complete(const Plan *p, Panel *panel, int64_t column) {
         Ints total = {0}, zero;
         for (int64_t k = 0; k < p->quads; k++) {
             const Ints levels = panel->rows[k].levels[j];
-            large |= is_large(levels), total = dot_bytes(total, all_ints(0x01010101), levels);
+            large |= is_large(levels), total = dot_flipped_bytes(total, all_ints(0x01010101), levels);
         }
         for (int i = 0; i < LANES; i++) zero[i] = a->b_zeros.data[MIN(column + j * LANES + i, p->columns - 1) * a->b_zeros.stride[0]];
         zero -= a->b_is_signed ? 0 : 128;
-        panel->offsets[j] = total * (int32_t)-p->zero, panel->zeros[j] = zero, any_zero |= zero;
+        panel->offsets[j] = total * (int32_t)(BYTES_OFFSET - p->zero), panel->zeros[j] = zero, any_zero |= zero;
     }
     panel->extras = 0, panel->has_zeros = is_any(any_zero);
     if (is_any(large)) halve_large_rows(p, panel);
 }
 
-// Write a row's levels as unsigned bytes, and return their sum. What is past its end meets only zeros.
+// Write a row's levels as flipped unsigned bytes, and return their sum. What is past its end meets only zeros.
 static int32_t stage_row(const Plan *p, uint8_t *to, const int32_t *row) {
     const int32_t shift = p->a->a_is_signed ? 128 : 0;
     Ints totals = {0};
@@ -150,10 +150,10 @@ static int32_t stage_row(const Plan *p, uint8_t *to, const int32_t *row) {
         UNROLLED(j, 4) totals += x[j] = *(const Ints *)(row + k + j * LANES) + shift;
         const Ints low = SHUFFLED(x[0], x[1], EVEN) | SHUFFLED(x[0], x[1], ODD) << 8;
         const Ints high = SHUFFLED(x[2], x[3], EVEN) | SHUFFLED(x[2], x[3], ODD) << 8;
-        *(Ints *)(to + k) = SHUFFLED(low, high, EVEN) | SHUFFLED(low, high, ODD) << 16;
+        *(Ints *)(to + k) = (SHUFFLED(low, high, EVEN) | SHUFFLED(low, high, ODD) << 16) ^ all_ints(BYTES_FLIP);
     }
     int32_t total = 0;
-    for (; k < p->depth; k++) total += to[k] = row[k] + shift;
+    for (; k < p->depth; k++) total += row[k] + shift, to[k] = (row[k] + shift) ^ BYTES_OFFSET;
     UNROLLED(i, LANES) total += totals[i];
     return total;
 }

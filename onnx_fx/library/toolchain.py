@@ -23,6 +23,8 @@ FOLDER = Path(__file__).parent
 COMMON_FLAGS = ("-O2", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-fno-strict-aliasing")
 COMMON_FLAGS += ("-fno-math-errno", "-fno-trapping-math")  # type: ignore[assignment]
 GENERATED_FLAGS, KERNEL_FLAGS = ("-ffp-contract=off",), ("-ffp-contract=fast",)
+# On Arm, GCC would load so early that a tile's sums no longer fit the registers. Clang ignores it.
+_NEON_FLAGS = "-fno-schedule-insns", "-Wno-ignored-optimization-argument"
 # The tests add the sanitisers here.
 FLAGS: list[str] = []
 
@@ -68,8 +70,9 @@ def this_processor() -> Processor:
     if "neon" in features:
         # Compilers differ in what `native` means on Arm, and some of Apple's reject it.
         if "dot" in features:
-            return Processor(("-march=armv8.2-a+dotprod",), 16, 32, features, Dot.SIGNED_BYTES)
-        return Processor((), 16, 32, features)
+            flags = "-march=armv8.2-a+dotprod", *_NEON_FLAGS
+            return Processor(flags, 16, 32, features, Dot.SIGNED_BYTES)
+        return Processor(_NEON_FLAGS, 16, 32, features)
     return Processor((), 16, 16, (found["architecture"],))
 
 
@@ -85,9 +88,10 @@ def processor(name: str) -> Processor:
     except BuildError as error:
         advice = "for another architecture, name a cross-compiler in CC"
         raise BuildError(f"cannot build for the processor {name!r} ({advice}): {error}") from error
-    macros = dict(re.findall(r"#define (LANES|REGISTERS|FASTEST_DOT) (\w+)", defined))
+    macros = dict(re.findall(r"#define (LANES|REGISTERS|NEON|FASTEST_DOT) (\w+)", defined))
     sizes = 4 * int(macros["LANES"]), int(macros["REGISTERS"])
-    return Processor((flag,), *sizes, dot=Dot[macros["FASTEST_DOT"]])
+    flags = (flag, *_NEON_FLAGS) if "NEON" in macros else (flag,)
+    return Processor(flags, *sizes, dot=Dot[macros["FASTEST_DOT"]])
 
 
 def _run(arguments: Sequence[str], source: str = "") -> str:

@@ -1,7 +1,8 @@
 // All that depends on the processor. Generated code and the kernels of this folder both use it.
 //
-// It spells out its few instructions, since <immintrin.h> takes longer to parse than most programs
-// take to compile. A test defines PORTABLE as a number of lanes, to get plain C of that width.
+// It spells out its few instructions, since <immintrin.h> and <arm_neon.h> take longer to parse than
+// most programs take to compile. A processor without AVX2 or NEON gets plain C, and so does a test
+// that defines PORTABLE as a number of lanes.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -15,11 +16,14 @@
 #elif defined __AVX2__ && defined __FMA__
 #define X86 1
 #define LANES 8
+#elif defined __aarch64__ && defined __ARM_NEON
+#define NEON 1
+#define LANES 4
 #else
 #define LANES 4
 #endif
 
-#if LANES == 16 || defined __aarch64__
+#if LANES == 16 || defined NEON
 #define REGISTERS 32
 #else
 #define REGISTERS 16
@@ -34,11 +38,17 @@ typedef int i32;
 typedef long long i64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
+#ifdef __clang__
+// Given a number, Clang unrolls before inlining has made the count known, and sums stay in memory.
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#else
 #define UNROLLED(i, count) _Pragma("GCC unroll 20") for (int i = 0; i < (count); i++)
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-#ifdef X86
+#if defined X86 || defined NEON
 #define fma_f32 __builtin_fmaf
 #define fma_f64 __builtin_fma
 #else
@@ -67,6 +77,21 @@ typedef long long i64;
     INLINE int any_##v(v a) { i64 any = 0; UNROLLED(i, COUNT(a)) any |= a[i]; return any != 0; }
 
 // `larger` and `smaller` give their second operand if either is NaN.
+#define COMPARING(v, mask) \
+    INLINE v larger_##v(v a, v b) { return select_##v((mask)(a > b), a, b); } \
+    INLINE v smaller_##v(v a, v b) { return select_##v((mask)(a < b), a, b); }
+// `max` and `min` give NaN if either operand is. A lane of all ones is NaN.
+#define KEEPING_NAN(v, mask) \
+    INLINE v max_##v(v a, v b) { return (v)((mask)larger_##v(a, b) | (mask)(a != a)); } \
+    INLINE v min_##v(v a, v b) { return (v)((mask)smaller_##v(a, b) | (mask)(a != a)); }
+
+// Keeps the steps of a tile in order, or Clang would load all factors first and spill the sums.
+#if defined NEON && defined __clang__
+#define IN_TURN(x) ({ __auto_type y = x; __asm__ volatile("" : "+w"(y)); y; })
+#else
+#define IN_TURN(x) (x)
+#endif
+
 #ifdef X86
 #if LANES == 16
 #define ROUND "vrndscale"
@@ -77,7 +102,7 @@ typedef long long i64;
 #define BINARY(name, instruction, v) \
     INLINE v name(v a, v b) { __asm__(instruction " %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
 #define NATIVE(v, mask, suffix, root) \
-    BINARY(larger_##v, "vmax" suffix, v) BINARY(smaller_##v, "vmin" suffix, v) \
+    BINARY(larger_##v, "vmax" suffix, v) BINARY(smaller_##v, "vmin" suffix, v) KEEPING_NAN(v, mask) \
     INLINE v sqrt_##v(v a) { __asm__("vsqrt" suffix " %1, %0" : "=v"(a) : "v"(a)); return a; } \
     INLINE v rint_##v(v a) { __asm__(ROUND suffix " $8, %1, %0" : "=v"(a) : "v"(a)); return a; } \
     INLINE v fma_##v(v a, v b, v c) { \
@@ -85,20 +110,30 @@ typedef long long i64;
         return c; \
     }
 #define IN_REGISTER(x) __asm__("" : "+v"(x))
+#elif defined NEON
+// Its vectors of doubles have too few lanes to be used.
+#define BINARY(name, instruction, v) \
+    INLINE v name(v a, v b) { __asm__(instruction " %0.4s, %1.4s, %2.4s" : "=w"(a) : "w"(a), "w"(b)); return a; }
+#ifdef KERNEL  // where the compiler fuses by itself, and can then take a factor from one lane
+#define FUSE(a, b, c) c = IN_TURN(a * b + c)
 #else
-#define NATIVE(v, mask, suffix, root) \
-    INLINE v larger_##v(v a, v b) { return select_##v((mask)(a > b), a, b); } \
-    INLINE v smaller_##v(v a, v b) { return select_##v((mask)(a < b), a, b); } \
+#define FUSE(a, b, c) __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b))
+#endif
+#define NATIVE(v, mask, suffix, root) _Static_assert(sizeof(v) == 16, "four floats"); COMPARING(v, mask) \
+    BINARY(max_##v, "fmax", v) BINARY(min_##v, "fmin", v) \
+    INLINE v sqrt_##v(v a) { __asm__("fsqrt %0.4s, %1.4s" : "=w"(a) : "w"(a)); return a; } \
+    INLINE v rint_##v(v a) { __asm__("frintn %0.4s, %1.4s" : "=w"(a) : "w"(a)); return a; } \
+    INLINE v fma_##v(v a, v b, v c) { FUSE(a, b, c); return c; }
+#define IN_REGISTER(x) __asm__("" : "+w"(x))
+#else
+#define NATIVE(v, mask, suffix, root) COMPARING(v, mask) KEEPING_NAN(v, mask) \
     INLINE v sqrt_##v(v a) { UNROLLED(i, COUNT(a)) a[i] = root(a[i]); return a; } \
     INLINE v rint_##v(v a) { UNROLLED(i, COUNT(a)) a[i] = sizeof a[0] == 4 ? rintf(a[i]) : rint(a[i]); return a; } \
     INLINE v fma_##v(v a, v b, v c) { return a * b + c; }
 #define IN_REGISTER(x)
 #endif
 
-// `max` and `min` give NaN if either operand is. A lane of all ones is NaN.
 #define FLOATS(v, mask, suffix, root) ORDERED(v, mask) NATIVE(v, mask, suffix, root) \
-    INLINE v max_##v(v a, v b) { return (v)((mask)larger_##v(a, b) | (mask)(a != a)); } \
-    INLINE v min_##v(v a, v b) { return (v)((mask)smaller_##v(a, b) | (mask)(a != a)); } \
     INLINE v abs_##v(v a) { return (v)((mask)a & ~(mask)(-(v){0})); } \
     INLINE v copysign_##v(v a, v b) { return (v)((mask)abs_##v(a) | ((mask)b & (mask)(-(v){0}))); }
 
@@ -228,6 +263,24 @@ INLINE Floats in_lanes(Lanes lanes, Floats x, Floats others) {
     __asm__("vmovaps %1, %0%{%2%}" : "+v"(others) : "v"(x), "Yk"(lanes));
     return others;
 }
+#elif defined NEON
+typedef uint32_t Lanes;  // a bit for each
+INLINE Lanes lanes_inside(int32_t start, int32_t size) {
+    return 15 << MIN(MAX(-start, 0), 4) & 15 >> MIN(MAX(start + 4 - size, 0), 4);
+}
+INLINE Floats in_lanes(Lanes lanes, Floats x, Floats others) {
+    return select_Floats((all_ints(lanes) & (Ints){1, 2, 4, 8}) != 0, x, others);
+}
+// A call would cost the registers that hold sums, and four branches in C the compiler's time.
+#define LOAD_LANE(i) "tbz %w2, #" #i ", 1f\n\tld1 {%0.s}[" #i "], [%1]\n1:\tadd %1, %1, #4\n\t"
+INLINE Floats load_lanes(const float *from, Lanes lanes) {
+    if (__builtin_expect(lanes == 15, 1)) return load(from);
+    Floats x = {0};
+    const float *next = from;
+    __asm__(LOAD_LANE(0) LOAD_LANE(1) LOAD_LANE(2) LOAD_LANE(3)
+            : "+w"(x), "+&r"(next) : "r"(lanes), "m"(*(const Floats *)from));
+    return x;
+}
 #else
 typedef Ints Lanes;
 INLINE Lanes lanes_inside(int32_t start, int32_t size) { return (LANE_NUMBERS >= -start) & (LANE_NUMBERS < size - start); }
@@ -296,6 +349,32 @@ INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
     return sums;
 }
 #endif
+#elif defined NEON
+// The products of the lower and the upper halves are twice as wide, and are then added in pairs.
+#define WIDENING(low, high, a, b, wide, half, whole) \
+    __asm__("smull %0." wide ", %2." half ", %3." half "\n\tsmull2 %1." wide ", %2." whole ", %3." whole \
+            : "=&w"(low), "=w"(high) : "w"(a), "w"(b))
+BINARY(added_pairs, "addp", Ints)
+INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
+    Ints low, high;
+    WIDENING(low, high, a, b, "4s", "4h", "8h");
+    return sums + added_pairs(low, high);
+}
+INLINE Ints dot_signed_bytes(Ints sums, Ints a, Ints s) {
+#ifdef __ARM_FEATURE_DOTPROD
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(s));
+    return sums;
+#else
+    Ints low, high;
+    WIDENING(low, high, a, s, "8h", "8b", "16b");
+    __asm__("saddlp %0.4s, %0.8h\n\tsaddlp %1.4s, %1.8h" : "+w"(low), "+w"(high));
+    return sums + added_pairs(low, high);
+#endif
+}
+INLINE Ints dot_bytes(Ints sums, Ints u, Ints s) {
+    const Ints flip = all_ints(0x80808080);
+    return dot_signed_bytes(sums, u ^ flip, s) - dot_signed_bytes((Ints){0}, flip, s);
+}
 #else
 INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) { return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); }
 INLINE Ints dot_bytes(Ints sums, Ints u, Ints s) {
@@ -309,7 +388,7 @@ INLINE Ints dot_bytes(Ints sums, Ints u, Ints s) {
 #define MIXED_BYTES 2   // four bytes, which are unsigned on the left and signed on the right
 #define SIGNED_BYTES 3  // four signed bytes
 
-#ifdef __ARM_FEATURE_DOTPROD
+#if defined NEON && defined __ARM_FEATURE_DOTPROD
 #define FASTEST_DOT SIGNED_BYTES
 #elif defined X86 && !defined BYTES_SATURATE
 #define FASTEST_DOT MIXED_BYTES
@@ -317,28 +396,36 @@ INLINE Ints dot_bytes(Ints sums, Ints u, Ints s) {
 #define FASTEST_DOT SHORTS
 #endif
 
+#ifndef NEON
 INLINE Ints dot_signed_bytes(Ints sums, Ints a, Ints b) {
-#if defined __ARM_FEATURE_DOTPROD && LANES == 4
-    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
-    return sums;
-#else
 #define LOW_BYTES(x) (Ints)((Shorts)(x) << 8 >> 8)
 #define HIGH_BYTES(x) (Ints)((Shorts)(x) >> 8)
     return dot_shorts(dot_shorts(sums, LOW_BYTES(a), LOW_BYTES(b)), HIGH_BYTES(a), HIGH_BYTES(b));
-#endif
 }
+#endif
 
 // Each form is exact on every processor.
 INLINE Ints dot_words(int form, Ints sums, Ints left, Ints right) {
     if (form == SHORTS) return dot_shorts(sums, left, right);
-    if (form == SIGNED_BYTES) return dot_signed_bytes(sums, left, right);
+    if (form == SIGNED_BYTES) return IN_TURN(dot_signed_bytes(sums, left, right));
 #ifdef BYTES_SATURATE
     sums = dot_bytes(sums, left & 0x00ff00ff, right), left &= ~0x00ff00ff;
 #endif
     return dot_bytes(sums, left, right);
 }
 
-// Adds to two sums the products of one word of unsigned bytes with two vectors of signed ones.
+// `dot_flipped_bytes` is as fast as can be for unsigned bytes that are given as `u ^ BYTES_FLIP`, which
+// takes BYTES_OFFSET off each, and for bytes below 128 as they are.
+#ifdef NEON
+#define BYTES_FLIP 0x80808080
+#define dot_flipped_bytes dot_signed_bytes
+#else
+#define BYTES_FLIP 0
+#define dot_flipped_bytes dot_bytes
+#endif
+enum { BYTES_OFFSET = BYTES_FLIP & 128 };
+
+// Adds to two sums the products of one word of flipped bytes with two vectors of signed ones.
 INLINE void dot_bytes_twice(Ints *sums, const int32_t *u, const Ints *s) {
 #if defined BYTES_SATURATE && LANES == 8
     // A tile needs all 16 registers, which GCC does not manage by itself.
@@ -348,7 +435,7 @@ INLINE void dot_bytes_twice(Ints *sums, const int32_t *u, const Ints *s) {
             : "+x"(sums[0]), "+x"(sums[1]), "=&x"(a), "=&x"(product)
             : "m"(*u), "m"(s[0]), "x"(s[1]), "x"(all_ints(0x10001)));
 #else
-    UNROLLED(j, 2) sums[j] = dot_bytes(sums[j], all_ints(*u), s[j]);
+    UNROLLED(j, 2) sums[j] = dot_flipped_bytes(sums[j], all_ints(*u), s[j]);
 #endif
 }
 #endif
