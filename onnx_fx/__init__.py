@@ -8,6 +8,7 @@ from onnx_fx.errors import Error, InputError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
     from onnx_fx import backend
+    from onnx_fx.building import build
     from onnx_fx.checking.verification import verify
     from onnx_fx.compatibility import convert
     from onnx_fx.deploy.exporting import export
@@ -22,6 +23,7 @@ __all__ = [
     "ModelError",
     "UnsupportedError",
     "backend",
+    "build",
     "convert",
     "export",
     "from_pretrained",
@@ -33,6 +35,7 @@ __all__ = [
 
 # Where the names that need torch come from. They are imported on first use, which takes seconds.
 _HOMES = {
+    "build": "building",
     "convert": "compatibility",
     "export": "deploy.exporting",
     "from_pretrained": "pretrained",

@@ -66,15 +66,20 @@ class CannotGenerate(InputError):
     pass
 
 
-def _is_fixed(size: int | str | None) -> bool:
+def is_fixed(size: int | str | None) -> bool:
     return isinstance(size, int) and size >= 0
+
+
+def given_name(size: int | str | None) -> str:
+    """The name of an axis, unless an exporter made it up."""
+    return size if isinstance(size, str) and not _MADE_UP_BY_EXPORTERS.match(size) else ""
 
 
 def _dims(shape: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(shape) if isinstance(shape, Sequence) else (shape,)
 
 
-def _named_sizes(ports: Sequence[Port], wishes: Wishes) -> dict[Any, int]:
+def named_sizes(ports: Sequence[Port], wishes: Wishes) -> dict[Any, int]:
     """The size of each named axis that the wishes settle. This also checks them."""
     inputs = {port.name: port for port in ports}
     axes = sorted({n for port in ports for n in port.shape or () if isinstance(n, str)})
@@ -83,11 +88,11 @@ def _named_sizes(ports: Sequence[Port], wishes: Wishes) -> dict[Any, int]:
     sizes: dict[Any, int] = {}
     for name, shape in wishes.all_shapes().items():
         dims = _dims(shape)
-        if not all(map(_is_fixed, dims)):
+        if not all(map(is_fixed, dims)):
             raise InputError(f"the sizes for {name!r} must be whole numbers, not {shape!r}")
         if name in inputs:
             declared = inputs[name].shape or dims
-            differs = any(_is_fixed(n) and n != size for n, size in zip(declared, dims))
+            differs = any(is_fixed(n) and n != size for n, size in zip(declared, dims))
             if differs or len(dims) != len(declared):
                 raise InputError(f"input {name!r} has the shape {list(declared)}, not {list(dims)}")
             sizes = {n: size for n, size in zip(declared, dims) if isinstance(n, str)} | sizes
@@ -107,13 +112,12 @@ def _shape(port: Port, wishes: Wishes, named: dict[Any, int], sizes: _Sizes) -> 
     if (wanted := wishes.all_shapes().get(port.name)) is not None:
         return _dims(wanted)
     shape: list[Any] = [sizes.other] if port.shape is None else list(port.shape)
-    dynamic = [axis for axis, size in enumerate(shape) if not _is_fixed(size)]
+    dynamic = [axis for axis, size in enumerate(shape) if not is_fixed(size)]
     is_image = len(shape) == 4 and (shape[1] in (1, 3) or shape[3] in (1, 3))
     other = sizes.side if is_image else sizes.other
     for axis in dynamic:
         name = shape[axis] if isinstance(shape[axis], str) else ""
-        is_nameless = not name or _MADE_UP_BY_EXPORTERS.match(name)
-        leads = axis == dynamic[0] if sizes.batch_first else axis == 0 and is_nameless
+        leads = axis == dynamic[0] if sizes.batch_first else axis == 0 and not given_name(name)
         size = sizes.batch if leads or _BATCH.search(name) else other
         shape[axis] = named.setdefault(name, size) if name else size
     return tuple(shape)
@@ -177,7 +181,7 @@ class _Maker:
 def candidates(module: OnnxModule, wishes: Wishes) -> Iterator[Feeds]:
     """Seeded inputs, at least one set."""
     ports, words = module._inputs, _vocabulary(module)
-    settled = _named_sizes(ports, wishes)
+    settled = named_sizes(ports, wishes)
     tried: list[list[tuple[int, ...]]] = []
     for sizes in _SIZES:
         named = dict(settled)

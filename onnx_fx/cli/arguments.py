@@ -58,6 +58,10 @@ def _command(commands: Any, name: str, purpose: str) -> ArgumentParser:
 
 def _add_report_options(command: ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print the report as JSON")
+    _add_input_options(command)
+
+
+def _add_input_options(command: ArgumentParser) -> None:
     command.add_argument(
         "--inputs",
         metavar="PATH",
@@ -125,4 +129,9 @@ def parser() -> ArgumentParser:
     command.add_argument("--threads", type=_positive, help="for both sides (default: torch's)")
     command.add_argument("--rounds", type=_positive, default=9, help="turns for each (default: 9)")
     command.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+
+    command = _command(commands, "build", "Write the model as a library that needs no torch.")
+    command.add_argument("--out", metavar="DIR", type=Path, required=True, help="for its files")
+    command.add_argument("--cpu", default="native", help="the oldest processor, as x86-64-v3")
+    _add_input_options(command)
     return root

@@ -23,7 +23,7 @@ Undo = list[Callable[[], object]]
 _ALIGNMENT = 1 << 16
 _SMALLEST_ALIGNED = 1 << 20
 # The names of folders that no model refers to, and of data that a model refers to in passing.
-_SCRATCH = ".onnx_fx-scratch-"
+SCRATCH = ".onnx_fx-scratch-"
 _INTERIM = ".onnx_fx-interim-"
 _IN_HUB_CACHE = re.compile(
     r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/|/blobs/(\w\w/)?[0-9a-f]{40,64}$"
@@ -94,6 +94,13 @@ def _clear(folder: Path, prefix: str) -> None:
                     shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
+def scratch(folder: Path, stack: contextlib.ExitStack) -> Path:
+    """A private folder in this one, since renaming is atomic only within a file system."""
+    _clear(folder, SCRATCH)
+    stack.enter_context(_lock(folder, is_exclusive=False))
+    return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder)))
+
+
 class Staging:
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         self._path, self._stack = path, stack
@@ -111,11 +118,7 @@ class Staging:
         self.is_committed = False
 
     def scratch(self, folder: Path) -> Path:
-        """A private folder in this one, since renaming is atomic only within a file system."""
-        _clear(folder, _SCRATCH)
-        self._stack.enter_context(_lock(folder, is_exclusive=False))
-        scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder)
-        return Path(self._stack.enter_context(scratch))
+        return scratch(folder, self._stack)
 
     def _start_data(self) -> tuple[Path, Path]:
         target = _real_file(self._path.with_name(self._data_name))
@@ -199,6 +202,6 @@ def staging(path: Path) -> Iterator[Staging]:
     with contextlib.ExitStack() as stack:
         files = Staging(path, stack)
         yield files
-    _clear(path.parent, _SCRATCH)
+    _clear(path.parent, SCRATCH)
     if files.is_committed:  # before that, the model of a killed save may still need its data
         _clear(path.parent, f"{path.name}.data{_INTERIM}")

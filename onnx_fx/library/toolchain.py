@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -76,6 +77,20 @@ def this_processor() -> Processor:
     return Processor((), 16, 16, (found["architecture"],))
 
 
+class Target(NamedTuple):
+    processor: Processor
+    compiler: str
+
+
+# It is set while a library is built for another processor than this one.
+TARGET: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+def target() -> Target:
+    """What programs are now made for."""
+    return TARGET.get() or Target(this_processor(), os.environ.get("CC", "cc"))
+
+
 def processor(name: str) -> Processor:
     """`native`, or a baseline that $CC takes for `-march`, such as `armv8.2-a+dotprod`."""
     if name == "native":
@@ -94,8 +109,8 @@ def processor(name: str) -> Processor:
     return Processor(flags, *sizes, dot=Dot[macros["FASTEST_DOT"]])
 
 
-def _run(arguments: Sequence[str], source: str = "") -> str:
-    command = [*shlex.split(os.environ.get("CC", "cc")), *arguments]
+def _run(arguments: Sequence[str], source: str = "", compiler: str = "") -> str:
+    command = [*shlex.split(compiler or target().compiler), *arguments]
     try:
         done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
     except (FileNotFoundError, PermissionError) as error:
@@ -106,12 +121,12 @@ def _run(arguments: Sequence[str], source: str = "") -> str:
 
 
 @functools.cache
-def _has_openmp(compiler: str | None) -> bool:
+def has_openmp(compiler: str) -> bool:
     """On Linux it links to the OpenMP library that torch has loaded, and so shares its threads."""
     source = "int omp_get_thread_num(void); int main(void) { return omp_get_thread_num(); }"
     with tempfile.TemporaryDirectory() as folder:
         try:
-            _run(["-fopenmp", "-x", "c", "-", "-o", f"{folder}/probe"], source)
+            _run(["-fopenmp", "-x", "c", "-", "-o", f"{folder}/probe"], source, compiler)
         except NoCompiler:
             raise
         except BuildError:
@@ -120,34 +135,43 @@ def _has_openmp(compiler: str | None) -> bool:
     return True
 
 
-def settings() -> tuple[object, ...]:
-    """All that a build depends on but its source. Any compiler gives an equal result."""
-    return this_processor(), tuple(FLAGS), cache.digest_of(FOLDER, "*.[ch]")
+def settings(other: Target | None = None) -> tuple[object, ...]:
+    """All that a build depends on but its source. For this processor, any compiler will do."""
+    return other or this_processor(), tuple(FLAGS), cache.digest_of(FOLDER, "*.[ch]")
 
 
 class Build:
     """One library. Its kernels compile side by side, and each only once for all libraries."""
 
-    def __init__(self, is_threaded: bool) -> None:
-        self._is_threaded = is_threaded
+    def __init__(self, is_threaded: bool, other: Target | None = None) -> None:
+        self._is_threaded, self._settings = is_threaded, settings(other)
+        self._processor, self._compiler = other or target()
         self._objects: dict[str, Future[Path]] = {}
         self._workers = ThreadPoolExecutor(os.cpu_count())
 
     def _flags(self) -> list[str]:
-        is_threaded = self._is_threaded and _has_openmp(os.environ.get("CC"))
-        return [*COMMON_FLAGS, *this_processor().flags, *FLAGS, *["-fopenmp"] * is_threaded]
+        is_threaded = self._is_threaded and has_openmp(self._compiler)
+        return [*COMMON_FLAGS, *self._processor.flags, *FLAGS, *["-fopenmp"] * is_threaded]
 
     def _compile(self, source: str, flags: Sequence[str], path: Path) -> None:
         arguments = *self._flags(), *flags, "-pipe", "-I", str(FOLDER), "-c", "-x", "c", "-"
-        _run([*arguments, "-o", str(path)], source)
+        _run([*arguments, "-o", str(path)], source, self._compiler)
 
-    def start(self, units: Iterable[str]) -> None:
+    def start(self, units: Iterable[str], flags: Sequence[str] = KERNEL_FLAGS) -> None:
         """Begin to compile kernels that the library will need."""
         for unit in units:
             if unit not in self._objects:
-                write = functools.partial(self._compile, unit, KERNEL_FLAGS)
-                content = unit, self._is_threaded, settings()
+                write = functools.partial(self._compile, unit, flags)
+                content = unit, self._is_threaded, self._settings
                 self._objects[unit] = self._workers.submit(cache.cached, content, ".o", write)
+
+    def objects(self, units: Sequence[str]) -> list[Path]:
+        self.start(units)
+        return [self._objects[unit].result() for unit in dict.fromkeys(units)]
+
+    def link(self, objects: Sequence[Path], path: Path) -> None:
+        arguments = *self._flags(), "-shared", *map(str, objects), "-o", str(path), "-lm"
+        _run(arguments, "", self._compiler)
 
     def library(self, source: str, units: Sequence[str] = ()) -> Path:
         """The file of generated C, linked with kernels."""
@@ -155,11 +179,10 @@ class Build:
         def write(path: Path) -> None:
             self.start(units)
             self._compile(source, GENERATED_FLAGS, own := path.with_suffix(".o"))
-            objects = [own, *(self._objects[unit].result() for unit in dict.fromkeys(units))]
-            _run([*self._flags(), "-shared", *map(str, objects), "-o", str(path), "-lm"])
+            self.link([own, *self.objects(units)], path)
 
         try:
-            return cache.cached((source, units, self._is_threaded, settings()), ".so", write)
+            return cache.cached((source, units, self._is_threaded, self._settings), ".so", write)
         except OSError as error:
             if fallbacks.is_interruption(error):
                 raise

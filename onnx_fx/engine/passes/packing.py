@@ -3,6 +3,7 @@
 The copy of a weight is invariant, so it leaves its loop and is made once for each call.
 """
 
+import math
 from typing import Any
 
 from onnx_fx.engine.language import builder, graph, indices
@@ -52,8 +53,9 @@ class _Packer:
             _copy(load, self._axes(load, axis))
         if not block.nodes:
             block.nodes.append(graph.Map(formulas=[load.data.whole()]))
-        copies = max([1, *(self._made.get(name, 1) for name in graph.used_by(block.nodes[0]))])
-        return max(1, self._runs / copies) if graph.is_safe(block.nodes[0]) else 1
+        copies = max((self._made.get(x, 1) for x in graph.used_by(block.nodes[0])), default=1)
+        reuses = max(1, self._runs / copies) if copies else math.inf
+        return reuses if graph.is_safe(block.nodes[0]) else 1
 
     def _cost_if_packed(self, axis: Expr, lanes: int) -> float:
         nest = self._nest
@@ -123,7 +125,7 @@ class _Packer:
 
 
 def pack_operands(block: Block, machine: Machine, runs: int = 1, made: Any = None) -> None:
-    """`made` has, for each value and symbol, how many times it is computed."""
+    """`made` has, for each value and symbol, how many times it is computed: 0 if it is frozen."""
     made, nodes, block.nodes = {} if made is None else made, block.nodes, []
     with builder.writing(block):
         for node in nodes:
@@ -131,7 +133,7 @@ def pack_operands(block: Block, machine: Machine, runs: int = 1, made: Any = Non
             made.update(dict.fromkeys(graph.given_to_block(node), inner_runs))
             for inner in node.blocks:
                 pack_operands(inner, machine, inner_runs, made)
-            made.update(dict.fromkeys(graph.defined_by(node), runs))
+            made.update({x: runs for x in graph.defined_by(node) if made.get(x) != 0})
             if isinstance(node, graph.Map | graph.Reduce):
                 _Packer(node, machine, runs, made).rewrite()
             else:

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor
 from onnx_fx._torch.guards import allocator, is_profiling
 from onnx_fx.engine.language import graph, indices
 from onnx_fx.engine.language import statements as s
-from onnx_fx.engine.language.graph import Program, Reason
+from onnx_fx.engine.language.graph import Program, Reason, Value
 from onnx_fx.engine.passes import library
 from onnx_fx.engine.passes.batching import batch_products
+from onnx_fx.engine.passes.freezing import frozen_values
 from onnx_fx.engine.passes.fusion import fuse
 from onnx_fx.engine.passes.invariants import hoist_invariants
 from onnx_fx.engine.passes.liveness import share_memory
@@ -185,10 +186,13 @@ def _share_rows(program: Program, threads: int) -> int:
     return shares
 
 
-def generate(
-    program: Program, machine: Machine, build: toolchain.Build | None = None
-) -> tuple[s.Kernel, Source, Machine]:
-    """Optimise a program and print it. Meanwhile `build` compiles the kernels that it calls."""
+def optimise(
+    program: Program, machine: Machine, build: toolchain.Build | None, frozen: Set[Value]
+) -> int:
+    """Returns how many threads share the rows. Meanwhile `build` compiles the kernels it calls.
+
+    The `frozen` inputs never change, so that work on them alone costs nothing.
+    """
     block = program.block
 
     def choose_products(in_loops: bool) -> None:
@@ -214,18 +218,30 @@ def generate(
         if (shares := _share_rows(program, machine.threads)) > 1:
             machine = machine._replace(threads=1)
         choose_products(in_loops=True)
-    pack_operands(block, machine)
+    pack_operands(block, machine, 1, dict.fromkeys(frozen_values(block, frozen), 0))
     library.lay_out_operands(block)
     hoist(block)
     fuse(block, views_only=True)
     prune(block)
     library.add_epilogues(block)
+    return shares
+
+
+def printed(program: Program, machine: Machine, shares: int = 1) -> tuple[s.Kernel, Source]:
     kernel = assign_memory(program)
     share_memory(kernel)
-    return kernel, c_source(kernel, machine, shares, PROFILED is not None), machine
+    return kernel, c_source(kernel, machine, shares, PROFILED is not None)
 
 
-def _first_bytes(kernel: s.Kernel, source: Source, threads: int) -> int:
+def generate(
+    program: Program, machine: Machine, build: toolchain.Build | None = None
+) -> tuple[s.Kernel, Source, Machine]:
+    if (shares := optimise(program, machine, build, frozenset())) > 1:
+        machine = machine._replace(threads=1)
+    return *printed(program, machine, shares), machine
+
+
+def first_bytes(kernel: s.Kernel, source: Source, threads: int) -> int:
     reserves = [x for x in s.statements_in(kernel.body) if isinstance(x, s.Reserve)]
     typical = sum(graph.typical_count(x.shape) * x.buffer.storage.itemsize for x in reserves)
     spare = SPARE_BYTES * threads if reserves or source.units else 0
@@ -236,14 +252,23 @@ def _first_bytes(kernel: s.Kernel, source: Source, threads: int) -> int:
 def compile(program: Program, dtypes: list[torch.dtype], device: torch.device) -> Executable:
     processor, threads = toolchain.this_processor(), torch.get_num_threads()
     build, machine = toolchain.Build(threads > 1), Machine(*processor[1:3], threads)
-    kernel, source, machine = generate(program, machine, build)
+    return linked(*generate(program, machine, build), dtypes, build)
+
+
+def linked(
+    kernel: s.Kernel,
+    source: Source,
+    machine: Machine,
+    dtypes: list[torch.dtype],
+    build: toolchain.Build,
+) -> Executable:
     built = Built(
         build.library(source.text, source.units).name,
         [_Result(dtype, len(x.shape), x.word) for x, dtype in zip(kernel.results, dtypes)],
         kernel.reasons,
         sum(buffer.argument is not None for buffer in kernel.buffers),
         machine.threads,
-        _first_bytes(kernel, source, threads),
+        first_bytes(kernel, source, torch.get_num_threads()),
         source.places,
     )
     executable = Executable(built)

@@ -1,0 +1,202 @@
+"""The calls that a library is built for and checked on: the user's or generated ones, and those
+that the module also takes when their free axes have other sizes.
+"""
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.overrides import TorchFunctionMode
+
+from onnx_fx.checking import generating
+from onnx_fx.checking.comparing import explained, outputs_of
+from onnx_fx.checking.generating import Wishes, candidates, is_fixed
+from onnx_fx.checking.reference import Feeds
+from onnx_fx.checking.user_inputs import data_sets
+from onnx_fx.errors import InputError
+from onnx_fx.fallbacks import is_interruption
+from onnx_fx.runtime.control import Loop
+from onnx_fx.runtime.module import OnnxModule
+from onnx_fx.runtime.signature import Port
+
+# On inputs that were made up, a loop may never end.
+MAX_LOOP_SECONDS = 10.0
+# With more kinds of free axes, only the first ones vary on their own.
+MAX_VARIED = 6
+
+# Free axes that have equal keys are taken to be equal, until a sample shows that they are not.
+Key = tuple[str, int]
+
+
+class Sample(NamedTuple):
+    feeds: Feeds
+    outputs: list[Any]
+    is_base: bool  # it was not made from another one
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class _Deadline(TorchFunctionMode):
+    def __init__(self) -> None:
+        self._end = time.monotonic() + MAX_LOOP_SECONDS
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if time.monotonic() > self._end:
+            raise _OutOfTime(f"its loops did not end in {MAX_LOOP_SECONDS:.0f} seconds")
+        return func(*args, **kwargs or {})
+
+
+def with_shapes(ports: tuple[Port, ...], wishes: Wishes) -> tuple[Port, ...]:
+    """The ports with the sizes that the user has fixed."""
+    named, shapes = generating.named_sizes(ports, wishes), wishes.shapes
+
+    def shape(port: Port) -> Any:
+        if port.name in shapes:
+            return tuple(np.ravel(shapes[port.name]).tolist())
+        return port.shape and tuple(named.get(size, size) for size in port.shape)
+
+    return tuple(replace(port, shape=shape(port)) for port in ports)
+
+
+def keys_of(port: Port, shape: Iterable[int]) -> list[Key | int]:
+    """For each axis its size, if the port fixes that, or else its key."""
+    declared = itertools.repeat(None) if port.shape is None else port.shape
+    return [
+        size if is_fixed(name) else (generating.given_name(name), size)
+        for name, size in zip(declared, shape)
+    ]
+
+
+def _arrays(value: Any) -> list[np.ndarray]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _resized(x: np.ndarray, shape: Iterable[int]) -> np.ndarray:
+    """Its elements, cut off or repeated on each axis."""
+    if not x.size:
+        return np.zeros(tuple(shape), x.dtype)
+    return np.asarray(x[np.ix_(*(np.arange(new) % old for new, old in zip(shape, x.shape)))])
+
+
+def _other_sizes(keys: list[Key]) -> Iterator[dict[Key, int]]:
+    """Sizes of 0 and 1 often decide shapes, and so may odd ones."""
+    varied = keys[:MAX_VARIED]
+    yield {key: 2 * key[1] or 2 for key in keys}
+    yield from ({key: 2 * key[1] or 2} for key in varied)
+    yield from ({key: key[1] + 3} for key in varied)
+    for count in 1, 2, len(keys):
+        yield from (dict.fromkeys(x, 1) for x in itertools.combinations(varied, count))
+    yield dict.fromkeys(keys, 1)
+    for key in varied:
+        yield from ({key: 0}, dict.fromkeys(keys, 1) | {key: 0})
+
+
+class Sampler:
+    def __init__(self, module: OnnxModule, ports: tuple[Port, ...], wishes: Wishes) -> None:
+        self._module, self._ports, self._wishes = module, ports, wishes
+        self._has_loops = any(isinstance(child, Loop) for child in module.modules())
+        self._seen: set[str] = set()
+        self.failure: Exception | None = None  # the first one
+
+    def _first_valid(self, tries: Iterable[Feeds], is_base: bool) -> Sample | None:
+        """One whose outputs are free of NaN tells the most."""
+        found = None
+        for feeds in tries:
+            try:
+                with _Deadline() if self._has_loops else nullcontext():
+                    feeds = data_sets(self._module, feeds)[0]
+                    sample = Sample(feeds, outputs_of(self._module, feeds), is_base)
+            except Exception as error:
+                if is_interruption(error):
+                    raise
+                self.failure = self.failure or error
+                if isinstance(error, _OutOfTime):
+                    break
+                continue
+            arrays = [x for y in sample.outputs for x in _arrays(y) if isinstance(x, np.ndarray)]
+            if all(np.all(x == x) for x in arrays):
+                return sample
+            found = found or sample
+        return found
+
+    def bases(self, given: list[Feeds]) -> list[Sample]:
+        if given:
+            return [Sample(feeds, outputs_of(self._module, feeds), True) for feeds in given]
+        if sample := self._first_valid(candidates(self._module, self._wishes), True):
+            return [sample]
+        raise generating.CannotGenerate(
+            f"the module fails on generated inputs ({explained(self.failure or Exception())}); "
+            "give real ones, with `inputs` or --inputs"
+        )
+
+    def _with_sizes(self, base: Feeds, size_of: Any) -> Iterator[Feeds]:
+        """`size_of` takes a port's name, an axis and its key."""
+        feeds, shapes = dict(base), {}
+        for port in self._ports:
+            resized = []
+            for x in _arrays(base[port.name]):
+                keys = enumerate(keys_of(port, x.shape))
+                shape = [n if isinstance(n, int) else size_of(port.name, i, n) for i, n in keys]
+                shapes[port.name] = shape
+                resized.append(_resized(x, shape))
+            if resized:
+                feeds[port.name] = resized if port.kind == "sequence" else resized[0]
+        yield feeds
+        # Values such as lengths may have to follow the sizes.
+        with suppress(InputError):
+            yield from candidates(self._module, Wishes(shapes, self._wishes.values))
+
+    def _variations(self, base: Feeds) -> Iterator[Iterator[Feeds]]:
+        axes = [
+            (port.name, axis, key)
+            for port in self._ports
+            for x in _arrays(base[port.name])[:1]
+            for axis, key in enumerate(keys_of(port, x.shape))
+            if not isinstance(key, int)
+        ]
+        keys = list(dict.fromkeys(key for *_, key in axes))
+        for sizes in _other_sizes(keys):
+            yield self._with_sizes(base, lambda _, __, key, new=sizes: new.get(key, key[1]))
+        # Axes without a name may be equal by chance, or be broadcast against each other.
+        for *own, key in [x for x in axes if not x[2][0]][:MAX_VARIED]:
+            for size in 2 * key[1] or 2, 1:
+                yield self._with_sizes(
+                    base, lambda *x, own=(*own, key), size=size: size if x == own else x[2][1]
+                )
+        optional = [port for port in self._ports if port.optional][:MAX_VARIED]
+        for absent in itertools.product([False, True], repeat=len(optional)):
+            yield self._without(base, [port for port, x in zip(optional, absent) if x])
+        for port in [port for port in self._ports if port.kind == "sequence" and base[port.name]]:
+            first = base[port.name][0]
+            longer = [n if isinstance(n, int) else n[1] + 1 for n in keys_of(port, first.shape)]
+            for items in [], [first], [first] * 2, [first, _resized(first, longer)]:
+                yield iter([base | {port.name: items}])
+
+    def _without(self, base: Feeds, absent: list[Port]) -> Iterator[Feeds]:
+        with suppress(InputError):
+            made = next(candidates(self._module, self._wishes))
+            feeds = {name: made[name] if x is None else x for name, x in base.items()}
+            yield feeds | dict.fromkeys(port.name for port in absent)
+
+    def _is_new(self, feeds: Mapping[str, Any]) -> bool:
+        shapes = [None if x is None else [y.shape for y in _arrays(x)] for x in feeds.values()]
+        is_new = repr(shapes) not in self._seen
+        self._seen.add(repr(shapes))
+        return is_new
+
+    def around(self, bases: list[Sample]) -> Iterator[Sample]:
+        """The bases, and then the variations of the first that the module takes."""
+        for base in bases:
+            self._is_new(base.feeds)
+            yield base
+        for tries in self._variations(bases[0].feeds):
+            first = next(tries, None)
+            if first is not None and self._is_new(first):
+                sample = self._first_valid(itertools.chain([first], tries), False)
+                yield from [sample] if sample else []
