@@ -7,7 +7,17 @@ from statistics import geometric_mean, median
 import onnxruntime
 import torch
 
-from benchmarks import cuda, feed_forward, language, loops, measures, networks, training, workloads
+from benchmarks import (
+    cuda,
+    feed_forward,
+    language,
+    loops,
+    measures,
+    networks,
+    quantised,
+    training,
+    workloads,
+)
 
 _LINEAR = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "torchscript_crf_viterbi")
 _LINEAR += ("tf2onnx_scan_returns", "dynamo_scan_linear_attention")
@@ -17,6 +27,8 @@ SUITES = {
     "feed-forward": (workloads.feed_forward, feed_forward.with_share_of_peak),
     "networks": (networks.networks, feed_forward.with_share_of_peak),
     "integers-and-trees": (networks.integers_and_trees, measures.against_onnxruntime),
+    "static-int8": (quantised.static_networks, measures.against_onnxruntime),
+    "dynamic-int8": (quantised.dynamic_lstms, measures.against_onnxruntime),
     "fine-tuning": (
         lambda: [next(workloads.feed_forward())],
         feed_forward.training_against_transformers,

@@ -3,6 +3,9 @@
 // Its transforms only add and halve, so it rounds about as much as the direct form. Each result
 // depends only on its own window. But it may subtract an infinity from itself, so a result that is
 // not finite is computed again in the direct form.
+//
+// With DOT, which must be SHORTS, it is exact. The filters' transforms double where they would
+// halve, so the sums must hold four times the result.
 #include "windows.h"
 
 // Blocks are counted in tiles. A matrix is the distance between two of the 16.
@@ -13,17 +16,31 @@ typedef struct {
     int64_t input_matrix, filter_matrix, sums_matrix, inputs_at, filters_at, sums_at;
 } Plan;
 
+#if DOT
+typedef Shorts Elements;
+typedef Ints Sums;
+#define WHOLE(x) ((x) + (x))
+#define HALF(x) (x)
+#define RESULT(x) (Floats)((x) >> 2)
+#else
+typedef Floats Elements, Sums;
+#define WHOLE(x) (x)
+#define HALF(x) ((x) * 0.5f)
+#define RESULT(x) (x)
+#endif
+
 INLINE void transform_input(Floats *d, int step) {
-    Floats a = d[0], b = d[step], c = d[2 * step], e = d[3 * step];
-    d[0] = a - c, d[step] = b + c, d[2 * step] = c - b, d[3 * step] = b - e;
+    Elements a = (Elements)d[0], b = (Elements)d[step], c = (Elements)d[2 * step], e = (Elements)d[3 * step];
+    d[0] = (Floats)(a - c), d[step] = (Floats)(b + c), d[2 * step] = (Floats)(c - b), d[3 * step] = (Floats)(b - e);
 }
 
 INLINE void transform_filter(Floats *g, int step) {
-    Floats ends = (g[0] + g[2 * step]) * 0.5f, middle = g[step];
-    g[3 * step] = g[2 * step], g[step] = ends + middle * 0.5f, g[2 * step] = ends - middle * 0.5f;
+    const Elements first = (Elements)g[0], middle = (Elements)g[step], last = (Elements)g[2 * step], ends = HALF(first + last);
+    g[0] = (Floats)WHOLE(first), g[3 * step] = (Floats)WHOLE(last);
+    g[step] = (Floats)(ends + HALF(middle)), g[2 * step] = (Floats)(ends - HALF(middle));
 }
 
-INLINE void transform_sums(Floats *m, int step) {
+INLINE void transform_sums(Sums *m, int step) {
     m[0] += m[step] + m[2 * step];
     m[step] -= m[2 * step] + m[3 * step];
 }
@@ -97,15 +114,17 @@ static int untile(const Plan *p, float *dense, const float *sums, int64_t down, 
     for (int64_t y = 0; y < down; y++) {
         Floats lower[2 * parts(across, LANES)];
         for (int64_t j = 0; j < across; j += LANES) {
-            Floats m[16];
-            UNROLLED(i, 16) m[i] = load(sums + i * p->sums_matrix + y * across + j);
-            UNROLLED(i, 4) transform_sums(m + i, 4);
-            UNROLLED(i, 2) transform_sums(m + 4 * i, 1);
-            wild |= (((m[0] + m[1]) + (m[4] + m[5])) * 0 != 0) & (LANE_NUMBERS < (int32_t)(across - j));
+            Sums all_sums[16];
+            UNROLLED(i, 16) all_sums[i] = (Sums)load(sums + i * p->sums_matrix + y * across + j);
+            UNROLLED(i, 4) transform_sums(all_sums + i, 4);
+            UNROLLED(i, 2) transform_sums(all_sums + 4 * i, 1);
+            Floats m[4];
+            UNROLLED(i, 4) m[i] = RESULT(all_sums[i / 2 * 4 + i % 2]);
+            if (!DOT) wild |= (((m[0] + m[1]) + (m[2] + m[3])) * 0 != 0) & (LANE_NUMBERS < (int32_t)(across - j));
             store(dense + 2 * y * width + 2 * j, SHUFFLED(m[0], m[1], LOW_PAIRS));
             store(dense + 2 * y * width + 2 * j + LANES, SHUFFLED(m[0], m[1], HIGH_PAIRS));
-            lower[2 * j / LANES] = SHUFFLED(m[4], m[5], LOW_PAIRS);
-            lower[2 * j / LANES + 1] = SHUFFLED(m[4], m[5], HIGH_PAIRS);
+            lower[2 * j / LANES] = SHUFFLED(m[2], m[3], LOW_PAIRS);
+            lower[2 * j / LANES + 1] = SHUFFLED(m[2], m[3], HIGH_PAIRS);
         }
         for (int64_t j = 0; j < width; j += LANES) store(dense + (2 * y + 1) * width + j, lower[j / LANES]);
     }

@@ -92,7 +92,7 @@ def patched_function() -> str | None:
 @constant_result
 def _methods_if_intact(kind: type, *_guarded: Any) -> tuple[str, ...] | None:
     """The names of the class's methods, or None if one is not its own."""
-    found = [(name, getattr(kind, name), "torch") for name in _CALLING]
+    found = [(name, getattr(kind, name), kind.__module__) for name in _CALLING]
     for owner in kind.__mro__[:-2]:
         found += [(name, x, owner.__module__) for name, x in vars(owner).items() if callable(x)]
     is_patched = any(_is_patch(member, module) for _, member, module in found)

@@ -11,8 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from onnx import helper, numpy_helper
 
+from onnx_fx.library import toolchain
 from tests.support.cases import assert_same
 from tests.support.models import IR_VERSION, run_module, run_onnxruntime
 
@@ -35,6 +37,7 @@ class Problem:
         self._nodes, self._weights, self._inputs, self._outputs = [], [], {}, []
         self._axes: dict[str, list[int]] = {}
         self.oracle = None  # for what eager mode would give to the same kernel
+        self.kernels = {kind.removesuffix("_rounded")}
         KINDS[kind](self)
 
     def choose(self, *options):
@@ -107,11 +110,12 @@ class Problem:
 
     def check(self, module, feeds, actual):
         expected = self.oracle(feeds) if self.oracle else run_module(module, feeds)
-        assert_same(list(actual), list(expected), rtol=1e-5, atol=2e-5)
+        slack = 0 if self.kind == "levels" else 1e-5
+        assert_same(list(actual), list(expected), rtol=slack, atol=2 * slack)
 
     def assert_kernel_in(self, sources):
-        called = {*re.findall(r"\bkernel_([a-z]+(?:_one_filter|_pools)?)", "".join(sources))}
-        assert self.kind.removesuffix("_rounded") in called, called
+        called = {*re.findall(r"\bkernel_([a-z]+(?:_one_filter|_pools|_dot\d)?)", "".join(sources))}
+        assert self.kernels <= called, called
 
 
 def _images(p, channels, kernel, dilations, pads, longest):
@@ -300,6 +304,76 @@ def _bytes(p):
     ]
 
 
+class _Quantised:
+    """An operand behind DequantizeLinear. Its scales are powers of two, so that nothing rounds."""
+
+    def __init__(self, p, make, axis=None, count=None):
+        self.dtype, shape = p.choose(np.uint8, np.int8), p.choose([], [count]) if count else []
+        self.zero, self.scale = p.levels(shape, self.dtype), 2.0 ** p.numbers.integers(-3, 3, shape)
+        self.names = make(self.dtype), p.weight(np.float32(self.scale)), p.weight(self.zero)
+        self.axis, self.name = axis, p.node("DequantizeLinear", *self.names, axis=axis or 0)
+
+    def values(self, levels):
+        shape = [-1 if i == self.axis else 1 for i in range(levels.ndim)]
+        return (levels - self.zero.astype(float).reshape(shape)) * np.reshape(self.scale, shape)
+
+
+def _levels(p):
+    dot, oracles = toolchain.this_processor().dot, []
+    names = ["patches", "products", "unfolded", *["winograd"] * (dot == toolchain.Dot.SHORTS)]
+    p.kernels = {f"{name}_dot{dot}" for name in names}
+
+    def given(shape):
+        return lambda dtype: p.input(shape, lambda sizes, _: p.levels(sizes, dtype))
+
+    def convolution(groups, channels, filters, kernel, strides, dilations, is_integer=False):
+        pads, rank = [p.choose(0, k // 2, k - 1) for k in 2 * kernel], len(kernel)
+        sizes = [p.axis("height", (17, 18, 21)), p.axis("width", (19, 22, 33, 70))][-rank:]
+        shape = [groups * filters, channels, *kernel]
+        x = _Quantised(p, given([p.axis("batch", (1, 2, 3)), groups * channels, *sizes]))
+        weights = []
+        make = lambda dtype: weights.append(p.levels(shape, dtype)) or p.weight(weights[0])  # noqa: E731
+        w = _Quantised(p, make, 0, shape[0])
+        sliding = {"strides": strides, "dilations": dilations, "pads": pads, "group": groups}
+        if is_integer:
+            x.scale = w.scale = 1
+        integers = "ConvInteger", x.names[0], w.names[0], x.names[2], w.names[2]
+        p.output(p.node(*(integers if is_integer else ("Conv", x.name, w.name)), **sliding))
+
+        def oracle(feeds):
+            pairs = [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:])]
+            operands = np.pad(x.values(feeds[x.names[0]]), pairs), w.values(weights[0])
+            convolve = getattr(torch, f"conv{rank}d")
+            y = convolve(*map(torch.from_numpy, operands), None, strides, 0, dilations, groups)
+            return y.numpy().astype(np.int32 if is_integer else np.float32)
+
+        oracles.append(oracle)
+
+    def product(batch, is_transposed):
+        rows, depth = p.axis("rows", (*SIZES[:8], 49, 270)), p.choose(130, 131, 1101, 2200)
+        columns, order = p.choose(65, 97, 600), [*range(len(batch)), len(batch) + 1, len(batch)]
+        a = _Quantised(p, given([*p.choose([], batch), rows, depth]))
+        shape = [*batch, *([columns, depth] if is_transposed else [depth, columns])]
+        b = _Quantised(p, given(shape), len(shape) - 1 - is_transposed, columns)
+        right = p.node("Transpose", b.name, perm=order) if is_transposed else b.name
+        p.output(p.node("MatMul", a.name, right))
+
+        def oracle(feeds):
+            left, right = (x.values(feeds[x.names[0]]) for x in (a, b))
+            return np.float32(left @ (right.transpose(order) if is_transposed else right))
+
+        oracles.append(oracle)
+
+    convolution(p.choose(2, 3), p.choose(2, 3, 9), p.choose(1, 5, 13), *_windows(p), True)
+    convolution(1, p.choose(3, 40), p.choose(7, 16), [3, 2], [2, 1], [1, 2])
+    convolution(1, p.choose(64, 67), 97, [2, 3], [1, p.choose(1, 2)], [1, 1])
+    convolution(1, p.choose(32, 37), p.choose(16, 19), [3, 3], [1, 1], [1, 1], p.choose(0, 1))
+    convolution(1, p.choose(16, 19), 20, [1, 1], [p.choose(1, 2)] * 2, [1, 1])
+    convolution(16, 1, p.choose(1, 2), [3, 3], [1, 1], [1, 1], p.choose(0, 1))
+    product([], False), product(p.choose([], [2]), True)
+    p.oracle = lambda feeds: [oracle(feeds) for oracle in oracles]
+
+
 def _trees(p):
     for aggregate in "SUM", "MIN", "MAX":
         inner, trees = 2 ** p.choose(1, 3, 6) - 1, range(p.choose(1, 7))
@@ -333,6 +407,7 @@ KINDS = {
     "blockwise_rounded": lambda p: _blockwise(p, rounds=True),
     "bytes": _bytes,
     "depthwise": _depthwise,
+    "levels": _levels,
     "patches": _patches,
     "patches_one_filter": _one_filter,
     "patches_pools": _pools,

@@ -11,9 +11,9 @@ from torch.nn import functional
 from onnx_fx.engine.language import builder, graph
 from onnx_fx.engine.language.graph import Value
 from onnx_fx.engine.language.scalars import Expr, Size, apply
-from onnx_fx.engine.lowering import creation, tensors, views
+from onnx_fx.engine.lowering import creation, levels, tensors, views
 from onnx_fx.engine.lowering.sizes import assume_equal
-from onnx_fx.engine.lowering.tensors import RULES, Staged, lowers, shortcut, stage
+from onnx_fx.engine.lowering.tensors import RULES, TRACES, Staged, lowers, shortcut, stage
 
 # With so few rows a product waits for its weights, so the part that ignores a loop's state should
 # be a product of its own, which can run for many steps at once.
@@ -44,6 +44,8 @@ def _product(a: Staged, b: Staged) -> Staged:
         raise builder.Invalid("the operands of a product differ in type")
     shape = [*tensors.broadcast_shape(a.dims[:-2], b.dims[:-2]), a.dims[-2], b.dims[-1]]
     depth, parts = assume_equal(a.dims[-1], b.dims[-2]), _parts(a.value)
+    if TRACES[-1].has_library and (exact := levels.product(a.value, b.value, shape)):
+        return stage(exact)
     depths = [part.shape[-1] for part in parts] if len(parts) > 1 else [depth]
 
     def of_part(part: Value, first: Size, length: Size) -> Staged:

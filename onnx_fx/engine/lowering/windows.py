@@ -16,6 +16,7 @@ from onnx_fx.engine.lowering.sizes import assume_equal, to_torch
 from onnx_fx.engine.lowering.tensors import RULES, TRACES, Staged, lowers, stage
 from onnx_fx.fallbacks import Refused
 from onnx_fx.library.kernels import Kernel
+from onnx_fx.library.toolchain import Dot
 
 # In multiplications, outside loops and inside. Below, a nest is as fast as a hand-written kernel.
 _MIN_LIBRARY_WORK = 2**13, 2**18
@@ -23,6 +24,8 @@ _MIN_LIBRARY_WORK = 2**13, 2**18
 _MAX_NEST_WORK = 2**24, 2**28
 # With fewer, a convolution is a product whose rows are its windows.
 _MIN_PIXELS = 8
+# Each word adds 18 products of levels, and 32 bits must hold four times their sum.
+_MAX_WINOGRAD_WORDS = 2**31 // (4 * 18 * 255 * 255)
 # The height of the filter and the two strides that depthwise.c is faster for than patches.c.
 _DEPTHWISE_FORMS = {
     (3, 1, 1),
@@ -51,7 +54,7 @@ class _Axis(NamedTuple):
         return self[:2] == (1, 1) and self[3:5] == (0, 0)
 
 
-class _Windows(NamedTuple):
+class Windows(NamedTuple):
     """How a kernel slides over the last axes of a tensor."""
 
     kernel: Sequence[Size]
@@ -61,12 +64,12 @@ class _Windows(NamedTuple):
     overhang: Sequence[int]  # more padding at the end
 
     @staticmethod
-    def of(rank: int, *options: Any, ceil_mode: bool = False) -> "_Windows":
+    def of(rank: int, *options: Any, ceil_mode: bool = False) -> "Windows":
         lists = [[option] if isinstance(option, int) else list(option) for option in options]
         lists = [option * rank if len(option) == 1 else option for option in lists]
         # The last window must start before the padding at the end does.
         ends = [min(pad + step, (n - 1) * gap + 1) - 1 - pad for n, step, pad, gap in zip(*lists)]
-        return _Windows(*lists, [max(n, 0) if ceil_mode else 0 for n in ends])  # type: ignore[call-arg]
+        return Windows(*lists, [max(n, 0) if ceil_mode else 0 for n in ends])  # type: ignore[call-arg]
 
     def padded(self, x: Staged, number: float) -> Value:
         pairs = list(zip(self.padding, self.overhang))[::-1]
@@ -94,7 +97,7 @@ class _Windows(NamedTuple):
         return [i * stride + k * dilation for i, stride, k, dilation in steps]
 
 
-def _over_images(x: Staged, windows: _Windows, fill: float) -> tuple[Value, _Axis, _Axis]:
+def _over_images(x: Staged, windows: Windows, fill: float) -> tuple[Value, _Axis, _Axis]:
     """The input as NCHW with rows that are as long as can be, less any padding with `fill`."""
     source, pads = joining.without_padding(x.value, fill, 2)
     axes = [_Axis(1, 1, 1, 0, 0, 1), *windows.axes(source.shape[2:], pads)][-2:]
@@ -108,9 +111,8 @@ def _slide(
     kernel: Kernel, operands: Any, down: _Axis, across: _Axis, shape: Sequence[Size]
 ) -> Staged:
     blocked = (*shape[:2], indices.product(shape[2:]))
-    return stage(
-        builder.library(kernel, operands, Value(tuple(shape), F32), (*down, *across), blocked)
-    )
+    result = Value(tuple(shape), operands[0][0].dtype)
+    return stage(builder.library(kernel, operands, result, (*down, *across), blocked))
 
 
 def _suits_library(x: Staged, counts: Sequence[Size], work_of_a_pixel: Size) -> bool:
@@ -122,19 +124,20 @@ def _suits_library(x: Staged, counts: Sequence[Size], work_of_a_pixel: Size) -> 
     return work >= _MIN_LIBRARY_WORK[builder.is_nested()] and library.has_elements(x)
 
 
-def _kernel_for(weight: Sequence[int], groups: int, down: _Axis, across: _Axis) -> Kernel:
+def _kernel_for(weight: Sequence[int], groups: int, down: _Axis, across: _Axis, dot: int) -> Kernel:
     filters, channels = weight[0] // groups, weight[1]
     form, is_dense = (
         (down.kernel, down.stride, across.stride),
         down.dilation == across.dilation == 1,
     )
-    if filters == channels == 1 and is_dense and form in _DEPTHWISE_FORMS:
+    if filters == channels == 1 and is_dense and not dot and form in _DEPTHWISE_FORMS:
         return Kernel.of("depthwise", TAPS=indices.typical(form[0]), DOWN=form[1], ACROSS=form[2])
     # With fewer channels, filters or tiles, Winograd's transforms cost what its products save.
     tiles = [(n + 1) // 2 if isinstance(n, int) else 4 for n in (down.result, across.result)]
     is_large = min(filters, channels, tiles[0] * tiles[1]) >= 16 and min(tiles) >= 2
-    if groups == 1 and is_large and down[:3] == across[:3] == (3, 1, 1):
-        return Kernel("winograd")
+    is_exact = not dot or (dot == Dot.SHORTS and channels <= _MAX_WINOGRAD_WORDS)
+    if groups == 1 and is_large and is_exact and down[:3] == across[:3] == (3, 1, 1):
+        return Kernel.of("winograd", DOT=dot)
     # Unfolding copies each pixel once for each tap, which only many filters repay, or half as many
     # if it is strided. Each block lists those copies, which only many channels repay.
     is_large = filters * across.stride >= 96 and channels >= 16
@@ -144,8 +147,8 @@ def _kernel_for(weight: Sequence[int], groups: int, down: _Axis, across: _Axis) 
         and across.stride <= 2
         and indices.typical(down.kernel * across.kernel) <= 64
     ):
-        return Kernel("unfolded")
-    return Kernel.of("patches", ONE_FILTER=filters == 1)
+        return Kernel.of("unfolded", DOT=dot)
+    return Kernel.of("patches", ONE_FILTER=filters == 1 and not dot, DOT=dot)
 
 
 class _Convolution:
@@ -153,7 +156,7 @@ class _Convolution:
 
     def __init__(self, x: Staged, weight: Staged, options: Sequence[Any], groups: int) -> None:
         assume_equal(x.dims[1], weight.dims[1] * groups)
-        self.windows = _Windows.of(x.dim() - 2, weight.dims[2:], *options)
+        self.windows = Windows.of(x.dim() - 2, weight.dims[2:], *options)
         self.padded, self.taps = self.windows.padded(x, 0), weight.dims[1:]
         self.width = weight.size(0) // groups
         self.shape = [x.dims[0], groups, self.width, *self.windows.counts(x)]
@@ -197,7 +200,7 @@ class _Convolution:
 
 def _by_library(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> Staged | None:
     """None also for a plain product, which `passes/library.py` finds by itself."""
-    windows = _Windows.of(x.dim() - 2, weight.dims[2:], *sliding)
+    windows = Windows.of(x.dim() - 2, weight.dims[2:], *sliding)
     counts = windows.counts(x)
     if not _suits_library(x, counts, indices.product(weight.dims)) or 0 in weight.dims:
         return None
@@ -206,12 +209,17 @@ def _by_library(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) 
         is_pointwise or indices.is_at_most(indices.product(counts), _MIN_PIXELS - 1)
     ):
         return None
+    return by_kernel(x, weight, windows, groups)
+
+
+def by_kernel(x: Staged, weight: Staged, windows: Windows, groups: int, dot: int = 0) -> Staged:
+    """With `dot`, the elements are words of small integers in that form."""
     assume_equal(x.dims[1], weight.dims[1] * groups)
     images, down, across = _over_images(x, windows, 0)
     filters = views.reshaped(weight.value, [*weight.dims[:2], down.kernel, across.kernel])
-    kernel = _kernel_for(weight.shape, groups, down, across)
-    operands = [(images, Operand(F32, 1)), (filters, Operand(F32, 4))]
-    return _slide(kernel, operands, down, across, [x.dims[0], weight.dims[0], *counts])
+    kernel = _kernel_for(weight.shape, groups, down, across, dot)
+    operands = [(images, Operand(images.dtype, 1)), (filters, Operand(images.dtype, 4))]
+    return _slide(kernel, operands, down, across, [x.dims[0], weight.dims[0], *windows.counts(x)])
 
 
 def _direct(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> Staged:
@@ -234,7 +242,7 @@ def _direct(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> S
     return stage(views.reshaped(grouped, [x.dims[0], weight.dims[0], *conv.shape[3:]]))
 
 
-def _by_phases(x: Staged, weight: Staged, windows: _Windows, sizes: Sequence[Size]) -> Staged:
+def _by_phases(x: Staged, weight: Staged, windows: Windows, sizes: Sequence[Size]) -> Staged:
     """A transposed convolution as an ordinary one, with a channel for each phase of the stride."""
     channels, filters, *kernel = weight.dims
     strides = windows.stride
@@ -264,7 +272,7 @@ def _by_phases(x: Staged, weight: Staged, windows: _Windows, sizes: Sequence[Siz
 
 
 def _transposed(x: Staged, weight: Staged, sliding: Any, extra: Any, groups: int) -> Staged:
-    windows = _Windows.of(x.dim() - 2, weight.dims[2:], *sliding)
+    windows = Windows.of(x.dim() - 2, weight.dims[2:], *sliding)
     axes = list(zip(x.dims[2:], itertools.cycle(extra), *windows[:4]))
     sizes = [(n - 1) * s - 2 * p + d * (k - 1) + more + 1 for n, more, k, s, p, d in axes]
     if any(more >= stride for more, stride in zip(extra, windows.stride)):
@@ -356,7 +364,7 @@ def convolution_backward(grad: Staged, x: Staged, weight: Staged, _: Any, *optio
     )
 
 
-def _pooled(combine: str, x: Value, windows: _Windows, counts: Any, element: Any = None) -> Value:
+def pooled(combine: str, x: Value, windows: Windows, counts: Any, element: Any = None) -> Value:
     rank = len(windows.kernel)
 
     def term(*index: Size) -> Expr:
@@ -379,14 +387,14 @@ def _max_pool(
 ) -> tuple[Staged, Staged]:
     if not x.is_floating_point():
         raise Refused("kernels have no pools of integers")
-    windows = _Windows.of(rank, kernel, stride or kernel, padding, dilation, ceil_mode=ceil_mode)
+    windows = Windows.of(rank, kernel, stride or kernel, padding, dilation, ceil_mode=ceil_mode)
     padded, counts, plane = windows.padded(x, -torch.inf), windows.counts(x), x.dims[-rank:]
     if _suits_library(x, counts, 4 * x.dims[1] * indices.product(windows.kernel)):
         images, down, across = _over_images(x, windows, -torch.inf)
         pool, shape = Kernel.of("patches", POOLS=True), [*x.dims[:2], *counts]
         best = _slide(pool, [(images, Operand(F32, 1))], down, across, shape).value
     else:
-        best = _pooled("max", padded, windows, counts)
+        best = pooled("max", padded, windows, counts)
 
     def position(window: Sequence[Size], place: Sequence[Size]) -> Expr:
         inner = [i - n for i, n in zip(place[-rank:], windows.padding)]
@@ -398,7 +406,7 @@ def _max_pool(
         flat = cast(indices.linear(inner, indices.contiguous_strides(plane)), I64)
         return scalars.select(is_best, flat, indices.product(plane) - 1)
 
-    return stage(best, x.dtype), stage(_pooled("min", padded, windows, counts, position))
+    return stage(best, x.dtype), stage(pooled("min", padded, windows, counts, position))
 
 
 def _max_pool_backward(rank: int, grad: Staged, x: Staged, *options: Any) -> Staged:
@@ -419,15 +427,15 @@ def _average_pool(
 ) -> Staged:
     if not x.is_floating_point():
         raise Refused("kernels have no pools of integers")
-    windows = _Windows.of(rank, kernel, stride or kernel, padding, 1, ceil_mode=ceil_mode)
+    windows = Windows.of(rank, kernel, stride or kernel, padding, 1, ceil_mode=ceil_mode)
     counts = windows.counts(x)
     if divisor is None and (any(windows.overhang) or (any(windows.padding) and not counts_padding)):
         # The overhang never counts.
         ones = creation.full(x.shape[-rank:], 1, x.value.dtype)
         inner = windows._replace(overhang=[0] * rank).padded(ones, int(counts_padding))
         counted = windows._replace(padding=[0] * rank).padded(stage(inner), 0)
-        divisor = stage(_pooled("add", counted, windows, counts))
-    total = stage(_pooled("add", windows.padded(x, 0), windows, counts))
+        divisor = stage(pooled("add", counted, windows, counts))
+    total = stage(pooled("add", windows.padded(x, 0), windows, counts))
     divisor = indices.product(windows.kernel) if divisor is None else divisor
     return creation.to_dtype(RULES["div"](total, divisor), x.dtype)
 

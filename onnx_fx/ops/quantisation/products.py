@@ -15,7 +15,7 @@ from onnx_fx._torch.modes import is_exporting
 from onnx_fx._torch.operators import int8_matmul
 from onnx_fx.library import kernels
 from onnx_fx.library.kernels import Kernel
-from onnx_fx.ops import sliding
+from onnx_fx.ops import opaque, sliding
 from onnx_fx.ops.convolution import conv, weigh_windows
 from onnx_fx.ops.guards import guard_or_false, statically_known_true
 from onnx_fx.ops.quantisation.linear import spread
@@ -199,7 +199,12 @@ def _conv(
     pads: list[int] | None,
     strides: list[int] | None,
 ) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102
+    if not torch.jit.is_scripting():
+        if (
+            opaque.is_staged() and x.is_cpu
+        ):  # the engine finds the levels, and sums them as they are
+            x, w = x.int() - x_offset.int(), w.int() - w_offset.int()
+            return conv(x, w, None, auto_pad, dilations, group, None, pads, strides)
         fits_float32 = statically_known_true(product(list(w.shape[1:])) * 255 * 255 < 1 << 24)
         if fits_float32 and _has_fast_kernels(x) and _convolves_exactly():
             x, w = x.float() - x_offset, w.float() - w_offset
