@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-import onnx_fx
 from onnx_fx._torch.tracing import can_intercept
 from onnx_fx.compiler import first_steps
 from onnx_fx.compiler.modes import WATCHED, is_plain, is_watched
@@ -144,7 +143,7 @@ def _as_traced(signature: Signature) -> Signature:
 
 def _name_on_disk(*content: Any) -> str:
     """It covers our own code and all settings that staging and building depend on."""
-    code = [cache.digest_of(Path(onnx_fx.__file__).parent, f"**/*.{x}") for x in ("py", "h")]
+    code = [cache.digest_of(Path(__file__).parents[1], f"**/*.{x}") for x in ("py", "h")]
     settings = (
         toolchain.settings(),
         torch.get_num_threads(),
