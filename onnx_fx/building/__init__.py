@@ -143,6 +143,13 @@ def _build(
             warnings.warn("\n".join(lines), stacklevel=4)
 
 
+def _stand_in_for(target: toolchain.Target) -> toolchain.Target:
+    """This machine, with plain C for vectors that are wider than its own."""
+    (own, compiler), width = toolchain.host(), target.processor.vector_bytes
+    plain = [f"-DPORTABLE={width // 4}"] * (width > own.vector_bytes)
+    return toolchain.Target(own._replace(flags=(*own.flags, *plain)), compiler)
+
+
 def build_for(module: Any, folder: Path, inputs: Inputs | None, wishes: Wishes, cpu: str) -> None:
     if not isinstance(module := unwrapped(module), OnnxModule):
         raise InputError(
@@ -151,14 +158,10 @@ def build_for(module: Any, folder: Path, inputs: Inputs | None, wishes: Wishes, 
         )
     try:
         target = toolchain.target()._replace(processor=toolchain.processor(cpu))
-        compiler = target.compiler if cpu == "native" else os.environ.get("CC_FOR_BUILD", "cc")
-        host, token = (
-            toolchain.Target(toolchain.this_processor(), compiler),
-            toolchain.TARGET.set(target),
-        )
+        token = toolchain.TARGET.set(target)
         try:
             with in_eval_mode(module):
-                _build(module, folder.resolve(), inputs, wishes, host)
+                _build(module, folder.resolve(), inputs, wishes, _stand_in_for(target))
         finally:
             toolchain.TARGET.reset(token)
     except toolchain.BuildError as error:

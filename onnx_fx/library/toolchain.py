@@ -91,6 +91,13 @@ def target() -> Target:
     return TARGET.get() or Target(this_processor(), os.environ.get("CC", "cc"))
 
 
+def host() -> Target:
+    """What code that runs in this process is made for. CC may meanwhile name a cross-compiler."""
+    if target().processor == this_processor():
+        return target()
+    return Target(this_processor(), os.environ.get("CC_FOR_BUILD", "cc"))
+
+
 def processor(name: str) -> Processor:
     """`native`, or a baseline that $CC takes for `-march`, such as `armv8.2-a+dotprod`."""
     if name == "native":
@@ -145,7 +152,7 @@ class Build:
 
     def __init__(self, is_threaded: bool, other: Target | None = None) -> None:
         self._is_threaded, self._settings = is_threaded, settings(other)
-        self._processor, self._compiler = other or target()
+        self._processor, self._compiler = other or host()
         self._objects: dict[str, Future[Path]] = {}
         self._workers = ThreadPoolExecutor(os.cpu_count())
 

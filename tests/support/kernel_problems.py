@@ -31,7 +31,8 @@ class Input(NamedTuple):
 class Problem:
     """A model under construction, and the calls that it is to be given."""
 
-    def __init__(self, kind, seed):
+    def __init__(self, kind, seed, processor=None):
+        self.processor = processor or toolchain.this_processor()
         self.kind, self.is_free = kind, seed % 2 == 0
         self.rng, self.numbers = random.Random(f"{kind} {seed}"), np.random.default_rng(seed)
         self._nodes, self._weights, self._inputs, self._outputs = [], [], {}, []
@@ -319,7 +320,7 @@ class _Quantised:
 
 
 def _levels(p):
-    dot, oracles = toolchain.this_processor().dot, []
+    dot, oracles = p.processor.dot, []
     names = ["patches", "products", "unfolded", *["winograd"] * (dot == toolchain.Dot.SHORTS)]
     p.kernels = {f"{name}_dot{dot}" for name in names}
 

@@ -160,7 +160,7 @@ class Side(NamedTuple):
 
 
 def sides() -> tuple[Side, Side]:
-    dot = toolchain.this_processor().dot
+    dot = toolchain.target().processor.dot
     return Side(dot, True), Side(dot, False)
 
 
