@@ -1,6 +1,7 @@
 """Run benchmark suites, and print each as a Markdown table. A × is a speed: larger is faster."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -8,6 +9,7 @@ import onnxruntime
 import torch
 
 from benchmarks import (
+    built,
     cuda,
     feed_forward,
     language,
@@ -29,6 +31,8 @@ SUITES = {
     "integers-and-trees": (networks.integers_and_trees, measures.against_onnxruntime),
     "static-int8": (quantised.static_networks, measures.against_onnxruntime),
     "dynamic-int8": (quantised.dynamic_lstms, measures.against_onnxruntime),
+    "built-loops": (workloads.loops, partial(built.against_onnxruntime, with_compiled=True)),
+    "built": (built.models, built.against_onnxruntime),
     "fine-tuning": (
         lambda: [next(workloads.feed_forward())],
         feed_forward.training_against_transformers,

@@ -54,7 +54,7 @@ def _yolo11n() -> nn.Module:
     return model
 
 
-def _exported(name: str, make: Callable[[], nn.Module], *shape: int) -> Workload:
+def exported(name: str, make: Callable[[], nn.Module], *shape: int) -> Workload:
     path, x = FOLDERS / f"{name}.onnx", floats(*shape)
     if not path.exists():
         FOLDERS.mkdir(parents=True, exist_ok=True)
@@ -64,12 +64,12 @@ def _exported(name: str, make: Callable[[], nn.Module], *shape: int) -> Workload
 
 
 def networks() -> Iterator[Workload]:
-    yield _exported("resnet18", _resnet18, 1, 3, 224, 224)
-    yield _exported("mobilenet_v2", _mobilenet_v2, 1, 3, 224, 224)
-    yield _exported("vit_small", _vit_small, 1, 3, 224, 224)
-    yield _exported("whisper_tiny_encoder", _whisper_tiny_encoder, 1, 80, 3000)
+    yield exported("resnet18", _resnet18, 1, 3, 224, 224)
+    yield exported("mobilenet_v2", _mobilenet_v2, 1, 3, 224, 224)
+    yield exported("vit_small", _vit_small, 1, 3, 224, 224)
+    yield exported("whisper_tiny_encoder", _whisper_tiny_encoder, 1, 80, 3000)
     if (FOLDERS / "yolo11n.onnx").exists() or importlib.util.find_spec("ultralytics"):
-        yield _exported("yolo11n", _yolo11n, 1, 3, 640, 640)
+        yield exported("yolo11n", _yolo11n, 1, 3, 640, 640)
     else:
         print("yolo11n is left out: it needs the package ultralytics", file=sys.stderr)
 

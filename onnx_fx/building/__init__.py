@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from onnx_ir import DataType
 from torch import nn
 
 from onnx_fx.building.judging import describe, session_of, why_not_served
-from onnx_fx.building.programs import Model, Pattern, Variant, pattern_of
+from onnx_fx.building.programs import Model, Variant, pattern_of
 from onnx_fx.building.replacing import replacing
 from onnx_fx.building.samples import Sample, Sampler, with_shapes
 from onnx_fx.building.writing import Folder
@@ -33,6 +34,13 @@ from onnx_fx.runtime.module import OnnxModule
 from onnx_fx.runtime.signature import Port
 
 MAX_VARIANTS = 16
+# A program assumes that tests of sizes go as in its sample, so another sample may have more luck.
+MAX_TRIES = 3
+
+_CUT = "load(..., inputs=[...], outputs=[...]) cuts such nodes off at either end of a model."
+_FIX = "Give real inputs with `inputs` or --inputs, or fix free axes with `shapes` or --shape."
+_LACKING = "the library gives an error for some inputs that the module takes:"
+_NOT_RUN = "this machine cannot run the library, so only its sources, as built here, were checked"
 
 progress = logging.getLogger(__name__).info
 
@@ -40,9 +48,6 @@ progress = logging.getLogger(__name__).info
 def _refusal(obstacles: Sequence[str], advice: str) -> UnsupportedError:
     lines = ["the module cannot be built:", *(f"  {x}" for x in obstacles), advice]
     return UnsupportedError("\n".join(lines))
-
-
-_CUT = "load(..., inputs=[...], outputs=[...]) cuts such nodes off at either end of a model."
 
 
 def _as_held(ports: Sequence[Port], values: Sequence[Any]) -> list[Port]:
@@ -54,70 +59,71 @@ def _as_held(ports: Sequence[Port], values: Sequence[Any]) -> list[Port]:
     ]
 
 
-class _Builder:
+class _Library:
+    """The programs so far, in a draft of the folder."""
+
     def __init__(
-        self, module: OnnxModule, model: Model, folder: Folder, ports: Any, host: Any
+        self, model: Model, folder: Folder, inputs: list[Port], outputs: list[Port]
     ) -> None:
-        self._module, self._model, self._folder = module, model, folder
-        self._inputs, self._outputs = ports
-        self._target = self._checked = toolchain.target()
-        self._host = host
+        self._model, self._folder, self._inputs, self._outputs = model, folder, inputs, outputs
+        self._checked = toolchain.target()  # or the host, if this machine cannot run that
         self._variants: list[Variant] = []
-        self._tried: dict[Any, str] = {}
         self._session: Any = None
+        self._failures: dict[Any, list[str]] = defaultdict(list)
 
     def _write(self, target: toolchain.Target) -> None:
         self._folder.write(self._inputs, self._outputs, self._variants, target)
-
-    def _add(self, pattern: Pattern) -> str:
-        """Returns why no program could be made, if none could."""
-        if pattern.inputs in self._tried or len(self._variants) >= MAX_VARIANTS:
-            return self._tried.get(pattern.inputs, "")
-        self._tried[pattern.inputs], self._session, count = "", None, len(self._variants)
-        progress("Building program %d", count + 1)
-        try:
-            self._variants.extend(self._model.variants(pattern, self._folder.weights.add))
-        except Refused as refusal:
-            self._tried[pattern.inputs] = str(refusal)
-        return self._tried[pattern.inputs]
 
     def _why_not_served(self, sample: Sample) -> str | None:
         if not self._variants:
             return "there is no program"
         while self._session is None:
             self._write(self._checked)
-            self._session = session_of(self._folder.path)
-            if self._session is None and self._checked == self._host:
-                raise UnsupportedError("this machine cannot load what $CC makes; name its `cpu`")
-            if self._session is None:
-                self._checked = self._host
+            if (session := session_of(self._folder.path)) is None:
+                if self._checked == self._model.host:
+                    raise UnsupportedError("this machine cannot load what $CC makes; give a `cpu`")
+                self._checked = self._model.host
+            self._session = session
         rounds = any("ROUNDS" in unit for x in self._variants for unit in x.source.units)
-        return why_not_served(self._module, self._session, sample, rounds)
+        return why_not_served(self._model.module, self._session, sample, rounds)
 
-    def serve(self, sample: Sample, may_be_exact: bool) -> str | None:
-        """Add programs until one serves the sample. Returns why that failed, if it did."""
-        reason = self._why_not_served(sample)
-        for is_exact in [False, True][: 1 + may_be_exact]:
-            if reason:
-                refusal = self._add(pattern_of(self._inputs, sample.feeds, is_exact))
-                reason = self._why_not_served(sample)
-                reason = reason and (refusal or reason)
+    def _add(self, sample: Sample, is_exact: bool) -> str | None:
+        """Add the programs for calls like the sample, unless they do not serve it."""
+        try:
+            pattern, before = pattern_of(self._inputs, sample.feeds, is_exact), self._variants
+            if len(failures := self._failures[pattern.inputs]) >= MAX_TRIES:
+                return failures[-1]
+            if len(before) >= MAX_VARIANTS:
+                return f"the library has {MAX_VARIANTS} programs already"
+        except Refused as refusal:
+            return str(refusal)
+        progress("Building a program for %s", describe(sample))
+        try:
+            added = self._model.variants(pattern, self._folder.weights.add)
+            self._variants, self._session = [*before, *added], None
+            reason = self._why_not_served(sample)
+        except Refused as refusal:
+            reason = str(refusal)
+        if reason:
+            failures.append(reason)
+            self._variants, self._session = before, None
         return reason
 
-    def finish(self) -> None:
-        if self._checked != self._target:
-            self._write(self._target)
-            warnings.warn(
-                "this machine cannot run the library, so its sources were checked instead",
-                stacklevel=5,
-            )
+    def serve(self, sample: Sample, may_be_exact: bool) -> str | None:
+        """See to it that a program serves the sample. Returns why that failed, if it did."""
+        reason = self._why_not_served(sample) and self._add(sample, False)
+        return self._add(sample, True) if reason and may_be_exact else reason
+
+    def finish(self) -> bool:
+        """Returns whether it was the library itself that ran."""
+        self._write(toolchain.target())
+        return self._checked == toolchain.target()
 
 
-def _build(
-    module: OnnxModule, folder: Path, inputs: Inputs | None, wishes: Wishes, host: Any
-) -> None:
-    model, ports = Model(module, host), with_shapes(module._inputs, wishes)
-    sampler = Sampler(module, ports, wishes)
+def _build(model: Model, folder: Path, inputs: Inputs | None, wishes: Wishes) -> list[str]:
+    """Returns what the user must be warned of."""
+    module, lacking = model.module, []
+    sampler = Sampler(module, ports := with_shapes(module._inputs, wishes), wishes)
     try:
         bases = sampler.bases([] if inputs is None else data_sets(module, inputs))
     except CannotGenerate:
@@ -129,18 +135,15 @@ def _build(
     held = _as_held(ports, [*bases[0].feeds.values()]), _as_held(module._outputs, bases[0].outputs)
     name = re.sub(r"\W", "_", re.sub(r"^(?![a-zA-Z])", "model_", folder.name), flags=re.ASCII)
     with replacing(folder) as draft:
-        builder, lacking = _Builder(module, model, Folder(draft, name), held, host), []
+        library = _Library(model, Folder(draft, name), *held)
         for sample in sampler.around(bases):
-            reason = builder.serve(sample, sample.is_base and inputs is not None)
+            reason = library.serve(sample, sample.is_base and inputs is not None)
             if reason and sample.is_base:
-                if obstacles := model.obstacles(sample.feeds):
-                    raise _refusal(obstacles, _CUT)
-                raise _refusal([reason], "Fix the free axes with `shapes`, or give `inputs`.")
+                obstacles = model.obstacles(sample.feeds)
+                raise _refusal(obstacles or [reason], _CUT if obstacles else _FIX)
             lacking += [f"  {describe(sample)}: {reason}"] if reason else []
-        builder.finish()
-        if lacking:
-            lines = ["the library gives an error for some inputs that the module takes:", *lacking]
-            warnings.warn("\n".join(lines), stacklevel=4)
+        has_run = library.finish()
+    return [_NOT_RUN] * (not has_run) + ["\n".join([_LACKING, *lacking])] * bool(lacking)
 
 
 def _stand_in_for(target: toolchain.Target) -> toolchain.Target:
@@ -158,14 +161,12 @@ def build_for(module: Any, folder: Path, inputs: Inputs | None, wishes: Wishes, 
         )
     try:
         target = toolchain.target()._replace(processor=toolchain.processor(cpu))
-        token = toolchain.TARGET.set(target)
-        try:
-            with in_eval_mode(module):
-                _build(module, folder.resolve(), inputs, wishes, _stand_in_for(target))
-        finally:
-            toolchain.TARGET.reset(token)
+        with in_eval_mode(module), toolchain.targeting(target):
+            notes = _build(Model(module, _stand_in_for(target)), folder.resolve(), inputs, wishes)
     except toolchain.BuildError as error:
         raise UnsupportedError(str(error)) from error
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
 
 
 def build(

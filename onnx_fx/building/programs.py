@@ -28,7 +28,7 @@ from onnx_fx.loops.interpreting import fetching_from, nodes_at_fault, read
 from onnx_fx.loops.layers import patched_function
 from onnx_fx.loops.operands import Layout, Ragged, Stacked, in_tensors
 from onnx_fx.runtime.module import OnnxModule
-from onnx_fx.runtime.signature import Port
+from onnx_fx.runtime.signature import Port, bind
 
 _TENSOR, _NONE, _CPU = ("tensor",), ("constant", None), torch.device("cpu")
 
@@ -95,10 +95,13 @@ def pattern_of(ports: Sequence[Port], feeds: Feeds, is_exact: bool = False) -> P
         if isinstance(x, Tensor):
             return Input(Form.TENSOR, x.dim(), tuple(map(size, keys_of(port, x.shape))), x.dtype)
         if isinstance(x, Stacked):
-            keys = [("", len(x.rows)), *keys_of(port, x.rows.shape[1:])]
+            keys = [(f"length of {port.name}", len(x.rows)), *keys_of(port, x.rows.shape[1:])]
             return Input(Form.STACKED, len(keys) - 1, tuple(map(size, keys)), x.rows.dtype)
         if isinstance(x, Ragged):
-            keys = [(f"elements of {port.name}", len(x.elements)), ("", len(x.table))]
+            keys = [
+                (f"elements of {port.name}", len(x.elements)),
+                (f"length of {port.name}", len(x.table)),
+            ]
             return Input(Form.RAGGED, len(x.sizes), tuple(map(size, keys)), x.elements.dtype)
         if x:
             raise Refused(f"the tensors of input {port.name!r} differ in rank")
@@ -138,7 +141,7 @@ class Model:
             raise UnsupportedError(f"cannot build the module: {refusal}") from None
         if not current.is_on_cpu:
             raise UnsupportedError("build takes a module on the CPU; call module.cpu() first")
-        self._module, self._host, self._snapshot = module, host, current.snapshot
+        self.module, self.host = module, host
         layouts, controls = current.snapshot.layouts, current.snapshot.controls
         self._plan = Plan(current.plan.calls, layouts, controls, {}, None)
         self._weights = [x.detach().contiguous() for x in current.snapshot.tensors]
@@ -146,7 +149,7 @@ class Model:
     def obstacles(self, feeds: Feeds | None = None) -> list[str]:
         """What no program can hold. Only with feeds does that include operators without a rule."""
         plan, calls = self._plan, self._plan.calls
-        ports = *self._module._inputs, *self._module._outputs
+        ports = *self.module._inputs, *self.module._outputs
         found = [
             f"{port.name!r} holds strings or maps"
             for port in ports
@@ -154,8 +157,9 @@ class Model:
         ]
         found += [f"{place_of(x)}: {why}" for x, why in zip(calls.nodes, plan.reasons) if why]
         if feeds is not None:
-            values = dict(zip(calls.inputs, to_torch([*feeds.values()])))
-            fetch = fetching_from(self._module)
+            inputs = bind(self.module, self.module._inputs, (*to_torch([*feeds.values()]),), {})
+            values = dict(zip(calls.inputs, inputs))
+            fetch = fetching_from(self.module)
             with torch.no_grad():
                 plan.finish(call := Call(self._weights, fetch, lambda: True, values, [], []))
             found += [reason for _, reason in call.refusals]
@@ -194,7 +198,7 @@ class Model:
         dtypes = [x.storage for x in once.block.nodes if isinstance(x, graph.Output)]
         if not dtypes and not any(isinstance(x, graph.Check) for x in once.block.nodes):
             return []
-        build = toolchain.Build(False, self._host)
+        build = toolchain.Build(False, self.host)
         executable = cpu.linked(*cpu.printed(once, machine), machine, dtypes, build)
         return executable.bind([])(self._weights)
 

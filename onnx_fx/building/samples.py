@@ -84,17 +84,30 @@ def _resized(x: np.ndarray, shape: Iterable[int]) -> np.ndarray:
     return np.asarray(x[np.ix_(*(np.arange(new) % old for new, old in zip(shape, x.shape)))])
 
 
-def _other_sizes(keys: list[Key]) -> Iterator[dict[Key, int]]:
+def _other_sequences(port: Port, x: np.ndarray) -> list[list[np.ndarray]]:
+    longer = [n if isinstance(n, int) else n[1] + 1 for n in keys_of(port, x.shape)]
+    return [[x, x], [x], [], [x, _resized(x, longer)]]
+
+
+def _changes(keys: list[Key]) -> Iterator[dict[Key, int]]:
     """Sizes of 0 and 1 often decide shapes, and so may odd ones."""
     varied = keys[:MAX_VARIED]
-    yield {key: 2 * key[1] or 2 for key in keys}
-    yield from ({key: 2 * key[1] or 2} for key in varied)
-    yield from ({key: key[1] + 3} for key in varied)
-    for count in 1, 2, len(keys):
-        yield from (dict.fromkeys(x, 1) for x in itertools.combinations(varied, count))
-    yield dict.fromkeys(keys, 1)
+    for group in keys, *([key] for key in varied):
+        yield from ({x: 2 * x[1] or 2 for x in group}, {x: x[1] + 3 for x in group})
+    for group in *itertools.combinations(varied, 1), *itertools.combinations(varied, 2), keys:
+        yield dict.fromkeys(group, 1)
     for key in varied:
         yield from ({key: 0}, dict.fromkeys(keys, 1) | {key: 0})
+
+
+def _other_sizes(keys: list[Key]) -> Iterator[dict[Key, int]]:
+    """An axis that is as long as two others together may have to stay so."""
+    triples = itertools.permutations(keys[:MAX_VARIED], 3)
+    sums = [(a, b, total) for a, b, total in triples if a < b and a[1] + b[1] == total[1]]
+    for change in _changes(keys):
+        sizes = {key: key[1] for key in keys} | change
+        yield from (sizes | {total: sizes[a] + sizes[b]} for a, b, total in sums)
+        yield sizes
 
 
 class Sampler:
@@ -169,20 +182,20 @@ class Sampler:
                 yield self._with_sizes(
                     base, lambda *x, own=(*own, key), size=size: size if x == own else x[2][1]
                 )
-        optional = [port for port in self._ports if port.optional][:MAX_VARIED]
-        for absent in itertools.product([False, True], repeat=len(optional)):
-            yield self._without(base, [port for port, x in zip(optional, absent) if x])
-        for port in [port for port in self._ports if port.kind == "sequence" and base[port.name]]:
-            first = base[port.name][0]
-            longer = [n if isinstance(n, int) else n[1] + 1 for n in keys_of(port, first.shape)]
-            for items in [], [first], [first] * 2, [first, _resized(first, longer)]:
-                yield iter([base | {port.name: items}])
+        optional = [port.name for port in self._ports if port.optional][:MAX_VARIED]
+        for are_absent in itertools.product([False, True], repeat=len(optional)):
+            yield self._with_values(base, dict.fromkeys(itertools.compress(optional, are_absent)))
+        lists = [port for port in self._ports if port.kind == "sequence" and base[port.name]]
+        for group in lists, *([port] for port in lists[:MAX_VARIED]):
+            for items in zip(*(_other_sequences(port, base[port.name][0]) for port in group)):
+                yield self._with_values(base, {port.name: x for port, x in zip(group, items)})
 
-    def _without(self, base: Feeds, absent: list[Port]) -> Iterator[Feeds]:
+    def _with_values(self, base: Feeds, values: Feeds) -> Iterator[Feeds]:
+        """Optionals that have no value are given one."""
         with suppress(InputError):
-            made = next(candidates(self._module, self._wishes))
-            feeds = {name: made[name] if x is None else x for name, x in base.items()}
-            yield feeds | dict.fromkeys(port.name for port in absent)
+            for made in candidates(self._module, self._wishes):
+                yield {name: made[name] if x is None else x for name, x in base.items()} | values
+                yield made | values
 
     def _is_new(self, feeds: Mapping[str, Any]) -> bool:
         shapes = [None if x is None else [y.shape for y in _arrays(x)] for x in feeds.values()]

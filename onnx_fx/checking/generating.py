@@ -27,6 +27,8 @@ _SEQUENCE_LENGTH = 3
 _WORDS = ("the", "quick", "Brown", "fox", "7", "naïve café")
 
 _BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
+# A decoder's mask covers both the cache and the new tokens.
+_SUM_OF_TWO = re.compile(r"^past_sequence_length \+ |^total_sequence_length$")
 _MADE_UP_BY_EXPORTERS = re.compile(r"^(unk__|s|p2o\.DynamicDimension\.)\d+$")
 
 
@@ -119,6 +121,7 @@ def _shape(port: Port, wishes: Wishes, named: dict[Any, int], sizes: _Sizes) -> 
         name = shape[axis] if isinstance(shape[axis], str) else ""
         leads = axis == dynamic[0] if sizes.batch_first else axis == 0 and not given_name(name)
         size = sizes.batch if leads or _BATCH.search(name) else other
+        size *= 2 if _SUM_OF_TWO.search(name) else 1
         shape[axis] = named.setdefault(name, size) if name else size
     return tuple(shape)
 

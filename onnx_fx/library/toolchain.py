@@ -7,8 +7,9 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import IntEnum
 from pathlib import Path
@@ -83,12 +84,21 @@ class Target(NamedTuple):
 
 
 # It is set while a library is built for another processor than this one.
-TARGET: ContextVar[Target | None] = ContextVar("target", default=None)
+_TARGET: ContextVar[Target | None] = ContextVar("target", default=None)
+
+
+@contextmanager
+def targeting(other: Target) -> Iterator[None]:
+    token = _TARGET.set(other)
+    try:
+        yield
+    finally:
+        _TARGET.reset(token)
 
 
 def target() -> Target:
     """What programs are now made for."""
-    return TARGET.get() or Target(this_processor(), os.environ.get("CC", "cc"))
+    return _TARGET.get() or Target(this_processor(), os.environ.get("CC", "cc"))
 
 
 def host() -> Target:
