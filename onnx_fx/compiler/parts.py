@@ -62,7 +62,8 @@ class Span:
     ) -> None:
         self.nodes, read = nodes, inputs_of(nodes)
         self.inputs, self.outputs = [x for x in read if x.op != "get_attr"], outputs_of(nodes)
-        named = [x for x in (*read, *nodes) if x.op in ("get_attr", "call_module")]
+        named = [x for x in read if x.op == "get_attr"]
+        named += [node for node in nodes if node.op == "call_module"]
         self.paths = list(dict.fromkeys(str(node.target) for node in named))
         self.ended = {x for node in nodes for x in last_reads.get(node, ())} & {*self.inputs}
 
