@@ -155,8 +155,13 @@ static void contiguous_rows(const void *plan, const Context *c, float *sums, int
         if (count == 4) {
             const Floats x[] = {all_of(a), all_of(a + 1), all_of(a + 2), all_of(a + 3)};
             for (; i < whole; i += LANES) {
-                Floats sum = load(to + i);
-                UNROLLED(j, 4) sum = multiply_add(x[j], load(b + j * stride + i), sum);
+                Floats sum = load(to + i), w[4];
+                UNROLLED(j, 4) {
+                    w[j] = load(b + j * stride + i);
+                    if (DOT) { IN_REGISTER(w[j]); }  // or GCC loads it again for each use
+                }
+                if (DOT) sum = (Floats)dot_four_words(DOT, (Ints)sum, (const Ints *)x, (const Ints *)w);
+                else UNROLLED(j, 4) sum += x[j] * w[j];
                 store(to + i, sum);
             }
         }

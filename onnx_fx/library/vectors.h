@@ -414,6 +414,23 @@ INLINE Ints dot_words(int form, Ints sums, Ints left, Ints right) {
     return dot_bytes(sums, left, right);
 }
 
+// The same for four pairs of operands.
+INLINE Ints dot_four_words(int form, Ints sums, const Ints *left, const Ints *right) {
+#ifdef BYTES_SATURATE
+    // 16 bits hold several products with half a byte, so they are widened only once.
+    if (form == MIXED_BYTES) {
+        UNROLLED(half, 2) {
+            Shorts pairs = {0};
+            UNROLLED(i, 4) pairs += (Shorts)multiply_bytes(left[i] >> 4 * half & 0x0f0f0f0f, right[i]);
+            sums += widened((Ints)pairs, 1 << 4 * half);
+        }
+        return sums;
+    }
+#endif
+    UNROLLED(i, 4) sums = dot_words(form, sums, left[i], right[i]);
+    return sums;
+}
+
 // `dot_flipped_bytes` is as fast as can be for unsigned bytes that are given as `u ^ BYTES_FLIP`, which
 // takes BYTES_OFFSET off each, and for bytes below 128 as they are.
 #ifdef NEON

@@ -21,8 +21,10 @@ from onnx_fx.library import toolchain
 from onnx_fx.library.kernels import Kernel
 from onnx_fx.library.toolchain import Dot
 
-# In multiplications, outside loops and inside. Below, a nest is as fast as a hand-written kernel.
-_MIN_WORK = 2**13, 2**16
+# In multiplications. Below, a nest is as fast as a hand-written kernel.
+MIN_WORK = 2**13
+# From here on, a product gains more from shorts than it loses by reading them.
+_FEW_ROWS = 4
 LARGEST_PRODUCT = 255 * 255
 # No way of writing a rounding is deeper than this, and the search must end soon for floats.
 _MAX_DEPTH = 6
@@ -92,7 +94,11 @@ class Levels(NamedTuple):
 def is_large(sizes: Sequence[Size]) -> bool:
     """Sizes that vary may become much larger than they are now."""
     counts = [n if isinstance(n, int) else max(indices.typical(n), 32) for n in sizes]
-    return math.prod(counts) >= _MIN_WORK[builder.is_nested()]
+    return math.prod(counts) >= MIN_WORK
+
+
+def has_few_rows(x: Value) -> bool:
+    return indices.is_at_most(indices.product(x.shape[:-1]), _FEW_ROWS)
 
 
 def fits_the_sums(x: Value, depth: Size) -> bool:
@@ -159,8 +165,10 @@ class Side(NamedTuple):
         return views.reshaped(words, replaced(shape, axis, groups * run))
 
 
-def sides() -> tuple[Side, Side]:
+def sides(has_few_rows: bool = False) -> tuple[Side, Side]:
+    """With few rows a product waits for its weight, which bytes make half as large as shorts."""
     dot = toolchain.target().processor.dot
+    dot = Dot.MIXED_BYTES if has_few_rows and dot == Dot.SHORTS else dot
     return Side(dot, True), Side(dot, False)
 
 
@@ -208,7 +216,7 @@ def product(a: Value, b: Value, shape: Sequence[Size]) -> Value | None:
         return None
     if not ((y := Levels.of(b, [-2])) and (x := Levels.of(a, [-1]))):
         return None
-    left, right = sides()
+    left, right = sides(has_few_rows(a) and not _is_transposed(b))
     rows = left.words(x, ranks[0] - 1)
     columns = right.words(y, ranks[1] - 2)
     if _is_transposed(b):  # as a linear layer's weight is, whose words should stay in that order

@@ -10,7 +10,7 @@ from torch.nn import functional
 from onnx_fx.engine.language import builder, graph, indices, scalars
 from onnx_fx.engine.language.graph import Operand, Value
 from onnx_fx.engine.language.scalars import F32, I32, Size
-from onnx_fx.engine.lowering import creation, pointwise, tensors, views
+from onnx_fx.engine.lowering import creation, levels, pointwise, tensors, views
 from onnx_fx.engine.lowering.sizes import assume_equal
 from onnx_fx.engine.lowering.tensors import TRACES, Staged, lowers, shortcut, stage
 from onnx_fx.fallbacks import Refused
@@ -23,6 +23,8 @@ from onnx_fx.ops.quantisation.products import suits_the_kernel
 ALL_NAN, UNSEEING_ZERO, NAN_ZERO = range(3)
 # Below this many multiplications, the nests of a loop's step are as fast.
 _MIN_NESTED_WORK = 2**17
+# In levels. A larger weight does not stay in a core's cache, and gains nothing from being packed.
+_MAX_PACKED = 2**20
 
 
 def has_elements(*values: Staged) -> bool:
@@ -155,8 +157,8 @@ def block_product(x: Staged, rounds: bool, *packed: Any) -> Staged:
     if (kernel := weight.kernel_for(x, ROUNDS=rounds)) is None:
         raise Refused("the kernel for packed products lacks this format")
     assume_equal(x.dims[-1], weight.depth)
-    matrix, (levels, scales, zeros) = _as_matrix(creation.to_dtype(x, F32)), weight.tensors
-    operands = [(matrix, Operand(F32, 1)), _whole(levels, torch.uint8), _whole(scales, F32)]  # type: ignore[arg-type]
+    matrix, (stored, scales, zeros) = _as_matrix(creation.to_dtype(x, F32)), weight.tensors
+    operands = [(matrix, Operand(F32, 1)), _whole(stored, torch.uint8), _whole(scales, F32)]  # type: ignore[arg-type]
     operands.append(operands[1] if zeros is None else _whole(zeros, weight.zero_dtype))  # type: ignore[arg-type]
     blocked, result = (
         (1, matrix.shape[0], weight.columns),
@@ -172,7 +174,11 @@ def int8_product(a: Staged, b: Staged, a_zero: Staged | None, b_zero: Staged | N
     zeros = [
         creation.full([], 0, x.dtype) if z is None else z for x, z in ((a, a_zero), (b, b_zero))
     ]
-    if not (TRACES[-1].has_library and suits_the_kernel(a, b, *zeros) and has_elements(a, b)):
+    # `mm` packs the weight before the loop, and `bytes.c` would do so at each step.
+    is_repeated = TRACES[-1].loops and levels.has_few_rows(a.value) and b.value.is_static
+    is_repeated = is_repeated and levels.MIN_WORK <= graph.typical_count(b.dims) <= _MAX_PACKED
+    suits = TRACES[-1].has_library and suits_the_kernel(a, b, *zeros) and has_elements(a, b)
+    if is_repeated or not suits:
         left, right = (creation.to_dtype(x, I32) for x in (a, b))
         left, right = (
             tensors.RULES["sub"](x, creation.to_dtype(z, I32)) for x, z in zip((left, right), zeros)

@@ -51,6 +51,7 @@ class Trace:
     is_optimistic: bool
     has_library: bool  # it is inference on a CPU
     has_windows: bool  # it is for a CPU, whose convolutions and pools serve training too
+    loops: int = 0  # around the block that is being written
     # Whether the operator that is running writes rows into a cache, and the inputs that got some.
     writes_cache: bool = False
     written: set[Value] = field(default_factory=set)

@@ -80,6 +80,9 @@ class VectorCode(Code):
             stored = (
                 f"*({self.kind(x.data.storage)}*)({self.name(x.data)} + {self.size(x.args[0])})"
             )
+            if x.data.storage.itemsize < 4:  # GCC 12 widens in one instruction only if told so
+                narrow = self.variable(self.kind(x.data.storage), stored)
+                return self._of_lanes(x.dtype, [f"{narrow}[{i}]" for i in range(self.lanes)])
             return "-" * (x.dtype == BOOL) + self._converted(stored, x.data.storage, x.dtype)
         if x.op in ("symbol", "polynomial") or is_counter(x):
             stride = self._stride(x.args[0] if is_counter(x) else x)

@@ -1,6 +1,7 @@
 """Trace a branch or a loop into a node of the graph. No gradients are recorded here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from onnx_fx.engine.language import builder, graph, indices, scalars
 from onnx_fx.engine.language.graph import Block, Formula, Slot
 from onnx_fx.engine.language.scalars import Expr, Size
 from onnx_fx.engine.lowering.sizes import to_torch
-from onnx_fx.engine.lowering.tensors import Staged, stage, truth_of
+from onnx_fx.engine.lowering.tensors import TRACES, Staged, stage, truth_of
 from onnx_fx.engine.staging import forms
 from onnx_fx.engine.staging.forms import Form, Unlike
 from onnx_fx.fallbacks import Refused, is_interruption
@@ -83,6 +84,15 @@ def branch(condition: Expr, runs: Sequence[Callable[[], Values]]) -> Traced:
     return Traced([stage(slot, x.dtype) for slot, x in zip(slots, flat[0])], common)
 
 
+@contextmanager
+def _in_loop() -> Iterator[None]:
+    TRACES[-1].loops += 1
+    try:
+        yield
+    finally:
+        TRACES[-1].loops -= 1
+
+
 def _widened(slot: Slot, after: Staged, serial: int) -> Slot:
     """A slot that can also hold the state after a step."""
     for old, new in zip(slot.shape, after.dims):
@@ -102,7 +112,7 @@ def loop(count: Size | None, state: Values, step: Callable[[Any, Values], StepRe
             initial = forms.all_flattened(state, held)
             slots = slots or [builder.slot_like([x.dims], x.value.dtype) for x in initial]
             counter = indices.counter(2**48 if count is None else count)
-            with builder.writing(Block()) as block:
+            with builder.writing(Block()) as block, _in_loop():
                 before = [stage(slot, x.dtype) for slot, x in zip(slots, initial)]
                 for x in before:
                     x.memory.is_writable = False

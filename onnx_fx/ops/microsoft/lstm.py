@@ -10,6 +10,7 @@ from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.operators import assert_async
 from onnx_fx.common.graphs import MICROSOFT
 from onnx_fx.ops import c_kernels, opaque
+from onnx_fx.ops.guards import statically_known_true
 from onnx_fx.ops.quantisation.dynamic import dynamic_linear
 from onnx_fx.ops.recurrent.cells import Activation, lstm_step
 from onnx_fx.ops.recurrent.onnx_layout import node_attributes
@@ -28,23 +29,56 @@ def _reversed(x: Tensor, lengths: Tensor) -> Tensor:
     return x.gather(0, sources.unsqueeze(2).expand_as(x))
 
 
+def _step(
+    state: list[Tensor], projected: Tensor, ended: Tensor, weights: list[Tensor], options: Options
+) -> list[Tensor]:
+    """The state is the last output, and the hidden and cell states, which an ended row keeps."""
+    row, h, c = state
+    peepholes, r, r_scale, r_zero_point = weights
+    parts = (projected + dynamic_linear(row, r, r_scale, r_zero_point)).chunk(4, 1)
+    gates = torch.cat([parts[position] for position in gate_order("LSTM")], 1)
+    new_h, new_c = lstm_step(gates, c, peepholes, options[1], options[2], options[3])
+    row = new_h.masked_fill(ended, 0.0)
+    return [row, torch.where(ended, h, new_h), torch.where(ended, c, new_c)]
+
+
+def _all_steps(
+    state: list[Tensor], projected: Tensor, ended: Tensor, weights: list[Tensor], options: Options
+) -> tuple[list[Tensor], Tensor]:
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if opaque.is_staged() and not statically_known_true(projected.size(0) <= 1):
+            return _all_steps_scanned(state, projected, ended, weights, options)
+    rows = [state[0].unsqueeze(0)[:0]]
+    for step in range(projected.size(0)):
+        state = _step(state, projected[step], ended[step], weights, options)
+        rows.append(state[0].unsqueeze(0))
+    return state, torch.cat(rows)
+
+
+@torch.jit.unused
+def _all_steps_scanned(
+    state: list[Tensor], projected: Tensor, ended: Tensor, weights: list[Tensor], options: Options
+) -> tuple[list[Tensor], Tensor]:
+    def advance(
+        before: list[Tensor], rows: list[Tensor], held: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        after = _step(before, rows[0], rows[1], held, options)
+        return after, after[:1]
+
+    state, (y,) = opaque.scan(advance, state, [projected, ended], weights)
+    return state, y
+
+
 def _run_direction(tensors: list[Tensor], lengths: Tensor, options: Options) -> list[Tensor]:
     x, h, c, bias, peepholes, w, w_scale, w_zero_point, r, r_scale, r_zero_point = tensors
-    reverse, activations, clip, input_forget = options
+    reverse, steps = options[0], torch.arange(x.size(0), device=x.device)[:, None, None]
     # Steps past the longest sequence have no say in the input's range.
-    x = x.masked_fill(torch.arange(x.size(0), device=x.device)[:, None, None] >= lengths.max(), 0.0)
+    x = x.masked_fill(steps >= lengths.max(), 0.0)
     x = _reversed(x, lengths) if reverse else x
     projected = dynamic_linear(x, w, w_scale, w_zero_point) + bias
-    rows, row = [x.new_zeros([0, h.size(0), h.size(1)])], h
-    for step in range(x.size(0)):
-        parts = (projected[step] + dynamic_linear(row, r, r_scale, r_zero_point)).chunk(4, 1)
-        gates = torch.cat([parts[position] for position in gate_order("LSTM")], 1)
-        new_h, new_c = lstm_step(gates, c, peepholes, activations, clip, input_forget)
-        ended = (lengths <= step).unsqueeze(1)
-        h, c = torch.where(ended, h, new_h), torch.where(ended, c, new_c)
-        row = new_h.masked_fill(ended, 0.0)
-        rows.append(row.unsqueeze(0))
-    y, empty = torch.cat(rows), (lengths == 0).unsqueeze(1)
+    ended, weights = steps >= lengths.unsqueeze(1), [peepholes, r, r_scale, r_zero_point]
+    state, y = _all_steps([h, h, c], projected, ended, weights, options)
+    h, c, empty = state[1], state[2], (lengths == 0).unsqueeze(1)
     y = _reversed(y, lengths) if reverse else y
     return [y, h.masked_fill(empty, 0.0), c.masked_fill(empty, 0.0)]
 
@@ -69,7 +103,7 @@ _run_opaquely = opaque.define("quantised_lstm", _run_encoded, _shapes)
 
 def _run(tensors: list[Tensor], lengths: Tensor, options: Options) -> list[Tensor]:
     if not torch.jit.is_scripting():  # noqa: SIM102
-        if opaque.is_needed():
+        if opaque.is_needed() and not opaque.is_staged():
             if c_kernels.needs_gradient(*tensors):  # its backward pass takes only floats
                 tensors = [x if x.is_floating_point() else x.float() for x in tensors]
             return _run_opaquely(_encode(options), tensors, lengths)

@@ -200,9 +200,8 @@ def _conv(
     strides: list[int] | None,
 ) -> Tensor:
     if not torch.jit.is_scripting():
-        if (
-            opaque.is_staged() and x.is_cpu
-        ):  # the engine finds the levels, and sums them as they are
+        # The engine finds the levels, and sums them as they are.
+        if opaque.is_staged() and x.is_cpu:
             x, w = x.int() - x_offset.int(), w.int() - w_offset.int()
             return conv(x, w, None, auto_pad, dilations, group, None, pads, strides)
         fits_float32 = statically_known_true(product(list(w.shape[1:])) * 255 * 255 < 1 << 24)
