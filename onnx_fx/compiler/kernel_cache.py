@@ -92,7 +92,7 @@ class Bound(NamedTuple):
     def launch_or_none(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
         try:
             return self.launch(_dense(tensors, self.copied) if self.copied else tensors)
-        except Stopped:
+        except (Refused, Stopped):
             return None
 
 

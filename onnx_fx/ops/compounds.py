@@ -123,6 +123,24 @@ def attend(
             if suits_a_kernel(q, k, v, mask):
                 factor = scale / math.sqrt(guard_scalar(q.size(-1))) if by_width else scale
                 return _by_kernel(q, k, v, mask, factor, nan_to_zero)
+    return attend_in_steps(
+        q, k, v, bias, condition, fill, scale, by_width, fills_where, nan_to_zero
+    )
+
+
+def attend_in_steps(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    condition: Tensor | None,
+    fill: Tensor | None,
+    scale: float,
+    by_width: bool,
+    fills_where: bool,
+    nan_to_zero: bool,
+) -> Tensor:
+    """`attend` as the file spells it."""
     if by_width or scale != 1:
         q = q * (scale * q.size(-1) ** -0.5 if by_width else scale)
     scores = q @ k.mT

@@ -93,11 +93,17 @@ def _with_own_adapters():
     return module
 
 
-@pytest.mark.parametrize("adapted", [_with_lora, _with_own_adapters])
-def test_adapters_in_a_body(adapted, compiler):
-    module = adapted()
+def test_lora_in_a_body(compiler):
+    module = _with_lora()
     with in_kernels():
         actual = gradients(compiler(module), module, INPUTS(12))
+    assert_same(actual, gradients(module, module, INPUTS(12)))
+
+
+def test_a_layer_of_another_class_keeps_its_loop_as_written():
+    module = _with_own_adapters()
+    with taking(Route.AS_WRITTEN):
+        actual = gradients(torch.compile(module), module, INPUTS(12))
     assert_same(actual, gradients(module, module, INPUTS(12)))
 
 

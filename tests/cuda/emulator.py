@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from onnx_fx.compiler import first_steps, kernel_cache, regions, sites, step_graphs
+from onnx_fx.compiler import entry, first_steps, kernel_cache, regions, sites, step_graphs
 from onnx_fx.engine.targets import cuda, cuda_graphs
 from onnx_fx.library import cache
 from onnx_fx.library import cuda as driver
@@ -136,6 +136,7 @@ def emulating(gpu=SMALL, sanitiser="thread"):
     device = Device(gpu, sanitiser)
     with (
         mock.patch.dict(kernel_cache.TARGETS, cpu=cuda),
+        mock.patch.object(entry._Current, "trains", return_value=True),  # a GPU's way in
         mock.patch.object(driver, "device_at", lambda _: device),
         mock.patch.object(cuda_graphs, "Recorder", Recorder),
         mock.patch.multiple(Recorder, captures=0, replays=0),

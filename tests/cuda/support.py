@@ -4,7 +4,6 @@ import gc
 import inspect
 
 import numpy as np
-import pytest
 import torch
 from onnx import numpy_helper
 
@@ -12,7 +11,6 @@ from onnx_fx import backend
 from onnx_fx.ops.quantisation.blockwise import dequantise_blocks
 from tests.support.cases import CASES, data_sets, model_path
 from tests.support.loop_models import floats
-from tests.support.loops import NotTaken
 from tests.support.models import parse
 from tests.support.node_suite import as_numpy, check_outputs
 
@@ -29,12 +27,6 @@ def benchmark(name, steps=None, batch=None):
         axis = lambda x: int(x.ndim == 3 and name != "keras_rnn_loop")  # noqa: E731
         inputs = [x.take([0] * batch, axis(x)) if x.ndim else x for x in inputs]
     return model_path(f"bench/{name}"), inputs
-
-
-def expect_torch_to_fix_sizes(name, request):
-    if name in ("greedy_decode", "torchscript_kv_cache_decoder") and torch.__version__ < "2.12":
-        reason = "torch 2.11's attention asks for the fixed size of a cache that grows"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=NotTaken, strict=True))
 
 
 def failure(case, device):

@@ -18,7 +18,6 @@ from tests.cuda.support import (
     BENCHMARKS,
     PACKED,
     benchmark,
-    expect_torch_to_fix_sizes,
     packed_operands,
 )
 from tests.support.cases import to_torch
@@ -46,8 +45,7 @@ def _source(module, inputs, gpu=H100):
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_a_benchmark_builds_for_an_h100(name, request):
-    expect_torch_to_fix_sizes(name, request)
+def test_a_benchmark_builds_for_an_h100(name):
     model, inputs = benchmark(name)
     source = _source(onnx_fx.load(model), to_torch(inputs))
     image = driver.build(source.text, H100.architecture)

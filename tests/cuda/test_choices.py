@@ -16,7 +16,6 @@ from tests.cuda.emulator import H100, SMALL, T4, Recorder, emulating, only_choos
 from tests.cuda.support import (
     BENCHMARKS,
     benchmark,
-    expect_torch_to_fix_sizes,
     forget_compiled_models,
     wide_rnn,
 )
@@ -59,9 +58,8 @@ def test_a_benchmark_takes_kernels_both_ways(name, batch, gpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("name", LOOPS)
-def test_a_loop_takes_kernels(name, gpu, request):
+def test_a_loop_takes_kernels(name, gpu):
     """Without values, the results have no sizes for a backward pass where the data decides them."""
-    expect_torch_to_fix_sizes(name, request)
     with only_choosing(GPUS[gpu]):
         _in_kernels(LOOPS[name][0], LOOPS[name][1](24), trains=False)
 
@@ -70,7 +68,6 @@ def test_a_loop_takes_kernels(name, gpu, request):
 def test_a_backward_kernel_that_nvrtc_would_be_slow_to_build_is_refused_with_its_forward_pass(
     request,
 ):
-    expect_torch_to_fix_sizes("greedy_decode", request)
     model, inputs = benchmark("greedy_decode", steps=2)
     module = onnx_fx.load(model)
     run = in_one_kernel(module)

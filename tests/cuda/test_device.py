@@ -25,7 +25,6 @@ from tests.cuda.support import (
     assert_packed_product,
     benchmark,
     chain_inputs,
-    expect_torch_to_fix_sizes,
     failure,
     forget_compiled_models,
     packed_operands,
@@ -103,11 +102,10 @@ def test_a_case(case, is_compiled):
 
 @pytest.mark.parametrize("name", BENCHMARKS)
 @pytest.mark.parametrize("batch", [None, 64])
-def test_a_benchmark_takes_kernels(name, batch, request):
+def test_a_benchmark_takes_kernels(name, batch):
     if batch and name == "greedy_decode":  # its rows meet in the condition
         _check(*benchmark(name, batch=batch))
     else:
-        expect_torch_to_fix_sizes(name, request)
         _check(*benchmark(name, batch=batch), _in_kernels, in_one_kernel)
 
 
@@ -116,11 +114,11 @@ def _in_kernels():
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_loop_takes_kernels_both_ways(name, request):
-    expect_torch_to_fix_sizes(name, request)
+def test_a_loop_takes_kernels_both_ways(name):
     model, inputs = MODELS[name][0], MODELS[name][1](24)
     _check(model, inputs, _in_kernels, in_one_kernel)
-    if name not in ("edit_distance", "torchscript_detection_lists"):
+    # Two have no gradients, and the decoder's backward kernel is too long for NVRTC.
+    if name not in ("edit_distance", "torchscript_detection_lists", "torchscript_kv_cache_decoder"):
         with taking(Route.KERNEL, backward=Route.KERNEL):
             actual = _gradients(model, inputs, DEVICE, in_one_kernel)
         assert_same(actual, _gradients(model, inputs, "cpu"), atol=1e-3)

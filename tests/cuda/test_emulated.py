@@ -14,7 +14,7 @@ from onnx_fx.compiler.routes import Route
 from onnx_fx.engine.targets import cuda
 from onnx_fx.engine.targets.cuda import launching
 from tests.cuda.emulator import H100, Sanitised, emulating
-from tests.cuda.support import BENCHMARKS, ENDLESS, LOOK_UP, benchmark, expect_torch_to_fix_sizes
+from tests.cuda.support import BENCHMARKS, ENDLESS, LOOK_UP, benchmark
 from tests.support.cases import assert_same, to_torch
 from tests.support.loop_models import LOOPS, floats, integers
 from tests.support.loops import NotTaken, as_written, gradients, in_one_kernel, taking
@@ -37,9 +37,8 @@ def _named(quick):
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_a_benchmark_as_an_h100_gets_it(name, request):
+def test_a_benchmark_as_an_h100_gets_it(name):
     """The decoder's 1,000 words take so many shuffles that fewer threads have to do."""
-    expect_torch_to_fix_sizes(name, request)
     gpu = H100._replace(threads=32) if name == "greedy_decode" else H100
     with emulating(gpu) as device:
         _check(*benchmark(name, steps=2 if name == "greedy_decode" else 3))
@@ -47,16 +46,14 @@ def test_a_benchmark_as_an_h100_gets_it(name, request):
 
 
 @pytest.mark.parametrize("name", _named(_QUICK))
-def test_a_loop_has_no_race(name, request):
-    expect_torch_to_fix_sizes(name, request)
+def test_a_loop_has_no_race(name):
     model, inputs = LOOPS[name]
     with emulating(sanitiser="thread"):
         _check(model, inputs(6))
 
 
 @pytest.mark.parametrize("name", _named(["causal_pooling", "masked_lstm"]))
-def test_a_loop_stays_in_bounds_at_any_length(name, request):
-    expect_torch_to_fix_sizes(name, request)
+def test_a_loop_stays_in_bounds_at_any_length(name):
     model, inputs = LOOPS[name]
     with emulating(sanitiser="address"):
         _check(model, inputs(4), inputs(7), inputs(5))

@@ -178,6 +178,8 @@ def reason_for(error: Exception) -> Reason:
         x.reason for x in _SCOPES[-1].block.nodes if isinstance(x, graph.Check)
     ]:
         return Reason(GUESS, is_error=False)
+    if "on tensor with symbolic sizes" in str(error):  # as torch 2.11's matmul may say
+        return Reason("an operator that needs a fixed size has one", is_error=False)
     return error.reason if isinstance(error, Invalid) else Reason(repr(error), is_error=True)
 
 

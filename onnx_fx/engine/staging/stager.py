@@ -3,11 +3,12 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
 
 from onnx_fx._torch.tracing import not_intercepted
 from onnx_fx.engine.language import builder, indices
@@ -58,7 +59,18 @@ def _attend(q: Any, k: Any, v: Any, *masks: Any, **options: Any) -> Tensor:
         with not_intercepted():
             if (y := library.attention(q, k, v, mask, factor, hidden, False)) is not None:
                 return y
-    return compounds.attend(*given.args)
+    # In torch 2.11, torch's own attention asks for the fixed size of a cache that grows.
+    return (compounds.attend if TRACES[-1].has_library else compounds.attend_in_steps)(*given.args)
+
+
+class _ProductsOfAnySize(TorchFunctionMode):
+    """In torch 2.11, `matmul` asks for the fixed sizes of stacks of matrices. `einsum` does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = func in (torch.matmul, Tensor.matmul, Tensor.__matmul__) and not kwargs
+        if is_product and min(x.dim() for x in args) > 2:
+            return torch.einsum("...ik,...kj->...ij", *args)
+        return func(*args, **kwargs or {})
 
 
 def _writing_cache(operator: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,12 +160,14 @@ class Stager(BodyRunner):
     def running(self, stream: Any, number: Any = 0) -> Iterator[None]:
         """The context of a body, which is the same when a backward pass computes it again."""
         device, is_on = TRACES[-1].device.type, self._autocast is not None
+        is_old = torch.__version__ < "2.12" and not TRACES[-1].has_library
         # A cached cast could belong to another block.
         autocast = torch.autocast(device, self._autocast, is_on, cache_enabled=False)
         with (
             autocast,
             dropout.drawing_from(stream, from_torch(number)),
             opaque.scanning(self._scan),
+            _ProductsOfAnySize() if is_old else nullcontext(),
         ):
             yield
 
