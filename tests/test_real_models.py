@@ -8,12 +8,14 @@ import pytest
 import torch
 
 import onnx_fx
+from onnx_fx.compiler.routes import Route
 from tests.support import real_models
 from tests.support.cases import assert_same
+from tests.support.loops import taking
 from tests.support.models import run_module, run_onnxruntime
 
-pytestmark = pytest.mark.slow
-
+# A transformer, a quantised one, a convolutional network, and a recurrent one with branches.
+QUICK = ("minilm", "minilm_int8", "ch_ppocr_mobile_v2.0_cls_infer", "silero_vad")
 # The sizes of their results depend on values, which ends a compiled graph.
 IN_SEVERAL_GRAPHS = ("piper", "kokoro")
 KOKORO_SPECTRUM = "/decoder/decoder/generator/STFT_output_0"
@@ -49,11 +51,13 @@ def _check(run, name):
             assert_same(actual, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", real_models.MODELS)
 def test_eager(name):
     _check(onnx_fx.load(real_models.path(name)), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [None, "eager"])
 def test_kokoro_given_the_spectrum_whose_phase_it_takes(backend):
     model = onnx.load(real_models.path("kokoro"))
@@ -76,6 +80,16 @@ def test_kokoro_given_the_spectrum_whose_phase_it_takes(backend):
         assert _correlation(actual[0], expected[0]) > 0.999
 
 
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in real_models.MODELS],
+)
+def test_programs(name):
+    with taking(Route.PARTS if name in IN_SEVERAL_GRAPHS else Route.KERNEL):
+        _check(torch.compile(onnx_fx.load(real_models.path(name))), name)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @pytest.mark.parametrize("name", real_models.MODELS)
 def test_compiled(name, backend):

@@ -80,8 +80,13 @@ def traces_for_default_inductor() -> bool:
 @constant_result
 @if_missing(False)
 def allows_graph_breaks() -> bool:
-    """Whether the trace that dynamo now makes may be split."""
+    """Whether the trace that dynamo now makes may be split. A body of torch's `scan` may not."""
     tracer = _tracer()
+    inner = tracer.output.current_tracer
+    while inner.parent is not None:
+        if "checkpoint" not in str(inner.source_target):  # which then runs eagerly
+            return False
+        inner = inner.parent
     return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)
 
 

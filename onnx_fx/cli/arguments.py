@@ -129,6 +129,7 @@ def parser() -> ArgumentParser:
     command.add_argument("--threads", type=_positive, help="for both sides (default: torch's)")
     command.add_argument("--rounds", type=_positive, default=9, help="turns for each (default: 9)")
     command.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    command.add_argument("--profile", action="store_true", help="add the compiled time by node")
 
     command = _command(commands, "build", "Write the model as a library that needs no torch.")
     command.add_argument("--out", metavar="DIR", type=Path, required=True, help="for its files")

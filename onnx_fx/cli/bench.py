@@ -10,12 +10,14 @@ import torch
 
 from onnx_fx.backend import to_torch, without_tf32
 from onnx_fx.checking.comparing import Tolerance
-from onnx_fx.checking.compiling import compile_module, require_compiler
+from onnx_fx.checking.compiling import compile_module, require_compiler, seconds_by_node
 from onnx_fx.checking.reference import NoReference
 from onnx_fx.checking.timing import finishing, race
 from onnx_fx.checking.verification import Trial, Verification
 from onnx_fx.cli import verify
-from onnx_fx.cli.terminal import Report, progress, table
+from onnx_fx.cli.terminal import Report, one_line, progress, table
+
+_MAX_SHOWN = 20
 
 
 def _report(result: Verification, times: dict[str, float], compiling: float | None) -> Report:
@@ -33,6 +35,18 @@ def _report(result: Verification, times: dict[str, float], compiling: float | No
         lines.append(f"The first compiled call took {compiling:.1f} s.")
     timings = {"threads": threads, "seconds": times, "compile_seconds": compiling}
     return Report(exit, "\n".join(lines), data | timings)
+
+
+def _with_profile(report: Report, spent: dict[tuple[str, ...], float]) -> Report:
+    total = sum(spent.values()) or 1
+    rows = [
+        (f"{seconds * 1e3:10.3f} ms", f"{seconds / total:6.1%}", one_line(", ".join(places)))
+        for places, seconds in list(spent.items())[:_MAX_SHOWN]
+    ]
+    heading = f"Time in the CPU's programs, by groups of fused nodes ({len(rows)} of {len(spent)})"
+    profile = [{"nodes": list(places), "seconds": seconds} for places, seconds in spent.items()]
+    text = "\n".join([report.text, heading, *table(rows)])
+    return Report(report.exit, text, report.data | {"profile": profile})
 
 
 @torch.no_grad()
@@ -72,4 +86,8 @@ def run(options: Namespace) -> Report:
         return _report(result, {}, compiling)
     progress("Timing")
     with without_tf32(options.device):  # so that it times what it has checked
-        return _report(result, race(runs, options.rounds), compiling)
+        report = _report(result, race(runs, options.rounds), compiling)
+    if options.profile:
+        progress("Profiling")
+        return _with_profile(report, seconds_by_node(trial.module, inputs))
+    return report

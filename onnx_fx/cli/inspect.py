@@ -8,12 +8,12 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_fx.checking.generating import candidates
-from onnx_fx.checking.loops import Verdict, graph_breaks, loop_verdicts
 from onnx_fx.checking.user_inputs import data_sets
+from onnx_fx.checking.verdicts import Verdict, graph_breaks, verdicts_of
 from onnx_fx.cli.terminal import Exit, Report, one_line, progress, table
 from onnx_fx.cli.verify import wishes
 from onnx_fx.common import graphs
-from onnx_fx.compiler.routes import Route
+from onnx_fx.compiler.routes import MODEL, Route
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.frontend.conversion.types import port
 from onnx_fx.frontend.loading import load
@@ -67,12 +67,13 @@ def _tree(
     return entries
 
 
-def _control_flow(graph: ir.Graph, module: OnnxModule | None, options: Namespace) -> list[Data]:
+def _routes(graph: ir.Graph, module: OnnxModule | None, options: Namespace) -> Data:
     if module is None:
-        return _tree(graph, None, {})
+        return {"route": None, "reason": "it does not load", "control_flow": _tree(graph, None, {})}
     feeds = data_sets(module, options.inputs) if options.inputs else None
-    verdicts = loop_verdicts(module, feeds or candidates(module, wishes(options)))
-    return _tree(graph, verdicts, graph_breaks(module))
+    verdicts = verdicts_of(module, feeds or candidates(module, wishes(options)))
+    (route, reason), tree = verdicts[MODEL], _tree(graph, verdicts, graph_breaks(module))
+    return {"route": route and route.value, "reason": reason, "control_flow": tree}
 
 
 def _survey(options: Namespace) -> Data:
@@ -95,7 +96,7 @@ def _survey(options: Namespace) -> Data:
         "parameters": module and {name: list(x.shape) for name, x in module.named_parameters()},
         "parameter_elements": module and sum(x.numel() for x in module.parameters()),
         "guessed_parameters": module and vars(module)["_origin"]["guessed"],
-        "control_flow": _control_flow(graph, module, options),
+        **_routes(graph, module, options),
         "unsupported": unsupported,
     }
 
@@ -137,6 +138,7 @@ def _text(data: Data) -> str:
         "Parameters by guess (the file does not say that they were trained)": table(
             (name, str(data["parameters"][name])) for name in data["guessed_parameters"] or ()
         ),
+        "Route under torch.compile": [f"  {'not known: ' * (not data['route'])}{data['reason']}"],
         "Control flow": list(_tree_lines(data["control_flow"], "  ")),
         "Unsupported": [f"  {line}" for line in data["unsupported"]],
     }
@@ -145,6 +147,6 @@ def _text(data: Data) -> str:
 
 
 def run(options: Namespace) -> Report:
-    """Show the inputs, outputs, parameters and control flow, and what is unsupported."""
+    """Show the inputs, outputs, parameters, route and control flow, and what is unsupported."""
     data = _survey(options)
     return Report(Exit.UNSUPPORTED if data["unsupported"] else Exit.SUCCESS, _text(data), data)

@@ -278,6 +278,12 @@ class Entry:
         """
         if not (self._plans if callback is False else is_plain_compile(callback)):
             return None
+        return self.attempt(inputs, callback, is_as_given)
+
+    def attempt(
+        self, inputs: list[Any], callback: Any = None, is_as_given: bool = False
+    ) -> Answer | None:
+        """The model's results under a plain `torch.compile`, or None if dynamo would trace it."""
         try:
             return Answer(self._answer(callback, inputs, is_as_given))
         except Refused as refusal:

@@ -12,7 +12,7 @@ from onnx_fx.runtime.graph_records import from_records, to_records
 from onnx_fx.runtime.printing import folded
 
 # The graph, and what `recompile` derives from it.
-_DERIVED = ("_graph", "_code", "_lineno_map", "_prologue_start")
+_DERIVED = ("_graph", "_code", "_lineno_map", "_prologue_start", "_entry")
 _MAX_PRINTED_LINES = 40
 
 

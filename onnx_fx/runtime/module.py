@@ -41,7 +41,7 @@ class OnnxModule(Generated):
     ]
 
     _key_changes: KeyChanges | Separation = KeyChanges({}, ())
-    _entry: ClassVar[Entry]
+    _entry: Entry
     _version_of_graph: ClassVar[int]
 
     def __init__(
@@ -79,9 +79,10 @@ class OnnxModule(Generated):
 
     def recompile(self) -> Any:
         code = super().recompile()
-        # Like `forward`, it belongs to the class that fx makes for this one instance.
+        self._entry = Entry(self)
+        # Like `forward`, these belong to the class that fx makes for this one instance.
         kind: Any = type(self)
-        kind._entry, kind._version_of_graph = Entry(self), next(_VERSIONS)
+        kind._version_of_graph = next(_VERSIONS)
         kind._forward_to_compile = forward_to_compile(self.graph)
         return code
 

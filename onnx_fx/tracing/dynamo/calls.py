@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from onnx_fx._torch.dynamo import graph_break, traces_for_inductor
+from onnx_fx._torch.dynamo import allows_graph_breaks, graph_break, traces_for_inductor
 from onnx_fx._torch.fakes import can_find_shapes
 from onnx_fx._torch.lookup import constant_result
 from onnx_fx._torch.modes import ordinary_dispatch
@@ -17,8 +17,9 @@ from onnx_fx.compiler.regions import autocast_type, new_seed
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.identity import digests, find
 from onnx_fx.loops.interpreting import is_branch
-from onnx_fx.loops.operands import Layout, Packed, draws
+from onnx_fx.loops.operands import UNKNOWN_LAYER, Layout, Packed, draws
 from onnx_fx.loops.purity import calls_in
+from onnx_fx.loops.reference import run_as_written
 from onnx_fx.loops.spec import LoopCall, Values
 from onnx_fx.ops.sequence import are_alike, stacked_if_alike
 from onnx_fx.tracing.dynamo import operators
@@ -75,6 +76,8 @@ def trace_loop(body: fx.GraphModule, call: LoopCall) -> Values:
         start = True if start else False  # noqa: SIM210 (dynamo keeps `bool` symbolic)
     if start is False or (isinstance(count, int | torch.SymInt) and guard_or_false(count <= 0)):
         return call.without_steps()
+    if not allows_graph_breaks() and Packed(call.captured).obstacle == UNKNOWN_LAYER:
+        return run_as_written(body, call)  # which dynamo unrolls, with guards on the layer's code
     scanned = tuple(map(stacked_if_alike, call.scanned))
     captured = tuple(map(stacked_if_alike, call.captured))
     return _call([body], (count, start, call.state, scanned, captured, call.empties))

@@ -1,4 +1,4 @@
-"""Learn how a module's loops and branches would run under `torch.compile`."""
+"""Learn how a module, its loops and its branches would run under `torch.compile`."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from onnx_fx.backend import to_torch
 from onnx_fx.checking.comparing import explained, outputs_of
 from onnx_fx.checking.generating import CannotGenerate
 from onnx_fx.checking.reference import Feeds
@@ -23,6 +24,7 @@ from onnx_fx.loops.reference import steps_of
 from onnx_fx.loops.spec import LoopCall
 from onnx_fx.runtime.control import If, Loop
 from onnx_fx.runtime.module import OnnxModule
+from onnx_fx.runtime.signature import bind
 
 # A run is stopped at this many trips of one loop, or when it has spent this long in loops.
 MAX_TRIPS = 10_000
@@ -74,8 +76,8 @@ class _Call:
     finished: bool = False
 
 
-# The longest call of each loop in one eager run, and what ended the run early.
-_Run = tuple[dict[Loop, _Call], Exception | None]
+# The longest call of each loop in one eager run, what ended the run early, and its inputs.
+_Run = tuple[dict[Loop, _Call], Exception | None, Feeds]
 
 
 def _watch(hooks: ExitStack, loop: Loop, longest: dict[Loop, _Call], started: list[float]) -> None:
@@ -111,8 +113,8 @@ def _observe(module: OnnxModule, feeds: Feeds) -> _Run:
         try:
             outputs_of(module, feeds)
         except Exception as error:
-            return longest, error
-    return longest, None
+            return longest, error, feeds
+    return longest, None, feeds
 
 
 def _best_run(module: OnnxModule, candidates: Iterable[Feeds], loop_count: int) -> _Run:
@@ -127,10 +129,10 @@ def _best_run(module: OnnxModule, candidates: Iterable[Feeds], loop_count: int) 
             runs.append(run := _observe(module, feeds))
             if isinstance(run[1], _Endless) or score(run) == (loop_count, True):
                 break
-            if sum(ended is None for _, ended in runs) == _MAX_RUNS:
+            if sum(ended is None for _, ended, _ in runs) == _MAX_RUNS:
                 break
     except CannotGenerate as error:
-        return {}, error
+        return {}, error, {}
     return max(runs, key=score)
 
 
@@ -145,10 +147,10 @@ def _verdict(loop: Loop, call: LoopCall) -> Verdict:
     return Verdict(own.route, own.explanation)
 
 
-def _ask(loop: Loop, call: _Call | None, ended: Exception | None) -> Verdict:
+def _ask(loop: Loop | None, call: _Call | None, ended: Exception | None) -> Verdict:
     is_endless = isinstance(ended, _Endless)
     # The loop runs again, which is safe only for trips that are known to end.
-    if call is not None and (call.finished or (is_endless and call.trips > _FEW_TRIPS)):
+    if loop and call and (call.finished or (is_endless and call.trips > _FEW_TRIPS)):
         args = LoopCall(*call.args)
         return _verdict(loop, args if call.finished else args._replace(count=_FEW_TRIPS))
     if is_endless:
@@ -160,11 +162,20 @@ def _ask(loop: Loop, call: _Call | None, ended: Exception | None) -> Verdict:
     return Verdict(None, "these inputs do not reach it")
 
 
-def loop_verdicts(module: OnnxModule, candidates: Iterable[Feeds]) -> dict[str, Verdict]:
-    """By place, a `Verdict` for each loop, from the first inputs on which the model runs."""
+@torch.no_grad()
+def _model_verdict(module: OnnxModule, feeds: Feeds) -> Verdict:
+    inputs = bind(module, module._inputs, to_torch(list(feeds.values())), {})
+    with routes.recording() as records, only_tracing():
+        module._entry.attempt(inputs)
+    own = [record for record in records if record.place == routes.MODEL][-1]
+    return Verdict(own.route, own.explanation)
+
+
+def verdicts_of(module: OnnxModule, candidates: Iterable[Feeds]) -> dict[str, Verdict]:
+    """By place, a `Verdict` for the model and each loop, from the first inputs that run."""
     loops = [(node, child) for node, child in _calls(module) if isinstance(child, Loop)]
-    longest, ended = _best_run(module, candidates, len(loops)) if loops else ({}, None)
-    found: dict[str, Verdict] = {}
+    longest, ended, feeds = _best_run(module, candidates, len(loops))
+    found = {routes.MODEL: _ask(None, None, ended) if ended else _model_verdict(module, feeds)}
     for node, loop in loops:
         # An old Scan becomes two loops at one place. The outer one comes first, and decides.
         found.setdefault(node.meta["onnx_node"], _ask(loop, longest.get(loop), ended))
