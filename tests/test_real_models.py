@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import onnx_fx
+from onnx_fx.compiler import routes
 from onnx_fx.compiler.routes import Route
 from tests.support import real_models
 from tests.support.cases import assert_same
@@ -85,8 +86,12 @@ def test_kokoro_given_the_spectrum_whose_phase_it_takes(backend):
     [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in real_models.MODELS],
 )
 def test_programs(name):
-    with taking(Route.PARTS if name in IN_SEVERAL_GRAPHS else Route.KERNEL):
+    with routes.recording() as records:
         _check(torch.compile(onnx_fx.load(real_models.path(name))), name)
+    first, second = [record.route for record in records if record.place == routes.MODEL]
+    assert first is (Route.PARTS if name in IN_SEVERAL_GRAPHS else Route.KERNEL)
+    # With sizes that vary, the ranks of Silero's branches are not known.
+    assert second is (Route.PARTS if name == "silero_vad" else first)
 
 
 @pytest.mark.slow

@@ -136,10 +136,8 @@ class Part(Region):
     """A span as one program. Its arguments are what is at the span's paths, and then its inputs."""
 
     def __init__(self, plan: "Plan", span: Span, inputs: Layout) -> None:
-        self.span, self._controls = (
-            span,
-            {p: plan.controls[p] for p in span.paths if p in plan.controls},
-        )
+        self.span = span
+        self._controls = {path: plan.controls[path] for path in span.paths if path in plan.controls}
         self._paths = [path for path in span.paths if path not in self._controls]
         self.positions = [i for path in self._paths for i in plan.positions[path]]
         held = ("tuple", *(plan.layouts[path] for path in self._paths))
@@ -147,10 +145,8 @@ class Part(Region):
         has_seed = has_seed or any(map(drops_out, self._controls.values()))
         self.loops = [place for x in self._controls.values() for place in places_inside(x)]
         super().__init__(Recorder(MODEL, self.loops), ("tuple", held, inputs), has_seed)
-        self.fixed, self.least_size = (
-            len(self.positions),
-            2 if self._controls or plan.has_recurrence else 1,
-        )
+        self.fixed = len(self.positions)
+        self.least_size = 2 if self._controls or plan.has_recurrence else 1
         self._free_axes = [plan.free_axes.get(node) for node in span.inputs]
         self._is_first = span.nodes[:1] == plan.calls.nodes[:1] and plan.has_built is not None
         self._is_known, self._has_waited = plan.has_built, False

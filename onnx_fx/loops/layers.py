@@ -93,7 +93,8 @@ def patched_function() -> str | None:
 def _methods_if_intact(kind: type, *_guarded: Any) -> tuple[str, ...] | None:
     """The names of the class's methods, or None if one is not its own."""
     found = [(name, getattr(kind, name), kind.__module__) for name in _CALLING]
-    for owner in kind.__mro__[:-2]:
+    # Other libraries give nn.Module methods that no call goes through.
+    for owner in [base for base in kind.__mro__ if base not in (nn.Module, object)]:
         found += [(name, x, owner.__module__) for name, x in vars(owner).items() if callable(x)]
     is_patched = any(_is_patch(member, module) for _, member, module in found)
     return None if is_patched or patched_function() else tuple({name for name, _, _ in found})
