@@ -12,7 +12,6 @@ from onnx_fx.compiler import routes
 from onnx_fx.compiler.routes import Route
 from tests.support import real_models
 from tests.support.cases import assert_same
-from tests.support.loops import taking
 from tests.support.models import run_module, run_onnxruntime
 
 # A transformer, a quantised one, a convolutional network, and a recurrent one with branches.
