@@ -24,6 +24,8 @@ _MIN_LIBRARY_WORK = 2**13, 2**18
 _MAX_NEST_WORK = 2**24, 2**28
 # With fewer, a convolution is a product whose rows are its windows.
 _MIN_PIXELS = 8
+# With fewer in a group, the gradient of the filters does not repay a copy of the windows.
+_MIN_UNFOLDING_FILTERS = 8
 # Each word adds 18 products of levels, and 32 bits must hold four times their sum.
 _MAX_WINOGRAD_WORDS = 2**31 // (4 * 18 * 255 * 255)
 # The height of the filter and the two strides that depthwise.c is faster for than patches.c.
@@ -329,7 +331,8 @@ def _filters_gradient(grad: Staged, x: Staged, conv: _Convolution) -> Value:
         place = conv.place(row, group, window, tap)
         return seeds.at([row, group, channel, *window]), conv.padded.at(place)
 
-    if width < _MIN_PIXELS or not _suits_library(x, counts, indices.product(conv.filters.shape)):
+    is_narrow = indices.typical(width) < _MIN_UNFOLDING_FILTERS
+    if is_narrow or not _suits_library(x, counts, indices.product(conv.filters.shape)):
         return sum_of_products(conv.filters.shape, depth, factors)
 
     # For the library's product, both factors are copied so that its terms lie side by side.
