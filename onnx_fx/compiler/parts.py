@@ -16,7 +16,7 @@ from onnx_fx.common.subgraphs import inputs_of, outputs_of
 from onnx_fx.compiler import routes
 from onnx_fx.compiler.eager import HOOKS, run_eagerly
 from onnx_fx.compiler.regions import Region
-from onnx_fx.compiler.routes import MODEL, Postponed, Recorder, RefusedAt, Route, Suspect
+from onnx_fx.compiler.routes import MODEL, Postponed, Recorder, RefusedAt, Route, Suspect, Unbuilt
 from onnx_fx.compiler.sites import building, places_inside
 from onnx_fx.fallbacks import Refused, first_line
 from onnx_fx.loops import identity
@@ -320,18 +320,19 @@ class Plan:
             reason, cut = refusal.args[0], start + refusal.args[1]
         except Refused as refusal:
             call.refusals.append((Route.KERNEL, str(refusal)))
-            reason, cut = "", end
+            may_build, cut = not isinstance(refusal, Unbuilt | Postponed), end
         except Suspect as suspect:
             as_written = partial(self._in_torch, start, end, call, _InPython())
+            cause = suspect.__cause__ or suspect
             self._recorder.settle(Route.KERNEL, suspect.with_traceback(None), as_written)
-            call.refusals.append((Route.KERNEL, str(suspect)))
+            call.refusals.append((Route.KERNEL, f"{type(cause).__name__}: {suspect}"))
             return end
         else:
             for node in span.ended:
                 del call.values[node]
             return end
         if cut == end:
-            self._in_torch(start, end, call, _InPython())
+            self._in_torch(start, end, call, None if may_build else _InPython())
             return end
         while start < cut:
             start = self._advance(start, cut, call)

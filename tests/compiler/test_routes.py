@@ -68,7 +68,7 @@ def test_a_step_with_an_operator_that_kernels_lack_goes_to_inductor():
     module = onnx_fx.load(model)
     with taking(Route.COMPILED_STEP) as records:
         assert_same(run_module(torch.compile(module), inputs), run_onnxruntime(model, inputs))
-    assert records[-1].place == "Scan 'product'"
+    assert records[0].place == "Scan 'product'"
     assert records[-1].refusals == ((Route.KERNEL, "kernels have no aten::_linalg_det"),)
 
 
@@ -146,4 +146,4 @@ def test_the_number_of_kernels_of_a_loop_is_bounded(monkeypatch):
     run_module(compiled, inputs(5))
     with routes.recording() as records:
         assert_same(run_module(compiled, inputs(6)), run_onnxruntime(model, inputs(6)))
-    assert "more than 1 kinds of arguments" in str(records[0])
+    assert "more than 1 kinds of arguments" in str(records[-1])

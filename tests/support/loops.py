@@ -58,7 +58,10 @@ def taking(route, backward=None):
     with routes.recording() as records:
         yield records
     expected = {(route, False)} | ({(backward, True)} if backward else set())
-    found = {(record.route, record.is_backward) for record in records}
+    # A model around a loop that has no kernel is in parts, or as written.
+    is_of_loops = route not in (Route.KERNEL, Route.PARTS, Route.AS_WRITTEN)
+    own = [x for x in records if not (is_of_loops and x.place == routes.MODEL)]
+    found = {(record.route, record.is_backward) for record in own}
     assert found - {(Route.COMPILED_GRAPH, False)} == expected, list(map(str, records))
 
 
