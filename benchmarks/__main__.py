@@ -29,8 +29,8 @@ SUITES = {
     "feed-forward": (workloads.feed_forward, feed_forward.with_share_of_peak),
     "networks": (networks.networks, feed_forward.with_share_of_peak),
     "integers-and-trees": (networks.integers_and_trees, measures.against_onnxruntime),
-    "static-int8": (quantised.static_networks, measures.against_onnxruntime),
-    "dynamic-int8": (quantised.dynamic_lstms, measures.against_onnxruntime),
+    "static-int8": (quantised.static_networks, quantised.against_onnxruntime),
+    "dynamic-int8": (quantised.dynamic_lstms, quantised.against_onnxruntime),
     "built-loops": (workloads.loops, partial(built.against_onnxruntime, with_compiled=True)),
     "built": (built.models, built.against_onnxruntime),
     "fine-tuning": (

@@ -94,6 +94,23 @@ def test_what_integers_cannot_sum_stays_in_floats(options, is_integer):
     assert ("products_dot" in kernels_in(built)) == is_integer
 
 
+def test_a_nan_counts_as_zero():
+    model = with_weights(
+        """product (float[8, 64] x, int8[64, 32] b) => (float[8, 32] y) {
+            a = QuantizeLinear(x, scale, zero)
+            left = DequantizeLinear(a, scale, zero)
+            right = DequantizeLinear(b, scale)
+            y = MatMul(left, right)
+        }""",
+        scale=np.float32(0.125),
+        zero=np.uint8(100),
+    )
+    module, x, b = onnx_fx.load(model), Draw().floats(8, 64), Draw().levels(np.int8, 64, 32)
+    x[1, 3], x[2, 63], x[3, 5] = np.nan, np.nan, np.inf
+    wanted = run_module(module, {"x": np.where(np.isnan(x), 0, x), "b": b})
+    assert_same(run_module(in_one_kernel(module), {"x": x, "b": b}), wanted, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("dtype", "direction", "lengths"),
     [(np.int8, "forward", [5]), pytest.param(np.uint8, "bidirectional", [5, 2, 0], marks=slow)],

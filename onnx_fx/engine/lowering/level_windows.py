@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from onnx_fx.engine.language import builder, indices
+from onnx_fx.engine.language import builder, graph, indices
 from onnx_fx.engine.language.graph import Value
 from onnx_fx.engine.language.scalars import F32, Expr, Size
 from onnx_fx.engine.lowering import creation, joining, levels, library, views
@@ -36,7 +36,7 @@ def _pointwise(images: Staged, filters: Value, windows: Windows, dot: Dot) -> Va
     pixels = builder.map_([batch, words, *counts], first)
     pixels = views.reshaped(pixels, [batch, words, indices.product(counts)])
     shape = [batch, filters.shape[0], pixels.shape[2]]
-    sums = levels.multiplied(views.reshaped(filters, filters.shape[:2]), pixels, shape, dot)
+    sums = levels.multiplied(filters, pixels, shape, dot)
     return views.reshaped(sums, [*shape[:2], *counts])
 
 
@@ -52,37 +52,43 @@ def _totals(side: Side, words: Value, groups: int) -> Value:
 
 
 def _by_words(x: Levels, weight: Levels, windows: Windows, pads: Pads, groups: int) -> Value:
+    """The weight is a matrix, with a row for each filter."""
     left, right = levels.sides()
-    filters, words, rank = left.words(weight, 1), right.words(x, 1, groups), len(windows.kernel)
+    taps, rank = graph.typical_count(windows.kernel), len(windows.kernel)
+    parts = left.groups_for(weight.centred.shape[1]) if taps == 1 else 1
+    words, rows = right.words(x, 1, groups * parts), left.words(weight, 1, parts, taps)
+    count, depth = map(indices.typical, rows.shape)
+    filters = views.reshaped(
+        rows, [count, indices.typical(words.shape[1]) // groups, *windows.kernel]
+    )
     offset = right.offset(x, [0] * (rank + 2))
     if left.dot == Dot.SHORTS:
         images = _padded(words, pads)
     else:  # the kernels can only pad with 0
         pads = [(n.before, n.after) for n in windows.axes(words.shape[2:], pads)]
-        images = _surrounded(words, pads, right.word([offset] * right.count))
+        images = _surrounded(words, pads, right.word([offset] * right.per_word))
         windows = windows._replace(padding=[0] * rank)
     if groups == 1 and {*windows.kernel} == {1} and {*windows.padding} == {0}:
-        sums = _pointwise(images, filters, windows, left.dot)
+        sums = _pointwise(images, rows, windows, left.dot)
     else:
         sums = by_kernel(images, stage(filters), windows, groups, left.dot).value
     if left.dot == Dot.SHORTS:
         return sums
-    depth, width = indices.product(filters.shape[1:]), indices.typical(filters.shape[0]) // groups
-    by_filter = _totals(left, views.reshaped(filters, [filters.shape[0], depth]), 1)
+    by_filter = left.totals(rows)
     by_window = pooled("add", _totals(right, images.value, groups), windows, sums.shape[2:])
 
     def element(row: Size, filter_: Size, *place: Size) -> Expr:
-        offsets = left.offset(weight, [filter_, *[0] * (rank + 1)]), offset
-        group = indices.floor_divide(filter_, width)
-        totals = by_filter.at([filter_, 0]), by_window.at([row, group, *place])
+        offsets = left.offset(weight, [filter_, 0]), offset
+        group = indices.floor_divide(filter_, count // groups)
+        totals = by_filter.at([filter_]), by_window.at([row, group, *place])
         total = sums.at([row, filter_, *place])
-        return levels.without_offsets(total, depth * left.count, offsets, totals)
+        return levels.without_offsets(total, depth * left.per_word, offsets, totals)
 
     return builder.map_(sums.shape, element)
 
 
-def _by_floats(x: Levels, weight: Levels, sliding: Any, pads: Pads, groups: int) -> Value:
-    images, filters = (creation.to_dtype(stage(y.centred), F32) for y in (x, weight))
+def _by_floats(x: Value, weight: Value, sliding: Any, pads: Pads, groups: int) -> Value:
+    images, filters = (creation.to_dtype(stage(y), F32) for y in (x, weight))
     images = _padded(images.value, pads)
     return RULES["convolution"](images, filters, None, *sliding, False, [0], groups).value
 
@@ -102,7 +108,8 @@ def convolution(
     if not (is_valid and weight.value.is_static and levels.fits_the_sums(x.value, depth)):
         return None
     source, pads = joining.without_padding(x.value, 0, 2)
-    filters = None if isinstance(padding, str) else Levels.of(weight.value, range(1, x.dim()))
+    rows = views.reshaped(weight.value, [weight.dims[0], depth])
+    filters = None if isinstance(padding, str) else Levels.of(rows, [1])
     if not (filters and (images := Levels.of(source, range(x.dim())))):
         return None
     sliding = stride, padding, dilation
@@ -113,12 +120,14 @@ def convolution(
     assume_equal(x.dims[1], weight.dims[1] * groups)
     # One channel cannot fill a word, and float32 holds the sums of so few taps exactly.
     if weight.dims[1] == 1 and indices.typical(depth) * levels.LARGEST_PRODUCT < 2**24:
-        sums = _by_floats(images, filters, sliding, pads, groups)
+        sums = _by_floats(
+            images.centred, views.reshaped(filters.centred, weight.dims), sliding, pads, groups
+        )
     else:
         sums = _by_words(images, filters, windows, pads, groups)
 
     def element(*at: Size) -> Expr:
-        factors = (images, [0] * len(at)), (filters, [at[1], *[0] * (rank + 1)])
+        factors = (images, [0] * len(at)), (filters, [at[1], 0])
         y = levels.scaled(sums.at(at), x.dtype, *factors)
         return y if bias is None else levels.add(y, bias.value.at(at[1:2]))
 

@@ -6,7 +6,8 @@ levels of both operands fit a byte, the scales move behind the sum. A map then p
 """
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from onnx_fx.engine.language import builder, graph, indices, scalars
 from onnx_fx.engine.language.graph import Formula, Operand, Value
 from onnx_fx.engine.language.scalars import F32, I32, Expr, Size, apply, cast
 from onnx_fx.engine.lowering import dtypes, views
-from onnx_fx.engine.lowering.tensors import replaced
+from onnx_fx.engine.lowering.tensors import replaced, stage
 from onnx_fx.library import toolchain
 from onnx_fx.library.kernels import Kernel
 from onnx_fx.library.toolchain import Dot
@@ -25,6 +26,8 @@ from onnx_fx.library.toolchain import Dot
 MIN_WORK = 2**13
 # From here on, a product gains more from shorts than it loses by reading them.
 _FEW_ROWS = 4
+# In levels. A run fills a vector. Measured on the weights of MobileNetV2 and ResNet-18.
+_RUN, _MAX_GROUPED_DEPTH = 16, 1024
 LARGEST_PRODUCT = 255 * 255
 # No way of writing a rounding is deeper than this, and the search must end soon for floats.
 _MAX_DEPTH = 6
@@ -56,8 +59,8 @@ def _limits(x: Expr, depth: int = _MAX_DEPTH) -> tuple[float, float] | None:
         return first
     if (second := _limits(x.args[1], depth - 1)) is None:
         return None
-    low, high = map({"add": sum, "larger": max, "smaller": min}[x.op], zip(first, second))  # type: ignore[arg-type]
-    return low, high
+    combine = {"add": operator.add, "larger": max, "smaller": min}[x.op]
+    return combine(first[0], second[0]), combine(first[1], second[1])  # type: ignore[operator]
 
 
 class Levels(NamedTuple):
@@ -121,8 +124,7 @@ class Side(NamedTuple):
         return torch.uint8 if self.dot == Dot.MIXED_BYTES and self.is_left else torch.int8
 
     @property
-    def count(self) -> int:
-        """Of the levels in a word."""
+    def per_word(self) -> int:
         return 4 // self.dtype.itemsize
 
     def offset(self, x: Levels, index: Sequence[Size]) -> Expr:
@@ -132,23 +134,34 @@ class Side(NamedTuple):
         return add(x.zero.at(index), torch.iinfo(self.dtype).min)
 
     def word(self, levels: Sequence[Expr]) -> Expr:
-        bits = 32 // self.count
+        bits = 32 // self.per_word
         parts = [*(apply("and", x, 2**bits - 1) for x in levels[:-1]), levels[-1]]
         shifted = [apply("shl", x, bits * i) if i else x for i, x in enumerate(parts)]
         return reduce(partial(apply, "or"), shifted)
 
     def total(self, word: Expr) -> Expr:
-        shifts = range(0, 32, 32 // self.count)
+        shifts = range(0, 32, 32 // self.per_word)
         return reduce(add, [dtypes.rounded(apply("shr", word, n), self.dtype) for n in shifts])
 
-    def words(self, x: Levels, axis: int, groups: int = 1) -> Value:
-        """Each group's part of the axis is cut into runs, and a word takes a level from each.
+    def totals(self, words: Value) -> Value:
+        """Of the levels along the last axis."""
+        *shape, length = words.shape
+        return builder.reduce("add", shape, length, lambda *at: self.total(words.at(at)))
 
-        So all reads are as contiguous as the tensor is. Zeros fill up the last run.
+    def groups_for(self, depth: Size) -> int:
+        """Long runs are read fastest as they are, and short ones if they make one stream."""
+        groups, rest = divmod(indices.typical(depth), _RUN * self.per_word)
+        return 1 if rest or indices.typical(depth) > _MAX_GROUPED_DEPTH else groups
+
+    def words(self, x: Levels, axis: int, groups: int = 1, taps: int = 1) -> Value:
+        """A word takes one level from each of several neighbouring runs along the axis.
+
+        So all reads are as contiguous as the tensor is. No word spans two groups, and zeros fill
+        up a group's last run. A run holds all `taps` of its channels. A NaN becomes 0.
         """
         shape = x.centred.shape
         length = indices.typical(shape[axis]) // groups
-        run = -(-length // self.count)
+        run = -(-length // (self.per_word * taps)) * taps
 
         def word(*at: Size) -> Expr:
             before, (group, first), after = at[:axis], at[axis : axis + 2], at[axis + 2 :]
@@ -159,9 +172,10 @@ class Side(NamedTuple):
                 centred = scalars.select(indices.at_most(k, length - 1), centred, 0)
                 return centred if self.dot == Dot.SHORTS else add(centred, self.offset(x, index))
 
-            return self.word([level(first + i * run) for i in range(self.count)])
+            return self.word([level(first + i * run) for i in range(self.per_word)])
 
         words = builder.map_(replaced(shape, axis, groups, run), word)
+        words.is_copy = True
         return views.reshaped(words, replaced(shape, axis, groups * run))
 
 
@@ -209,6 +223,10 @@ def _is_transposed(x: Value) -> bool:
     return element.op == "load" and bool(element.args) and element.args[-1] is index[-2]
 
 
+def _turned(x: Value) -> Value:
+    return views.transpose(stage(x), -2, -1).value
+
+
 def product(a: Value, b: Value, shape: Sequence[Size]) -> Value | None:
     """`a @ b` for stacks of matrices that broadcast, or None if one of them is not quantised."""
     depth, ranks = a.shape[-1], (len(a.shape), len(b.shape))
@@ -217,14 +235,14 @@ def product(a: Value, b: Value, shape: Sequence[Size]) -> Value | None:
     if not ((y := Levels.of(b, [-2])) and (x := Levels.of(a, [-1]))):
         return None
     left, right = sides(has_few_rows(a) and not _is_transposed(b))
-    rows = left.words(x, ranks[0] - 1)
-    columns = right.words(y, ranks[1] - 2)
+    rows = left.words(x, ranks[0] - 1, groups := left.groups_for(depth))
     if _is_transposed(b):  # as a linear layer's weight is, whose words should stay in that order
-        turn: Callable[[Sequence[Size]], list[Size]] = lambda at: [*at[:-2], at[-1], at[-2]]  # noqa: E731
-        kept = builder.map_(turn(columns.shape), lambda *at, z=columns: z.at(turn(at)))
-        kept.is_copy = True
-        columns = builder.map_(columns.shape, lambda *at: kept.at(turn(at)))
-    sums, words = multiplied(rows, columns, shape, left.dot), rows.shape[-1]
+        columns = right.words(Levels.of(_turned(b), [-1]), ranks[1] - 1, groups)  # type: ignore[arg-type]
+        sums = multiplied(rows, _turned(columns), shape, left.dot)
+    else:
+        sums = multiplied(rows, words := right.words(y, ranks[1] - 2, groups), shape, left.dot)
+        columns = _turned(words)
+    totals = [] if left.dot == Dot.SHORTS else [left.totals(rows), right.totals(columns)]
 
     def element(*at: Size) -> Expr:
         row, column = [*at[:-1], 0][-ranks[0] :], [*at[:-2], 0, at[-1]][-ranks[1] :]
@@ -232,16 +250,7 @@ def product(a: Value, b: Value, shape: Sequence[Size]) -> Value | None:
         if totals:
             offsets = left.offset(x, row), right.offset(y, column)
             held = totals[0].at(row[:-1]), totals[1].at([*column[:-2], at[-1]])
-            total = without_offsets(total, words * left.count, offsets, held)
+            total = without_offsets(total, rows.shape[-1] * left.per_word, offsets, held)
         return scaled(total, a.dtype, (x, row), (y, column))
 
-    totals = left.dot != Dot.SHORTS and [
-        builder.reduce("add", rows.shape[:-1], words, lambda *at: left.total(rows.at(at))),
-        builder.reduce(
-            "add",
-            replaced(columns.shape, ranks[1] - 2),
-            words,
-            lambda *at: right.total(columns.at([*at[:-2], at[-1], at[-2]])),
-        ),
-    ]
     return builder.map_(shape, element)
