@@ -143,6 +143,8 @@ class Machine(NamedTuple):
 
 
 _ARM_GCC, _ARM_CLANG = "aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"
+# Bochs 2.7 faults on a valid `vscatterqps`, which Clang makes of some scalar loops.
+_NO_SCATTERS = "clang -fno-vectorize"
 MACHINES = {
     "arm": Machine("armv8.2-a+dotprod", _ARM_GCC, "qemu-aarch64", "neoverse-n1"),
     "arm by clang": Machine("armv8.2-a+dotprod", _ARM_CLANG, "qemu-aarch64", "neoverse-n1"),
@@ -151,5 +153,5 @@ MACHINES = {
     "avx2 by clang": Machine("x86-64-v3", "clang", "qemu-x86_64", "max"),
     "avx512": Machine("skylake-avx512", "gcc", "bochs", "corei7_skylake_x"),
     "vnni": Machine("icelake-client", "gcc", "bochs", "tigerlake"),
-    "vnni by clang": Machine("icelake-client", "clang", "bochs", "tigerlake"),
+    "vnni by clang": Machine("icelake-client", _NO_SCATTERS, "bochs", "tigerlake"),
 }
