@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 
 from onnx_fx.library import toolchain
 from tests.support.cases import assert_same
-from tests.support.models import IR_VERSION, run_module, run_onnxruntime
+from tests.support.models import IR_VERSION, run_module, run_onnxruntime, run_reference
 
 SIZES = (1, 2, 3, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 33, 49, 64, 65)
 WILD = (math.inf, -math.inf, math.nan)
@@ -231,22 +231,24 @@ def _attention(p):
 
         return mask
 
-    def finite(shape, _):
-        return p.floats(shape)
+    def sometimes_wild(shape, is_wild):
+        return p.floats(shape, is_wild and p.choose(True, False))
 
     for i in range(5):
         batch, heads = p.axis("batch", (1, 2, 3)), p.choose(1, 2, 3)
         queries = p.axis("queries", (1, 1, 2, 2, 2, *SIZES[:12], 790))
         keys = p.axis("keys", (*SIZES[1:], 257, 600))
         width, value_width = (p.choose(16, 64, 80) if i % 2 else p.choose(*SIZES[1:]) for _ in "kv")
-        q = p.input([batch, heads, queries, width], finite)
-        k = _turned(p, [batch, heads, width, keys], i != 2, finite)
+        q = p.input([batch, heads, queries, width], sometimes_wild)
+        k = _turned(p, [batch, heads, width, keys], i != 2, sometimes_wild)
         scores = p.node("Mul", p.node("MatMul", q, k), p.weight(np.float32(width**-0.5)))
         if lowest := p.choose(None, -math.inf, np.finfo(np.float32).min):
             shape = [p.choose(1, batch), p.choose(1, heads), p.choose(1, queries), keys]
             scores = p.node("Add", scores, p.input(shape, hiding(lowest)))
-        v = _turned(p, [batch, heads, keys, value_width], i == 4, finite)
+        v = _turned(p, [batch, heads, keys, value_width], i == 4, sometimes_wild)
         p.output(p.node("MatMul", p.node("Softmax", scores, axis=-1), v))
+    # torch's own kernel hides some NaN that the file's steps give.
+    p.oracle = lambda feeds: np.errstate(invalid="ignore")(run_reference)(p.model(), feeds)
 
 
 def _rounded(x, block):
