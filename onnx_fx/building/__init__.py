@@ -122,8 +122,9 @@ class _Library:
 
 def _build(model: Model, folder: Path, inputs: Inputs | None, wishes: Wishes) -> list[str]:
     """Returns what the user must be warned of."""
-    module, lacking = model.module, []
-    sampler = Sampler(module, ports := with_shapes(module._inputs, wishes), wishes)
+    module, lacking = model.module, dict[str, str]()
+    ports, outputs = with_shapes(module, wishes)
+    sampler = Sampler(module, ports, wishes)
     try:
         bases = sampler.bases([] if inputs is None else data_sets(module, inputs))
     except CannotGenerate:
@@ -132,7 +133,7 @@ def _build(model: Model, folder: Path, inputs: Inputs | None, wishes: Wishes) ->
         raise
     if model.obstacles():
         raise _refusal(model.obstacles(bases[0].feeds), _CUT)
-    held = _as_held(ports, [*bases[0].feeds.values()]), _as_held(module._outputs, bases[0].outputs)
+    held = _as_held(ports, [*bases[0].feeds.values()]), _as_held(outputs, bases[0].outputs)
     name = re.sub(r"\W", "_", re.sub(r"^(?![a-zA-Z])", "model_", folder.name), flags=re.ASCII)
     with replacing(folder) as draft:
         library = _Library(model, Folder(draft, name), *held)
@@ -141,15 +142,16 @@ def _build(model: Model, folder: Path, inputs: Inputs | None, wishes: Wishes) ->
             if reason and sample.is_base:
                 obstacles = model.obstacles(sample.feeds)
                 raise _refusal(obstacles or [reason], _CUT if obstacles else _FIX)
-            lacking += [f"  {describe(sample)}: {reason}"] if reason else []
+            if reason:
+                lacking.setdefault(reason, f"  {describe(sample)}: {reason}")
         has_run = library.finish()
-    return [_NOT_RUN] * (not has_run) + ["\n".join([_LACKING, *lacking])] * bool(lacking)
+    return [_NOT_RUN] * (not has_run) + ["\n".join([_LACKING, *lacking.values()])] * bool(lacking)
 
 
 def _stand_in_for(target: toolchain.Target) -> toolchain.Target:
-    """This machine, with plain C for vectors that are wider than its own."""
+    """This machine, with plain C for vectors of another size than its own."""
     (own, compiler), width = toolchain.host(), target.processor.vector_bytes
-    plain = [f"-DPORTABLE={width // 4}"] * (width > own.vector_bytes)
+    plain = [f"-DPORTABLE={width // 4}"] * (width != own.vector_bytes)
     return toolchain.Target(own._replace(flags=(*own.flags, *plain)), compiler)
 
 

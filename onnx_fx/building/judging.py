@@ -5,11 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from onnx_fx.building.samples import MAX_LOOP_SECONDS, Sample
-from onnx_fx.checking.comparing import Difference, Tolerance, compare, outputs_of, summary
+from onnx_fx.checking.comparing import Tolerance, arrays_in, compare, outputs_of, summary
 from onnx_fx.errors import UnsupportedError
 from onnx_fx.runtime.module import OnnxModule
 
@@ -60,18 +61,22 @@ def _disturbed(
     return outputs_of(module, sample.feeds, call)
 
 
+def _outline(value: Any) -> Any:
+    """What a measure of the differences between numbers does not see."""
+    return [(x.dtype, x.shape, np.isfinite(x).tobytes()) for x in arrays_in(value)]
+
+
 def _is_unstable(
-    module: OnnxModule, sample: Sample, position: int, found: Difference, rounds: bool
+    module: OnnxModule, sample: Sample, position: int, result: Any, rounds: bool
 ) -> bool:
     """Whether tiny errors move the module's own output as far, as in a quantised model."""
-    generator = torch.Generator().manual_seed(0)
+    expected, generator = sample.outputs[position], torch.Generator().manual_seed(0)
+    gap, outline = compare(result, expected, Tolerance()).largest, _outline(expected)
     for noise in *_NOISES, *[_ROUNDING_NOISE] * rounds:
-        own = compare(
-            _disturbed(module, sample, noise, generator)[position],
-            sample.outputs[position],
-            Tolerance(),
-        )
-        if own.problem and _MARGIN * own.largest >= found.largest:
+        moved = _disturbed(module, sample, noise, generator)[position]
+        own = compare(moved, expected, Tolerance())
+        is_as_far = own.problem and _MARGIN * own.largest >= gap
+        if is_as_far and (_outline(result) == outline or _outline(moved) != outline):
             return True
     return False
 
@@ -86,7 +91,7 @@ def why_not_served(module: OnnxModule, session: Any, sample: Sample, rounds: boo
         return str(error)
     for position, pair in enumerate(zip(results, sample.outputs)):
         found = compare(*pair, Tolerance())
-        if found.problem and not _is_unstable(module, sample, position, found, rounds):
+        if found.problem and not _is_unstable(module, sample, position, pair[0], rounds):
             problem = found.problem.replace("onnxruntime", "the module")
             raise UnsupportedError(
                 f"the library is wrong for {describe(sample)}, so nothing was written. "

@@ -144,6 +144,7 @@ class Model:
         self.module, self.host = module, host
         layouts, controls = current.snapshot.layouts, current.snapshot.controls
         self._plan = Plan(current.plan.calls, layouts, controls, {}, None)
+        self._plan.min_nodes = 0  # or it would not try every node
         self._weights = [x.detach().contiguous() for x in current.snapshot.tensors]
 
     def obstacles(self, feeds: Feeds | None = None) -> list[str]:

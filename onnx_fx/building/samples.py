@@ -52,16 +52,18 @@ class _Deadline(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def with_shapes(ports: tuple[Port, ...], wishes: Wishes) -> tuple[Port, ...]:
-    """The ports with the sizes that the user has fixed."""
-    named, shapes = generating.named_sizes(ports, wishes), wishes.shapes
+def with_shapes(module: OnnxModule, wishes: Wishes) -> tuple[list[Port], list[Port]]:
+    """The inputs and the outputs, with the sizes that the user has fixed."""
+    named = generating.named_sizes(module._inputs, Wishes(wishes.shapes))
 
-    def shape(port: Port) -> Any:
+    def fixed(port: Port, shapes: Mapping[str, Any]) -> Port:
         if port.name in shapes:
-            return tuple(np.ravel(shapes[port.name]).tolist())
-        return port.shape and tuple(named.get(size, size) for size in port.shape)
+            return replace(port, shape=tuple(np.ravel(shapes[port.name]).tolist()))
+        return replace(port, shape=port.shape and tuple(named.get(n, n) for n in port.shape))
 
-    return tuple(replace(port, shape=shape(port)) for port in ports)
+    return [fixed(x, wishes.shapes) for x in module._inputs], [
+        fixed(x, {}) for x in module._outputs
+    ]
 
 
 def keys_of(port: Port, shape: Iterable[int]) -> list[Key | int]:
@@ -75,6 +77,10 @@ def keys_of(port: Port, shape: Iterable[int]) -> list[Key | int]:
 
 def _arrays(value: Any) -> list[np.ndarray]:
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _is_switch(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.size == 1 and x.ndim < 2 and x.dtype.kind in "biu"
 
 
 def _resized(x: np.ndarray, shape: Iterable[int]) -> np.ndarray:
@@ -111,7 +117,7 @@ def _other_sizes(keys: list[Key]) -> Iterator[dict[Key, int]]:
 
 
 class Sampler:
-    def __init__(self, module: OnnxModule, ports: tuple[Port, ...], wishes: Wishes) -> None:
+    def __init__(self, module: OnnxModule, ports: list[Port], wishes: Wishes) -> None:
         self._module, self._ports, self._wishes = module, ports, wishes
         self._has_loops = any(isinstance(child, Loop) for child in module.modules())
         self._seen: set[str] = set()
@@ -148,14 +154,17 @@ class Sampler:
             "give real ones, with `inputs` or --inputs"
         )
 
-    def _with_sizes(self, base: Feeds, size_of: Any) -> Iterator[Feeds]:
-        """`size_of` takes a port's name, an axis and its key."""
+    def _with_sizes(self, base: Feeds, sizes: Mapping[Any, int]) -> Iterator[Feeds]:
+        """The sizes are for keys, or for one axis as the pair of a port and its position."""
         feeds, shapes = dict(base), {}
         for port in self._ports:
             resized = []
             for x in _arrays(base[port.name]):
                 keys = enumerate(keys_of(port, x.shape))
-                shape = [n if isinstance(n, int) else size_of(port.name, i, n) for i, n in keys]
+                shape = [
+                    key if isinstance(key, int) else sizes.get((port, i), sizes.get(key, key[1]))
+                    for i, key in keys
+                ]
                 shapes[port.name] = shape
                 resized.append(_resized(x, shape))
             if resized:
@@ -167,7 +176,7 @@ class Sampler:
 
     def _variations(self, base: Feeds) -> Iterator[Iterator[Feeds]]:
         axes = [
-            (port.name, axis, key)
+            (port, axis, key)
             for port in self._ports
             for x in _arrays(base[port.name])[:1]
             for axis, key in enumerate(keys_of(port, x.shape))
@@ -175,13 +184,16 @@ class Sampler:
         ]
         keys = list(dict.fromkeys(key for *_, key in axes))
         for sizes in _other_sizes(keys):
-            yield self._with_sizes(base, lambda _, __, key, new=sizes: new.get(key, key[1]))
+            yield self._with_sizes(base, sizes)
         # Axes without a name may be equal by chance, or be broadcast against each other.
-        for *own, key in [x for x in axes if not x[2][0]][:MAX_VARIED]:
-            for size in 2 * key[1] or 2, 1:
-                yield self._with_sizes(
-                    base, lambda *x, own=(*own, key), size=size: size if x == own else x[2][1]
-                )
+        for port, axis, (_, size) in [x for x in axes if not x[2][0]][:MAX_VARIED]:
+            yield from (self._with_sizes(base, {(port, axis): n}) for n in (2 * size or 2, 1))
+        # A single integer or truth value often chooses a branch, which may need other sizes.
+        for name, x in [*filter(lambda pair: _is_switch(pair[1]), base.items())][:MAX_VARIED]:
+            other = base | {name: np.asarray(~x if x.dtype == bool else x // 2, x.dtype)}
+            for least, half in itertools.product([2, 0], [None, *keys[:MAX_VARIED]]):
+                sizes = {key: max(key[1] // (1 + (key == half)), least) for key in keys}
+                yield itertools.islice(self._with_sizes(other, sizes), 1)
         optional = [port.name for port in self._ports if port.optional][:MAX_VARIED]
         for are_absent in itertools.product([False, True], repeat=len(optional)):
             yield self._with_values(base, dict.fromkeys(itertools.compress(optional, are_absent)))
@@ -199,6 +211,7 @@ class Sampler:
 
     def _is_new(self, feeds: Mapping[str, Any]) -> bool:
         shapes = [None if x is None else [y.shape for y in _arrays(x)] for x in feeds.values()]
+        shapes += [x.item() for x in feeds.values() if _is_switch(x)]
         is_new = repr(shapes) not in self._seen
         self._seen.add(repr(shapes))
         return is_new

@@ -162,7 +162,7 @@ class Folder:
         sources = self._sources(inputs, outputs, variants)
         identity = int(hashlib.sha256(repr((sources, target)).encode()).hexdigest()[:15], 16)
         exported = '__attribute__((visibility("default"))) const int64_t'
-        sources["model"] += f"\n{exported} onnx_fx_build = {identity};\n"
+        sources["model"] += f"\n{exported} {self._name}_build = {identity};\n"
         self._compile(sources, target)
         settings = {
             "processor": target.processor.flags,

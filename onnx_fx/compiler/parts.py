@@ -234,6 +234,8 @@ class _InTorch(BodyRunner):
 class Plan:
     """The programs of a graph, for certain layouts of weights and layers. It holds no weights."""
 
+    min_nodes = MIN_NODES
+
     def __init__(
         self,
         calls: Calls,
@@ -309,7 +311,7 @@ class Plan:
         span, is_whole = self.calls.span(start, end), end - start == len(self.calls.nodes)
         if (
             not is_whole
-            and end - start < MIN_NODES
+            and end - start < self.min_nodes
             and not any(x.op == "call_module" for x in span.nodes)
         ):
             self._in_torch(start, end, call)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from onnx_fx.library import toolchain
 
-_WITH_TILES = ("attention", "products", "unfolded", "winograd")
+_WITH_TILES = ("attention", "panels", "products", "unfolded", "winograd")
 _INVALID = -1
 
 

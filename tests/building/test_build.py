@@ -60,8 +60,8 @@ def test_axes_without_names_may_differ_or_broadcast(tmp_path):
 
 def test_a_slice_that_leaves_its_axis_has_a_program_too(tmp_path):
     model = parse("""g (float[n] x, int64 steps) => (float[steps] y)
-        <int64[1] three = {3}, int64[1] zero = {0}> {
-        y = Loop(steps, ) <body = body (int64 i, bool go) => (bool on, float total) {
+        <int64[1] three = {3}, int64[1] zero = {0}, bool yes = {1}> {
+        y = Loop(steps, yes) <body = body (int64 i, bool go) => (bool on, float total) {
             on = Identity(go)
             start = Unsqueeze(i, zero)
             end = Add(start, three)
@@ -109,6 +109,46 @@ def test_work_on_weights_alone_is_done_when_building(tmp_path):
     feeds = {"x": floats(64)}
     assert_same(built(model, tmp_path).run(None, feeds), run_onnxruntime(model, feeds))
     assert (tmp_path / "weights.bin").stat().st_size < 1024
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(130, 77), (801, 200)])
+def test_large_weights_are_packed_and_stored_once(depth, columns, tmp_path):
+    text = """g (float[n, ?] x) => (float[n, ?] y) { h = Gemm<transB = 1>(x, w, b) y = Relu(h) }"""
+    model = with_weights(
+        text.replace("?", str(depth), 1), w=floats(columns, depth), b=floats(columns)
+    )
+    built(model, tmp_path, inputs=[floats(300, depth)])
+    assert "kernel_panels" in (tmp_path / "src" / "program0.c").read_text()
+    assert (tmp_path / "weights.bin").stat().st_size < 4 * depth * (columns + 64) + 2**13
+    for session in session_in(tmp_path, 1), session_in(tmp_path, 2):
+        for feeds in ({"x": floats(rows, depth)} for rows in (0, 1, 6, 7, 13, 800)):
+            assert_same(session.run(None, feeds), run_onnxruntime(model, feeds), atol=1e-3)
+
+
+def test_a_branch_on_a_size_that_changes_the_rank_has_a_program_for_each_side(tmp_path):
+    model = parse("""g (float[n, k] x) => (float total) <int64[1] one = {1}> {
+        size = Shape<start = 1>(x)
+        is_one = Equal(size, one)
+        y = If(is_one) <
+            then_branch = squeezed () => (float[n] a) { a = Squeeze(x, one) },
+            else_branch = negated () => (float[n, k] b) { b = Neg(x) }
+        >
+        total = ReduceSum<keepdims = 0>(y)
+    }""")
+    session = built(model, tmp_path)
+    for x in floats(5, 1), floats(3, 9):
+        assert_same(session.run(None, {"x": x}), [x.sum() if x.shape[1] == 1 else -x.sum()])
+
+
+def test_a_model_that_magnifies_rounding_errors_is_not_taken_for_wrong(tmp_path):
+    text = """g (float[8, 256] x) => (float[8, 64] y) <float large = {1e5}> {
+        h = MatMul(x, w)
+        angle = Mul(h, large)
+        y = Sin(angle)
+    }"""
+    module, feeds = onnx_fx.load(with_weights(text, w=floats(256, 64))), {"x": floats(8, 256)}
+    results = built(module, tmp_path).run(None, feeds)
+    assert not np.allclose(results, run_module(module, feeds), atol=0.01)
 
 
 @pytest.mark.parametrize("name", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])

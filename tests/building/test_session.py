@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +13,7 @@ import pytest
 
 from tests.support.built import built, session_in
 from tests.support.cases import assert_same
-from tests.support.models import parse
+from tests.support.models import parse, with_weights
 
 ROWS, SIZES = np.array([[2, 0], [1, -1]]), np.array([1, 2])
 ENDLESS = {"steps": np.array(2**62), "x": np.zeros(3, np.float32)}
@@ -80,6 +82,22 @@ def test_threads_share_a_session(folders):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(count, range(40)))
     assert [y.tolist() for y in results] == [[2000 * n] * n for n in range(40)]
+
+
+def test_a_forked_process_goes_on_without_the_threads(tmp_path):
+    text = "g (float[64, 256] x) => (float[64, 256] y) { y = MatMul(x, w) }"
+    built(with_weights(text, w=np.eye(256, dtype=np.float32)), tmp_path / "model")
+    program = """if True:
+        import os, numpy, model
+        session, x = model.Session(2), numpy.random.rand(64, 256).astype("f4")
+        before = len(os.listdir("/proc/self/task"))
+        session.run(None, {"x": x})
+        assert len(os.listdir("/proc/self/task")) > before or os.cpu_count() == 1
+        if os.fork():
+            assert os.wait()[1] == 0
+        assert (session.run(None, {"x": x})[0] == x).all()
+    """
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, timeout=60).returncode == 0
 
 
 def test_another_thread_ends_a_run(folders):

@@ -54,5 +54,5 @@ def run_c(source, folders, work, *flags):
     strict = "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{work}"
     subprocess.run(["cc", *strict, *flags, source, *links, "-o", work / "program"], check=True)
     done = subprocess.run([work / "program"], cwd=work, capture_output=True, timeout=120)
-    assert (done.returncode, done.stderr.decode()) == (0, "")
+    assert not done.returncode and not done.stderr, done.stderr.decode()
     return done.stdout

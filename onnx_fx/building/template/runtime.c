@@ -1,5 +1,6 @@
 // The interface, on the programs that model.c describes. It is compiled for any processor.
 #include <errno.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,6 +41,11 @@ struct NAME_runner {
 
 static _Thread_local char error[512];
 static _Thread_local NAME_runner *running;
+
+// OpenMP's threads do not survive a fork, and the child would wait for them for ever.
+static int has_threads, has_lost_threads;
+static void after_fork(void) { has_lost_threads = has_threads; }
+static __attribute__((constructor)) void watch_forks(void) { pthread_atfork(NULL, NULL, after_fork); }
 
 const char *NAME_error(void) { return error; }
 
@@ -277,7 +283,8 @@ static int make_sequence(NAME_runner *runner, const onnx_fx_value *pieces, int c
 // What a program writes it may write again, so one that lacks memory starts afresh.
 static onnx_fx_status launch(NAME_runner *runner, const Program *program, int64_t *call) {
     call[RELEASE] = (int64_t)release, call[ACQUIRE] = (int64_t)acquire, call[CHECK_SIGNALS] = (int64_t)is_interrupted;
-    call[THREADS] = runner->threads, running = runner;
+    call[THREADS] = has_lost_threads ? 1 : runner->threads, running = runner;
+    if (call[THREADS] > 1) __atomic_store_n(&has_threads, 1, __ATOMIC_RELAXED);
     int64_t status = FULL, bytes = program->arena_bytes;
     while (status == FULL) {
         if (is_cancelled(runner)) { status = INTERRUPTED; break; }

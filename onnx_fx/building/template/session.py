@@ -35,7 +35,7 @@ class Port(NamedTuple):
 
 def _load(manifest: dict[str, Any]) -> ctypes.CDLL:
     library = ctypes.CDLL(path := os.path.join(_FOLDER, f"lib{manifest['name']}.so"))
-    if ctypes.c_int64.in_dll(library, "onnx_fx_build").value == manifest["build"]:
+    if ctypes.c_int64.in_dll(library, f"{manifest['name']}_build").value == manifest["build"]:
         return library
     # The system hands out what this process has loaded from that path before.
     import tempfile

@@ -110,6 +110,8 @@ def reduce(combine: str, shape: Sequence[Size], length: Size, element: Element) 
             total = combined(combine, total, formula.at([*index, k]))
         return total
 
+    if 0 in shape:
+        return full(shape, 0, dtype)
     if isinstance(length, int) and length <= MAX_UNROLLED:
         return map_(shape, spelled_out)
     return _once(graph.Reduce, [formula], [Value(tuple(shape), dtype)], combine=combine).outputs[0]

@@ -1,11 +1,12 @@
 """Give large products to the hand-written kernel, and prepare the calls of all such kernels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from onnx_fx.engine.language import builder, graph, indices
 from onnx_fx.engine.language.graph import Block, Formula, Library, Node, Operand, Shape, Value
 from onnx_fx.engine.language.scalars import F32, Expr, Size
+from onnx_fx.engine.passes.vectorising import Machine
 from onnx_fx.library.kernels import Kernel
 
 # In multiplications. A program with less work in all is faster, and sooner built, as nests alone.
@@ -46,6 +47,31 @@ class _Product:
 
         return Formula.of(list(map(indices.product, shapes)), element)
 
+    def has_weight(self, frozen: Set[Value]) -> bool:
+        """Whether `b` is one matrix that never changes."""
+        own = {*self._columns, self._depth}
+        is_fixed = self.b.symbols <= own and all(isinstance(indices.extent(x), int) for x in own)
+        return is_fixed and not self._batch and set() < {x.data for x in self.b.loads} <= frozen
+
+    def as_packed_call(self, node: Node, machine: Machine) -> Library:
+        """The copy that lays out its second operand is frozen too."""
+        lanes, columns = machine.vector_bytes // 4, indices.typical(self.blocked[2])
+        width = lanes * (2 if lanes == 8 else 4)  # `PANEL` in library/tiles.h
+        b = self._stacked(self.b, [self._depth], self._columns)
+        panels = Formula.of(
+            [-(-columns // width), self.depth, width],
+            lambda panel, k, lane: b.at([k, indices.minimum(panel * width + lane, columns - 1)]),
+        )
+        return Library(
+            formulas=[self._stacked(self.a, self._rows, [self._depth]), panels],
+            outputs=node.outputs,
+            places=node.places,
+            kernel=Kernel.of("panels", WIDTH=width),
+            layouts=(Operand(F32, 1), Operand(F32, 3)),
+            options=(columns,),
+            blocked=self.blocked,
+        )
+
     def as_call(self, node: Node) -> Library:
         return Library(
             formulas=[
@@ -84,7 +110,7 @@ def _gains(node: Node, product: _Product, runs: int, reads: Counter[Value]) -> b
     return not (is_reused and rows <= 48 and weights <= MAX_REUSED_WEIGHTS)
 
 
-def choose_products(block: Block, in_loops: bool) -> None:
+def choose_products(block: Block, in_loops: bool, machine: Machine, frozen: Set[Value]) -> None:
     """Replace the reductions that the library does better. Those in loops wait for batching."""
     runs = dict(graph.runs_in(block))
     products = [node for node in runs if _is_product(node)]
@@ -107,7 +133,8 @@ def choose_products(block: Block, in_loops: bool) -> None:
         if (in_loops or runs[node] == 1) and _gains(
             node, x := _Product(node.formula), runs[node], reads
         ):
-            calls[node] = node.outputs[0].node = x.as_call(node)
+            call = x.as_packed_call(node, machine) if x.has_weight(frozen) else x.as_call(node)
+            calls[node] = node.outputs[0].node = call
     for inner in [block, *(inner for node in runs for inner in node.blocks)]:
         inner.nodes = [calls.get(node, node) for node in inner.nodes]
 

@@ -35,6 +35,10 @@ class FirstStepDiffers(Refused):
     """The state does not keep the form that it starts with."""
 
 
+class SidesDiffer(Refused):
+    """The results of a branch's two sides have no form in common."""
+
+
 class RowsVary(Refused):
     """The rows of the output at this position may differ in shape."""
 
@@ -67,7 +71,7 @@ def branch(condition: Expr, runs: Sequence[Callable[[], Values]]) -> Traced:
                 found.append([forms.form_of(x, serial) for x in results])
         common = list(map(forms.merged, found[0], found[-1]))
     except Unlike as error:
-        raise Refused(f"a result of a branch on data {error}") from error
+        raise SidesDiffer(f"a result of a branch on data {error}") from error
     for block, results in valid:
         with builder.writing(block):
             flat.append(forms.all_flattened(results, common))

@@ -153,7 +153,7 @@ def trace(
     """`typical` has a value for each unknown."""
     unknowns = [indices.size_symbol(value, signature.least) for value in typical]
     settings = Trace(signature.device, is_optimistic, signature.has_library, signature.has_windows)
-    stager = Stager(signature.autocast)
+    stager = Stager(signature.autocast, unknowns)
     inputs: list[tuple[Value, torch.dtype]] = []
 
     def size(given: int | Unknown) -> Size:

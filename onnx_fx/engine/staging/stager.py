@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from onnx_fx._torch.tracing import not_intercepted
 from onnx_fx.engine.language import builder, indices
-from onnx_fx.engine.language.scalars import Size, apply
+from onnx_fx.engine.language.scalars import Expr, Size, apply
 from onnx_fx.engine.lowering import dropout, library, reductions
 from onnx_fx.engine.lowering.sizes import from_torch, to_torch
 from onnx_fx.engine.lowering.tensors import TRACES, truth_of
 from onnx_fx.engine.staging import gradients, sequences
-from onnx_fx.engine.staging.control import FirstStepDiffers, RowsVary, StepResults
+from onnx_fx.engine.staging.control import FirstStepDiffers, RowsVary, SidesDiffer, StepResults
 from onnx_fx.engine.staging.gradients import Step
 from onnx_fx.fallbacks import Refused
 from onnx_fx.loops.interpreting import BodyRunner
@@ -153,8 +153,8 @@ class Stager(BodyRunner):
     stand_ins |= {sorting.top_k: _top_k, sizes.choose: _choose, compounds.attend: _attend}
     stand_ins |= {f: _writing_cache(f) for f in (caching.append_rows, group_query_attention)}
 
-    def __init__(self, autocast: torch.dtype | None) -> None:
-        self._autocast = autocast
+    def __init__(self, autocast: torch.dtype | None, unknowns: Sequence[Expr]) -> None:
+        self._autocast, self._unknowns = autocast, set(unknowns)
 
     @contextmanager
     def running(self, stream: Any, number: Any = 0) -> Iterator[None]:
@@ -198,7 +198,13 @@ class Stager(BodyRunner):
 
         if holds.op == "const":
             return side(first if holds.data else second)(*captured)
-        return gradients.branch(holds, [side(first), side(second)], captured)
+        try:
+            return gradients.branch(holds, [side(first), side(second)], captured)
+        except SidesDiffer:
+            # Exporters write such a branch for `squeeze`. The inputs' sizes tell its usual side.
+            if holds.loads or not holds.symbols <= self._unknowns:
+                raise
+        return side(first if to_torch(holds) else second)(*captured)
 
     def loop(self, body: fx.GraphModule, call: LoopCall) -> Values:
         return self._repeat(lambda *args: self.run(body, *args), call)

@@ -196,7 +196,7 @@ def optimise(
     block = program.block
 
     def choose_products(in_loops: bool) -> None:
-        library.choose_products(block, in_loops)
+        library.choose_products(block, in_loops, machine, frozen_values(block, frozen))
         kernels = {x.kernel for x in graph.nodes_in(block) if isinstance(x, graph.Library)}
         for kernel in sorted(kernels) if build else ():
             build.start(kernel.units)  # type: ignore[union-attr]
