@@ -72,7 +72,7 @@ def against_onnxruntime(work: Workload, with_compiled: bool = False) -> Row:
     feeds = dict(zip(module.input_names, work.inputs))
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        onnx_fx.build(module, Path(folder, "built"), inputs=feeds)
+        onnx_fx.build(module, Path(folder, "built"))
         seconds = time.perf_counter() - start
         session = runpy.run_path(f"{folder}/built/__init__.py")["Session"](torch.get_num_threads())
         if not isinstance(model := work.model, Path):

@@ -90,7 +90,7 @@ class _Library:
     def _add(self, sample: Sample, is_exact: bool) -> str | None:
         """Add the programs for calls like the sample, unless they do not serve it."""
         try:
-            pattern, before = pattern_of(self._inputs, sample.feeds, is_exact), self._variants
+            pattern, before = pattern_of(self._inputs, sample, is_exact), self._variants
             if len(failures := self._failures[pattern.inputs]) >= MAX_TRIES:
                 return failures[-1]
             if len(before) >= MAX_VARIANTS:

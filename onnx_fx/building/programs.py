@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onnx_fx.backend import to_torch
-from onnx_fx.building.samples import Key, keys_of
+from onnx_fx.building.samples import Key, Sample, keys_of
 from onnx_fx.checking.reference import Feeds
 from onnx_fx.compiler.inlining import runs_its_graph
 from onnx_fx.compiler.parts import Call, Plan, place_of
@@ -82,14 +82,15 @@ class Variant(NamedTuple):
     reasons: list[Reason]
 
 
-def pattern_of(ports: Sequence[Port], feeds: Feeds, is_exact: bool = False) -> Pattern:
+def pattern_of(ports: Sequence[Port], sample: Sample, is_exact: bool) -> Pattern:
     """Sizes of 0 and 1 decide shapes, by broadcasting for one, so they become no unknowns."""
-    unknowns: dict[Key, Unknown] = {}
+    unknowns: dict[tuple[Any, ...], Unknown] = {}
 
     def size(key: Key | int) -> int | Unknown:
         if isinstance(key, int) or key[1] < 2 or is_exact:
             return key if isinstance(key, int) else key[1]
-        return unknowns.setdefault(key, Unknown(len(unknowns)))
+        own = (len(unknowns),) if sample.are_apart and not key[0] else ()
+        return unknowns.setdefault((*key, *own), Unknown(len(unknowns)))
 
     def described(port: Port, x: Any) -> Input:
         if isinstance(x, Tensor):
@@ -107,8 +108,8 @@ def pattern_of(ports: Sequence[Port], feeds: Feeds, is_exact: bool = False) -> P
             raise Refused(f"the tensors of input {port.name!r} differ in rank")
         return Input(Form.ABSENT if x is None else Form.EMPTY)
 
-    inputs = tuple(described(port, in_tensors(to_torch(feeds[port.name]))) for port in ports)
-    return Pattern(inputs, tuple(size for _, size in unknowns))
+    inputs = tuple(described(port, in_tensors(to_torch(sample.feeds[port.name]))) for port in ports)
+    return Pattern(inputs, tuple(key[1] for key in unknowns))
 
 
 def _in_pieces(result: Any) -> Any:
@@ -175,7 +176,7 @@ class Model:
         return tuple(map(_in_pieces, results if isinstance(calls.result, tuple) else [results]))
 
     def _trace(self, pattern: Pattern, least: int, is_optimistic: bool) -> Traced:
-        kinds = [(x.dtype, x.shape) for x in self._weights]
+        kinds: list[Any] = [(x.dtype, x.shape) for x in self._weights]
         kinds += [kind for x in pattern.inputs for kind in x.tensors]
         inputs = "tuple", *(x.layout for x in pattern.inputs)
         signature = Signature(

@@ -4,7 +4,7 @@ that the module also takes when their free axes have other sizes.
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ class Sample(NamedTuple):
     feeds: Feeds
     outputs: list[Any]
     is_base: bool  # it was not made from another one
+    are_apart: bool = False  # it shows that axes without names can differ
 
 
 class _OutOfTime(Exception):
@@ -98,6 +99,7 @@ def _other_sequences(port: Port, x: np.ndarray) -> list[list[np.ndarray]]:
 def _changes(keys: list[Key]) -> Iterator[dict[Key, int]]:
     """Sizes of 0 and 1 often decide shapes, and so may odd ones."""
     varied = keys[:MAX_VARIED]
+    group: Sequence[Key]
     for group in keys, *([key] for key in varied):
         yield from ({x: 2 * x[1] or 2 for x in group}, {x: x[1] + 3 for x in group})
     for group in *itertools.combinations(varied, 1), *itertools.combinations(varied, 2), keys:
@@ -106,14 +108,13 @@ def _changes(keys: list[Key]) -> Iterator[dict[Key, int]]:
         yield from ({key: 0}, dict.fromkeys(keys, 1) | {key: 0})
 
 
-def _other_sizes(keys: list[Key]) -> Iterator[dict[Key, int]]:
+def _with_sums(keys: list[Key], change: dict[Key, int]) -> Iterator[dict[Key, int]]:
     """An axis that is as long as two others together may have to stay so."""
-    triples = itertools.permutations(keys[:MAX_VARIED], 3)
-    sums = [(a, b, total) for a, b, total in triples if a < b and a[1] + b[1] == total[1]]
-    for change in _changes(keys):
-        sizes = {key: key[1] for key in keys} | change
-        yield from (sizes | {total: sizes[a] + sizes[b]} for a, b, total in sums)
-        yield sizes
+    sizes = {key: key[1] for key in keys} | change
+    for a, b, total in itertools.permutations(keys[:MAX_VARIED], 3):
+        if a < b and a[1] + b[1] == total[1]:
+            yield sizes | {total: sizes[a] + sizes[b]}
+    yield sizes
 
 
 class Sampler:
@@ -174,25 +175,22 @@ class Sampler:
         with suppress(InputError):
             yield from candidates(self._module, Wishes(shapes, self._wishes.values))
 
-    def _variations(self, base: Feeds) -> Iterator[Iterator[Feeds]]:
-        axes = [
-            (port, axis, key)
+    def _free_axes(self, feeds: Feeds) -> dict[tuple[Port, int], Key]:
+        return {
+            (port, axis): key
             for port in self._ports
-            for x in _arrays(base[port.name])[:1]
+            for x in _arrays(feeds[port.name])[:1]
             for axis, key in enumerate(keys_of(port, x.shape))
             if not isinstance(key, int)
-        ]
-        keys = list(dict.fromkeys(key for *_, key in axes))
-        for sizes in _other_sizes(keys):
-            yield self._with_sizes(base, sizes)
-        # Axes without a name may be equal by chance, or be broadcast against each other.
-        for port, axis, (_, size) in [x for x in axes if not x[2][0]][:MAX_VARIED]:
-            yield from (self._with_sizes(base, {(port, axis): n}) for n in (2 * size or 2, 1))
+        }
+
+    def _variations(self, base: Feeds, keys: list[Key]) -> Iterator[Iterator[Feeds]]:
+        for change in _changes(keys):
+            yield from (self._with_sizes(base, sizes) for sizes in _with_sums(keys, change))
         # A single integer or truth value often chooses a branch, which may need other sizes.
         for name, x in [*filter(lambda pair: _is_switch(pair[1]), base.items())][:MAX_VARIED]:
-            other = base | {name: np.asarray(~x if x.dtype == bool else x // 2, x.dtype)}
-            for least, half in itertools.product([2, 0], [None, *keys[:MAX_VARIED]]):
-                sizes = {key: max(key[1] // (1 + (key == half)), least) for key in keys}
+            other = {**base, name: np.asarray(~x if x.dtype == bool else x // 2, x.dtype)}
+            for sizes in {}, *({key: key[1] // 2} for key in keys[:MAX_VARIED] if key[1] > 3):
                 yield itertools.islice(self._with_sizes(other, sizes), 1)
         optional = [port.name for port in self._ports if port.optional][:MAX_VARIED]
         for are_absent in itertools.product([False, True], repeat=len(optional)):
@@ -202,12 +200,12 @@ class Sampler:
             for items in zip(*(_other_sequences(port, base[port.name][0]) for port in group)):
                 yield self._with_values(base, {port.name: x for port, x in zip(group, items)})
 
-    def _with_values(self, base: Feeds, values: Feeds) -> Iterator[Feeds]:
+    def _with_values(self, base: Feeds, values: dict[str, Any]) -> Iterator[Feeds]:
         """Optionals that have no value are given one."""
         with suppress(InputError):
             for made in candidates(self._module, self._wishes):
                 yield {name: made[name] if x is None else x for name, x in base.items()} | values
-                yield made | values
+                yield {**made, **values}
 
     def _is_new(self, feeds: Mapping[str, Any]) -> bool:
         shapes = [None if x is None else [y.shape for y in _arrays(x)] for x in feeds.values()]
@@ -216,13 +214,28 @@ class Sampler:
         self._seen.add(repr(shapes))
         return is_new
 
+    def _valid(self, variations: Iterable[Iterator[Feeds]]) -> Iterator[Sample]:
+        for tries in variations:
+            first = next(tries, None)
+            if first is not None and self._is_new(first):
+                sample = self._first_valid(itertools.chain([first], tries), False)
+                yield from [sample] if sample else []
+
     def around(self, bases: list[Sample]) -> Iterator[Sample]:
         """The bases, and then the variations of the first that the module takes."""
         for base in bases:
             self._is_new(base.feeds)
             yield base
-        for tries in self._variations(bases[0].feeds):
-            first = next(tries, None)
-            if first is not None and self._is_new(first):
-                sample = self._first_valid(itertools.chain([first], tries), False)
-                yield from [sample] if sample else []
+        # What is built for sizes of 0 and 1 serves no others, so a larger call is varied first.
+        keys = [*dict.fromkeys(self._free_axes(bases[0].feeds).values())]
+        sizes = _with_sums(keys, {key: 2 for key in keys if key[1] < 2})
+        larger = [*self._valid(self._with_sizes(bases[0].feeds, x) for x in sizes)]
+        yield from larger
+        for feeds, *_ in *larger[:1], bases[0]:
+            axes = self._free_axes(feeds)
+            yield from self._valid(self._variations(feeds, [*dict.fromkeys(axes.values())]))
+            # Axes without names may be equal by chance, or be broadcast against each other.
+            nameless = [(axis, key[1]) for axis, key in axes.items() if not key[0]][:MAX_VARIED]
+            alone = [{axis: n} for axis, size in nameless for n in (2 * size or 2, 1)]
+            for sample in self._valid(self._with_sizes(feeds, x) for x in alone):
+                yield sample._replace(are_apart=True)

@@ -71,7 +71,7 @@ class Weights:
             data = np.frombuffer(content.encode(errors="replace") + b"\0", np.uint8)
         else:
             data = content.flatten().as_strided([content.numel()], [1]).view(torch.uint8).numpy()
-        if (key := hashlib.sha256(data).digest()) not in self._places:
+        if (key := hashlib.sha256(data.data).digest()) not in self._places:
             words = np.pad(data, (0, -len(data) % ALIGNMENT)).view(np.uint64)
             with self._path.open("ab") as file:
                 file.write(words.data)

@@ -29,6 +29,8 @@ _WORDS = ("the", "quick", "Brown", "fox", "7", "naïve café")
 _BATCH = re.compile(r"batch|^[nb]$", re.IGNORECASE)
 # A decoder's mask covers both the cache and the new tokens.
 _SUM_OF_TWO = re.compile(r"^past_sequence_length \+ |^total_sequence_length$")
+# Some exporters give every free axis the same one of these names.
+_BLANKS = ("?", "*", "None", "-1")
 _MADE_UP_BY_EXPORTERS = re.compile(r"^(unk__|s|p2o\.DynamicDimension\.)\d+$")
 
 
@@ -74,7 +76,9 @@ def is_fixed(size: int | str | None) -> bool:
 
 def given_name(size: int | str | None) -> str:
     """The name of an axis, unless an exporter made it up."""
-    return size if isinstance(size, str) and not _MADE_UP_BY_EXPORTERS.match(size) else ""
+    if not isinstance(size, str) or size in _BLANKS:
+        return ""
+    return "" if _MADE_UP_BY_EXPORTERS.match(size) else size
 
 
 def _dims(shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -118,7 +122,7 @@ def _shape(port: Port, wishes: Wishes, named: dict[Any, int], sizes: _Sizes) -> 
     is_image = len(shape) == 4 and (shape[1] in (1, 3) or shape[3] in (1, 3))
     other = sizes.side if is_image else sizes.other
     for axis in dynamic:
-        name = shape[axis] if isinstance(shape[axis], str) else ""
+        name = shape[axis] if isinstance(shape[axis], str) and shape[axis] not in _BLANKS else ""
         leads = axis == dynamic[0] if sizes.batch_first else axis == 0 and not given_name(name)
         size = sizes.batch if leads or _BATCH.search(name) else other
         size *= 2 if _SUM_OF_TWO.search(name) else 1

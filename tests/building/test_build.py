@@ -58,6 +58,14 @@ def test_axes_without_names_may_differ_or_broadcast(tmp_path):
         session.run(None, {"a": floats(3, 5), "b": floats(3, 4)})
 
 
+def test_axes_that_are_equal_by_chance_are_not_tied(tmp_path):
+    model = parse("g (float[?, ?, ?, ?, ?] x) => (float[?, ?, ?, ?, ?] y) { y = Transpose(x) }")
+    for axis in model.graph.input[0].type.tensor_type.shape.dim:
+        axis.dim_param = "?"
+    session, x = built(model, tmp_path, inputs=[floats(*[2] * 5)]), floats(2, 3, 4, 5, 6)
+    assert_same(session.run(None, {"x": x}), [x.T])
+
+
 def test_a_slice_that_leaves_its_axis_has_a_program_too(tmp_path):
     model = parse("""g (float[n] x, int64 steps) => (float[steps] y)
         <int64[1] three = {3}, int64[1] zero = {0}, bool yes = {1}> {

@@ -58,7 +58,7 @@ def _array(name: str, dtype: np.dtype, value: Any) -> np.ndarray:
         raise ValueError(f"input {name!r} is missing")
     if hasattr(value, "dtype") and (value := np.asarray(value)).dtype != dtype:
         raise ValueError(f"input {name!r} must have the type {dtype}, not {value.dtype}")
-    return np.require(value, dtype, "CA")
+    return np.require(value, dtype, ["C", "A"])
 
 
 def _close(free_runner: Any, close: Any, runners: list[Any], model: Any) -> None:
