@@ -17,6 +17,8 @@ from benchmarks import (
     measures,
     networks,
     quantised,
+    recurrent,
+    requests,
     training,
     workloads,
 )
@@ -37,10 +39,12 @@ SUITES = {
         lambda: [next(workloads.feed_forward())],
         feed_forward.training_against_transformers,
     ),
-    "equal-blocks": (
+    "compile-decoder": (
         lambda: (step._replace(name=step.folder.name) for step in language.steps() if step.past),
         feed_forward.compile_time_of_a_decoder,
     ),
+    "recurrent": (recurrent.layers, measures.against_onnxruntime),
+    "new-sizes": (requests.streams, requests.against_onnxruntime),
     "small-calls": (workloads.small_calls, measures.against_onnxruntime),
     "gradients-enabled": (workloads.loops, measures.with_gradients_enabled),
     "training": (loops.trainings, loops.training_step),
@@ -53,8 +57,9 @@ SUITES = {
         measures.ten_times_the_steps,
     ),
     "language": (language.steps, language.against_onnxruntime),
+    "small-decoder": (language.small_steps, language.against_onnxruntime),
     "qlora": (language.tuning, language.memory_of_a_step),
-    "compile-time": (workloads.loops, loops.first_call),
+    "compile-time": (lambda: [*workloads.loops(), *workloads.feed_forward()], loops.first_call),
     "cuda": (cuda.loops, cuda.against_yardsticks),
     "cuda-training": (cuda.training_loops, cuda.training_step),
     "cuda-layers": (cuda.layers, cuda.against_cudnn),

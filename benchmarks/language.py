@@ -2,11 +2,13 @@
 
 import ctypes
 import gc
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,10 +17,10 @@ import onnx_fx
 from benchmarks.measures import peak_bytes
 from onnx_fx.checking.reference import Reference
 from onnx_fx.checking.timing import race
+from tests.support import builder
 
 FOLDERS = Path.home() / ".cache" / "onnx_fx_models"
 SENTENCE = "The quick brown fox jumps over the lazy dog, and then it runs back into the woods."
-_HEADS, _HEAD_SIZE = 3, 64
 
 
 class Step(NamedTuple):
@@ -42,6 +44,16 @@ def steps() -> Iterator[Step]:
         yield Step(f"{name}, a prompt of 128", _folder(name), 0, 128)
 
 
+def small_steps() -> Iterator[Step]:
+    """A Llama with random weights, of 4 layers that are 256 wide."""
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
+    for precision in "int4", "fp32":
+        if not (folder := FOLDERS / f"small_llama_{precision}").exists():
+            with mock.patch.dict(builder.FAMILIES["llama"][1], sizes, initializer_range=0.05):
+                builder.build("llama", precision, folder)
+        yield Step(f"small Llama, {precision}, a token after 64", folder / "onnx", 64, 1)
+
+
 def _onnxruntime(step: Step, ids: torch.Tensor) -> Callable[[], np.ndarray]:
     session = Reference(step.folder / "model.onnx").session
     names = {port.name for port in session.get_inputs()}
@@ -52,7 +64,9 @@ def _onnxruntime(step: Step, ids: torch.Tensor) -> Callable[[], np.ndarray]:
         given |= {"position_ids": np.arange(start, end)[None]} | cache
         return {name: given[name] for name in names}
 
-    cache = dict.fromkeys(outputs, np.zeros([1, _HEADS, 0, _HEAD_SIZE], np.float32))
+    config = json.loads((step.folder / "genai_config.json").read_text())["model"]["decoder"]
+    shape = 1, config["num_key_value_heads"], 0, config["head_size"]
+    cache = dict.fromkeys(outputs, np.zeros(shape, np.float32))
     if step.past:
         cache = dict(zip(outputs, session.run(None, feeds(0, step.past, cache))))
     given = feeds(step.past, step.past + step.length, cache)
@@ -84,7 +98,8 @@ def _tokens(folder: Path, text: str) -> torch.Tensor:
 def against_onnxruntime(step: Step) -> dict[str, float]:
     """All contestants compute the logits of every new token, and extend the cache."""
     torch.compiler.reset()
-    ids = _tokens(step.folder, SENTENCE * 10)[:, : step.past + step.length]
+    ids = _tokens(step.folder, SENTENCE * 10 if "smollm2" in step.name else "w3 w4 w5 " * 50)
+    ids = ids[:, : step.past + step.length]
     theirs = _onnxruntime(step, ids)
     ours = {name: _ours(step, ids, name == "compiled") for name in ("eager", "compiled")}
     expected = torch.from_numpy(theirs())

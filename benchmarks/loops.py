@@ -97,9 +97,9 @@ import pickle, sys, time, torch, onnx_fx
 model, inputs, threads = pickle.load(sys.stdin.buffer)
 torch.set_num_threads(threads)
 module, inputs = onnx_fx.load(model), list(map(torch.from_numpy, inputs))
-start = time.perf_counter()
+compiled, start = torch.compile(module), time.perf_counter()
 with torch.no_grad():
-    torch.compile(module)(*inputs)
+    compiled(*inputs)
 print(time.perf_counter() - start)
 """
 
@@ -120,5 +120,5 @@ def first_call(work: Workload) -> Row:
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         row = {name: seconds(".", ours) for name in ("cold s", "warm s")}
         if other := os.environ.get("ONNX_FX_OTHER"):
-            row["other, cold s"] = seconds(other, theirs)
+            row |= {f"other, {name}": seconds(other, theirs) for name in ("cold s", "warm s")}
     return row

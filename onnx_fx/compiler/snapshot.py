@@ -40,7 +40,8 @@ class Snapshot:
             self._add(path, self._reach(path))
         self.kinds = kinds_of(self.tensors)
         self.trains = any(x.requires_grad for x in self.tensors)
-        self._guard = tensor_guard(self.tensors)
+        self._distinct = list({id(x): x for x in self.tensors}.values())  # as a guard wants them
+        self._guard = tensor_guard(self._distinct)
         self._layers, self._version_of = [*self._modules.values()], version_reader()
         self._classes = list(map(type, self._layers))
         bases = {base for kind in self._classes for base in kind.__mro__[:-1]}
@@ -97,12 +98,12 @@ class Snapshot:
             or (self._lists and not self._has_same_lists())
         ):
             return False
-        if self._guard(*self.tensors):
+        if self._guard(*self._distinct):
             return True
         # Only the mode may differ, as under `inference_mode`.
         if not all(map(is_plain, self.tensors)) or kinds_of(self.tensors) != self.kinds:
             return False
-        self._guard = tensor_guard(self.tensors)
+        self._guard = tensor_guard(self._distinct)
         return True
 
     def _has_same_lists(self) -> bool:

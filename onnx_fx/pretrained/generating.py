@@ -120,15 +120,19 @@ class GeneratingModel(OnnxPreTrainedModel):
         if given is not None and self._decoder.takes("position_ids"):
             return given
         kind = self.config.model_type
-        own = torch.arange(past, mask.size(1), device=mask.device)
-        other = (mask.cumsum(1)[:, past:] - 1).clamp(min=0)
-        if self._decoder.first.roles.pads_right or kind in _POSITIONS_FROM_MASK:
-            own, other = other, own
+
+        def counted(skips_padding: bool) -> Tensor:
+            if skips_padding:
+                return (mask.cumsum(1)[:, past:] - 1).clamp(min=0)
+            return torch.arange(past, mask.size(1), device=mask.device)
+
+        skips = self._decoder.first.roles.pads_right or kind in _POSITIONS_FROM_MASK
+        own = counted(skips)
         if given is None or not ((given != own) * mask[:, past:]).any():
             return own
         # The two ways to count differ by the padding in front, which shifts a whole sequence.
         is_unbroken = (functional.pad(mask, [1, 0]).diff() == 1).sum(1).max() <= 1
-        is_shifted = not ((given != other) * mask[:, past:]).any() and is_unbroken
+        is_shifted = not ((given != counted(not skips)) * mask[:, past:]).any() and is_unbroken
         if kind in _ABSOLUTE_POSITIONS or not is_shifted:
             raise InputError(
                 "the graph has no input for position_ids and counts consecutive ones itself, but "

@@ -103,6 +103,9 @@ class OnnxModule(Generated):
 
     @not_a_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_untraced = not (kwargs or torch.compiler.is_dynamo_compiling())
+        if is_untraced and (answer := self._entry.repeat(eval_frame_callback(), args)):
+            return answer.results
         if kwargs and other_keywords(self._inputs, kwargs):
             return self._call_impl(*args, **kwargs)
         # Here, since nn.Module could not pass on an input that is named `self`.

@@ -69,7 +69,7 @@ def test_a_step_with_an_operator_that_kernels_lack_goes_to_inductor():
     with taking(Route.COMPILED_STEP) as records:
         assert_same(run_module(torch.compile(module), inputs), run_onnxruntime(model, inputs))
     assert records[0].place == "Scan 'product'"
-    assert records[-1].refusals == ((Route.KERNEL, "kernels have no aten::_linalg_det"),)
+    assert records[0].refusals == ((Route.KERNEL, "kernels have no aten::_linalg_det"),)
 
 
 @pytest.mark.slow

@@ -141,6 +141,7 @@ class Executable:
         pack = struct.Struct(f"{len(_PYTHON) + 3 + built.tensors + len(numbers)}q").pack
         empty, address_of, threads = allocator(), Tensor.data_ptr, built.threads
         is_negative = any(size < 0 for shape, _, _ in sized for size in shape)
+        zeros = [0]  # among the words of a call whose tensors are all empty or in memory
 
         def launch(inputs: Sequence[Tensor], is_marked: bool = False) -> list[Tensor]:
             if is_profiling() and not is_marked:
@@ -153,8 +154,10 @@ class Executable:
             except (RuntimeError, OverflowError) as error:
                 raise Stopped(interface.TOO_LARGE) from error
             words = (threads, *map(address_of, inputs), *map(address_of, results), *numbers)
-            if 0 in words and any(not x.data_ptr() and x.numel() for x in inputs):
-                raise Stopped(interface.NO_MEMORY)
+            if 0 in words and words.count(0) != zeros[0]:
+                if any(not x.data_ptr() and x.numel() for x in inputs):
+                    raise Stopped(interface.NO_MEMORY)
+                zeros[0] = words.count(0)
             arena = _arena(self._idle or _SHARED_ARENAS, self._size)
             # What a program writes it may write again, so one that lacks memory starts afresh.
             while (status := run(pack(*_PYTHON, arena.address, arena.size, *words))) == FULL:
