@@ -24,7 +24,7 @@ from onnx_fx.library.toolchain import Dot
 
 # In multiplications. Below, a nest is as fast as a hand-written kernel.
 MIN_WORK = 2**13
-# From here on, a product gains more from shorts than it loses by reading them.
+# With more, a product gains more from shorts than it loses by reading twice the memory.
 _FEW_ROWS = 4
 # In levels. A run fills a vector. Measured on the weights of MobileNetV2 and ResNet-18.
 _RUN, _MAX_GROUPED_DEPTH = 16, 1024
