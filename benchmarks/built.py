@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import onnx
@@ -50,8 +51,8 @@ def models() -> Iterator[Workload]:
         make = partial(layer, 128, 256, 2, bidirectional=True)
         for batch in 1, 16:
             yield networks.exported(f"{layer.__name__.lower()}_{batch}x100", make, 100, batch, 128)
-    yield from workloads.feed_forward()
-    yield from networks.networks()
+    yield from islice(workloads.feed_forward(), 3)
+    yield from islice(networks.networks(), 3)
     yield from networks.integers_and_trees()
 
 

@@ -9,6 +9,8 @@ FLAGS = $(PROCESSOR) @kernel@
 src/program%.o: FLAGS = $(PROCESSOR) @generated@
 src/runtime.o: FLAGS =
 
+all: libNAME.so
+
 libNAME.so: $(OBJECTS)
 	$(CC) $(COMMON) $(OPENMP) $(CFLAGS) -shared $^ -o $@.new -lm && mv $@.new $@
 
@@ -18,4 +20,4 @@ src/%.o: src/%.c
 clean:
 	rm -f src/*.o
 
-.PHONY: clean
+.PHONY: all clean
