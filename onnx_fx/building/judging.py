@@ -23,11 +23,11 @@ _MARGIN = 4
 
 class _Deadline:
     def __init__(self, seconds: float) -> None:
-        self._end = time.monotonic() + seconds
+        self._end = time.thread_time() + seconds
 
     @property
     def terminate(self) -> bool:
-        return time.monotonic() > self._end
+        return time.thread_time() > self._end
 
 
 def session_of(folder: Path) -> Any:

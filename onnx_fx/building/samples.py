@@ -23,7 +23,7 @@ from onnx_fx.runtime.control import Loop
 from onnx_fx.runtime.module import OnnxModule
 from onnx_fx.runtime.signature import Port
 
-# On inputs that were made up, a loop may never end.
+# On inputs that were made up, a loop may never end. It is CPU time, since machines may be busy.
 MAX_LOOP_SECONDS = 10.0
 # With more kinds of free axes, only the first ones vary on their own.
 MAX_VARIED = 6
@@ -45,10 +45,10 @@ class _OutOfTime(Exception):
 
 class _Deadline(TorchFunctionMode):
     def __init__(self) -> None:
-        self._end = time.monotonic() + MAX_LOOP_SECONDS
+        self._end = time.thread_time() + MAX_LOOP_SECONDS
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if time.monotonic() > self._end:
+        if time.thread_time() > self._end:
             raise _OutOfTime(f"its loops did not end in {MAX_LOOP_SECONDS:.0f} seconds")
         return func(*args, **kwargs or {})
 
