@@ -1,6 +1,7 @@
 """Questions for `torch.compile`, and its graph break. Importing this file imports no dynamo."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -85,6 +86,9 @@ def allows_graph_breaks() -> bool:
     inner = tracer.output.current_tracer
     while inner.parent is not None:
         if "checkpoint" not in str(inner.source_target):  # which then runs eagerly
+            # As with `fullgraph=True`, without which inductor cannot read such a loop's counter.
+            env = tracer.output.shape_env
+            env.settings = replace(env.settings, allow_scalar_outputs=True)
             return False
         inner = inner.parent
     return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)

@@ -31,7 +31,8 @@ def seconds_by_node(module: nn.Module, inputs: Sequence[Any]) -> dict[tuple[str,
     """What a compiled call spends on each group of fused ONNX nodes, the longest first."""
     compiled, total = compile_module(module), Counter[tuple[str, ...]]()
     torch.compiler.reset()
-    cpu.PROFILED = programs = []
+    programs: list[cpu.Executable] = []
+    cpu.PROFILED = programs
     try:
         for is_warm in False, *[True] * _PROFILED_CALLS:
             compiled(*inputs)

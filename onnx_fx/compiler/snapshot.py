@@ -23,9 +23,8 @@ class Snapshot:
     def __init__(self, root: nn.Module, paths: Iterable[str], blocks: Iterable[str]) -> None:
         """The graph reads or calls what is at the paths, and has the blocks inlined."""
         self._root = root
-        self._dicts: dict[int, dict[Any, Any]] = {
-            id(x): x for x in (*NAMESPACES, *global_hook_tables())
-        }
+        shared: list[dict[Any, Any]] = [*NAMESPACES, *global_hook_tables()]
+        self._dicts = {id(x): x for x in shared}
         self._lists: list[list[Any]] = []
         self._modules: dict[int, nn.Module] = {}
         self._watch(root)

@@ -149,3 +149,21 @@ def test_only_heavy_work_between_breaks_gets_a_graph(count, between, fullgraph, 
     compiled = torch.compile(onnx_fx.load(model), backend=counter, fullgraph=fullgraph)
     assert_same(run_module(compiled, feeds), run_onnxruntime(model, feeds))
     assert counter.frame_count == graphs
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((3, 3, 3), "pads = [1, 1, 1, 1, 1, 1], group = 1"),
+        ((2, 3, 1), "strides = [2, 1, 2], dilations = [3, 1, 1], pads = [2,0,1,1,1,0], group = 2"),
+        ((1, 1, 1), "group = 1"),
+    ],
+)
+def test_a_convolution_of_volumes_is_one_of_slices(kernel, options):
+    text = f"g (float[n, 8, d, h, w] x) => (float[n, 6, a, b, c] y) {{ y = Conv<{options}>(x, f) }}"
+    model = with_weights(text, f=floats(6, 8 // int(options[-1]), *kernel))
+    compiled = torch.compile(onnx_fx.load(model))
+    for shape in (2, 8, 5, 9, 12), (3, 8, 7, 6, 17), (1, 8, 4, 5, 3):
+        with taking(Route.KERNEL):
+            actual = run_module(compiled, x := [floats(*shape)])
+        assert_same(actual, run_onnxruntime(model, x), atol=1e-4)

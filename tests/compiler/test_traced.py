@@ -111,3 +111,37 @@ def test_a_large_branch_on_data_is_compiled(length, compiled_nodes):
     assert_same(torch.compile(module, backend=counter)(*inputs), module(*inputs))
     targets = [node.target for graph in counter.graphs for node in graph.graph.nodes]
     assert targets.count(torch.sin) == compiled_nodes
+
+
+def test_with_fullgraph_a_loop_with_a_layer_of_the_users_is_unrolled():
+    class Halved(torch.nn.Module):
+        def forward(self, x):
+            return x / 2
+
+    model, inputs = LOOPS["torchscript_lstm_cell_loop"]
+    module = onnx_fx.load(model)
+    name = next(name for name, x in module.named_modules() if isinstance(x, torch.nn.Linear))
+    module.set_submodule(name, torch.nn.Sequential(module.get_submodule(name), Halved()))
+    compiled = torch.compile(module, backend="eager", fullgraph=True)
+    assert_same(run_module(compiled, inputs(3)), run_module(module, inputs(3)))
+
+
+def test_no_graph_break_is_asked_for_inside_torchs_scan():
+    from torch._higher_order_ops.scan import scan
+
+    def chain(name, op):
+        steps = " ".join(f"{name}{i + 1} = {op}({name}{i})" for i in range(20))
+        return f"{name} () => (float[4] {name}20) {{ {name}0 = Neg(x) {steps} }}"
+
+    branches = f"then_branch = {chain('p', 'Tanh')}, else_branch = {chain('q', 'Sin')}"
+    module = onnx_fx.load(
+        parse(f"g (float[4] x, bool c) => (float[4] y) {{ y = If(c) <{branches}> }}")
+    )
+    flag, rows = torch.tensor(True), torch.randn(3, 4)
+
+    def step(state, row):
+        return state.clone(), module(row, flag).clone()
+
+    with torch.no_grad():
+        actual = torch.compile(lambda: scan(step, torch.zeros(4), rows)[1], backend="eager")()
+    torch.testing.assert_close(actual, torch.stack([module(row, flag) for row in rows]))

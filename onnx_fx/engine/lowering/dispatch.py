@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from onnx_fx._torch.tracing import decomposition_of, intercepting, not_intercepted, reshape_in_place
 from onnx_fx.engine.language import builder, graph
 from onnx_fx.engine.lowering import (
+    convolutions,
     creation,
     dropout,
     dtypes,
@@ -20,9 +21,9 @@ from onnx_fx.engine.lowering import (
     level_windows,
     library,
     pointwise,
+    pools,
     products,
     reductions,
-    windows,
 )
 from onnx_fx.engine.lowering.tensors import RULES, SHORTCUTS, TRACES, Staged, Trace, mapped
 from onnx_fx.fallbacks import Refused
@@ -38,7 +39,8 @@ __all__ = [
     "products",
     "reductions",
     "tracing",
-    "windows",
+    "convolutions",
+    "pools",
 ]
 
 

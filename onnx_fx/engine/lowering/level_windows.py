@@ -9,10 +9,12 @@ from onnx_fx.engine.language import builder, graph, indices
 from onnx_fx.engine.language.graph import Value
 from onnx_fx.engine.language.scalars import F32, Expr, Size
 from onnx_fx.engine.lowering import creation, joining, levels, library, views
+from onnx_fx.engine.lowering.convolutions import by_kernel
 from onnx_fx.engine.lowering.levels import Levels, Side
+from onnx_fx.engine.lowering.pools import pooled
 from onnx_fx.engine.lowering.sizes import assume_equal, to_torch
 from onnx_fx.engine.lowering.tensors import RULES, Staged, shortcut, stage
-from onnx_fx.engine.lowering.windows import Windows, by_kernel, pooled
+from onnx_fx.engine.lowering.windows import Windows
 from onnx_fx.library.toolchain import Dot
 
 Pads = Sequence[tuple[Size, Size]]

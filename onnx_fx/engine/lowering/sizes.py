@@ -92,14 +92,15 @@ def _integer(x: Size) -> Size:
 
 def to_torch(x: Size, is_stride: bool = False) -> Any:
     """A size or a condition, for torch."""
-    node = _Node(x, is_stride)
+    node: Any = _Node(x, is_stride)  # which stands in for a SymNode
     if node.is_constant():
         return node.value
     return torch.SymBool(node) if node.is_bool() else torch.SymInt(node)
 
 
 def from_torch(x: Any) -> Size:
-    return x.node.value if isinstance(x, torch.SymInt | torch.SymBool) else x
+    is_symbolic = isinstance(x, torch.SymInt | torch.SymBool)
+    return x.node.value if is_symbolic else x
 
 
 def checked_shape(sizes: Sequence[Any]) -> tuple[Size, ...]:

@@ -77,6 +77,15 @@ def _exp(x: Expr) -> Expr:
     return mul(fma(q, half, half), _two_to(sub(n, first)))
 
 
+def _one_plus_exp(x: Expr) -> Expr:
+    """As a sigmoid has it. The sum hides all small powers, so one factor is enough."""
+    x = _clamped(x, -80, 89)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + 126)
+    r = _remainder(x, sub(shifted, _ROUNDER + 126), _LN2)
+    twice = _polynomial(r, [2 * n for n in (1, 1, *_EXPM1)])
+    return fma(twice, bitcast(apply("shl", bitcast(shifted, I32), 23), F32), 1)
+
+
 def _moderate_expm1(x: Expr) -> Expr:
     n, q = _split_exp(x)
     return fma(q, _two_to(n), sub(_two_to(n), 1))
@@ -156,6 +165,7 @@ def _floor(x: Expr) -> Expr:
 
 FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
+    "one_plus_exp": _one_plus_exp,
     "expm1": _expm1,
     "tanh": _tanh,
     "log": _log,

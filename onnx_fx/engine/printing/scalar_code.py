@@ -104,6 +104,10 @@ class Code:
     def expanded(self, x: Expr) -> Expr | None:
         if x.op in halves.CONVERSIONS:
             return halves.CONVERSIONS[x.op](x.args[0], x.data)
+        if x.op == "add" and x.dtype == F32 and "one_plus_exp" in self.approximations:
+            for power, one in x.args, x.args[::-1]:
+                if power.op == "exp" and one is scalars.const(1, F32):
+                    return _spelled(self.approximations["one_plus_exp"], *power.args)
         is_approximated = x.op in self.approximations and x.dtype == F32
         return _spelled(self.approximations[x.op], *x.args) if is_approximated else None
 

@@ -35,7 +35,7 @@ class ShapeFinder(BodyRunner):
         self._env = env
 
     def _unknown(self) -> Any:
-        size = self._env.create_unbacked_symint()
+        size: Any = self._env.create_unbacked_symint()
         check(size >= 0)
         return size
 
