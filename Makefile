@@ -4,11 +4,10 @@ TORCH ?= torch
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# The ends of what is supported. onnx2torch needs a torchvision that fits torch.
-PINS_2.11 := torch==2.11.0 onnx==1.19.0 onnx-ir==1.2.0 onnxruntime==1.23.0
-PINS_2.14 := torch==2.14.1 torchvision==0.29.1 onnx2torch
+# The oldest releases that are supported.
+OLDEST := torch==2.11.0 onnx==1.19.0 onnx-ir==1.2.0 onnxruntime==1.23.0
 
-.PHONY: demo test test-slow test-cuda test-ends ends bench
+.PHONY: demo test test-slow test-cuda test-oldest test-onnx2torch bench
 
 demo: $(VENV)/.verify
 	$(BIN)/python examples/compile_loop.py
@@ -28,20 +27,19 @@ test-cuda:
 	$(PYTHON) -c "import torch, sys; torch.cuda.is_available() or sys.exit('torch finds no GPU')"
 	$(PYTHON) -m pytest -n logical --maxprocesses 16 -m "not slow" tests/cuda
 
-ends: .venv-2.11/.ends .venv-2.14/.ends
-
-test-ends: test-torch-2.11 test-torch-2.14
-
 # Only files that have the marker are collected, as the others import more than is installed here.
-test-torch-%: .venv-%/.ends
-	.venv-$*/bin/pytest -p no:cacheprovider -m "every_torch and not slow" \
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest -p no:cacheprovider -m "every_torch and not slow" \
 		$$(grep -rl --include='test_*.py' every_torch tests)
 
-# These builds of torch take several GB, of which the tests import little.
-.venv-%/.ends: pyproject.toml Makefile
-	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install -q --no-compile $(PINS_$*) pytest hypothesis -e ".[export,verify,text]"
+# This build of torch takes several GB, of which the tests import little.
+.venv-oldest/.installed: pyproject.toml Makefile
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q --no-compile $(OLDEST) pytest hypothesis -e ".[export,verify,text]"
 	touch $@
+
+test-onnx2torch: $(VENV)/.test $(VENV)/.onnx2torch
+	$(BIN)/pytest tests/extending/test_onnx2torch.py
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks

@@ -10,6 +10,7 @@ import onnx
 from benchmarks.sized_loops import sized_loops
 from tests.support import cases, loop_models, real_models
 from tests.support.loop_models import floats, integers
+from tests.support.models import with_weights
 
 
 class Workload(NamedTuple):
@@ -54,5 +55,8 @@ def feed_forward() -> Iterator[Workload]:
 def small_calls() -> Iterator[Workload]:
     inputs = [*real_models.feeds("silero_vad", 0).values()]
     yield Workload("silero_vad", real_models.path("silero_vad"), inputs)
+    text = "g (float[1, 64] x) => (float[1, 10] y) {a = MatMul(x, u) b = Relu(a) y = MatMul(b, v)}"
+    perceptron = with_weights(text, u=floats(64, 128) / 8, v=floats(128, 10) / 8)
+    yield Workload("perceptron", perceptron, [floats(1, 64)])
     yield bundled("exported/dynamo_lstm_fused")
     yield bundled("exported/dynamo_lstm_decomposed")

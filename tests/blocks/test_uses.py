@@ -90,7 +90,8 @@ def compiled_graphs(model, x):
         return node.op.startswith("call") and isinstance(node.meta["example_value"], torch.Tensor)
 
     def backend(graph, _):
-        found.append([str(node.target) for node in graph.graph.nodes if is_tensor(node)])
+        targets = [node.target for node in graph.graph.nodes if is_tensor(node)]
+        found.append([getattr(target, "__name__", target) for target in targets])
         return graph
 
     with torch.no_grad():
