@@ -233,10 +233,8 @@ class Entry:
             and all(x in part.span.outputs for x in returned)
         ):
             return
-        picks, order = (
-            list(map(part.span.outputs.index, returned)),
-            list(map(calls.inputs.index, part.span.inputs)),
-        )
+        picks = list(map(part.span.outputs.index, returned))
+        order = list(map(calls.inputs.index, part.span.inputs))
         self._repeat = _Repeat(
             callback,
             state_guard(),

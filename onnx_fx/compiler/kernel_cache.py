@@ -272,10 +272,8 @@ class KernelCache:
         count = self._owner.fixed
         fixed = self._fixed = self._fixed or _Described.of(tensors[:count], 0)
         own = _Described.of(tensors[count:], count)
-        devices, sizes = (
-            (fixed.devices | own.devices) or {torch.device("cpu")},
-            [*own.sizes, *numbers],
-        )
+        devices = (fixed.devices | own.devices) or {torch.device("cpu")}
+        sizes = [*own.sizes, *numbers]
         if len(devices) > 1 or (device := next(iter(devices))).type not in TARGETS:
             raise Refused("there are no kernels for the device of its tensors")
         family = self._families.setdefault((*own.kinds, device, settings), _Family(sizes))

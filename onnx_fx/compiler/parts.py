@@ -155,10 +155,8 @@ class Part(Region):
         return self.span.digest, list(map(identity.digests, self._controls.values()))
 
     def _run(self, runner: BodyRunner, args: Any) -> Values:
-        held, values = (
-            self._controls | dict(zip(self._paths, args[0])),
-            dict(zip(self.span.inputs, args[1])),
-        )
+        held = self._controls | dict(zip(self._paths, args[0]))
+        values = dict(zip(self.span.inputs, args[1]))
         runner.run_nodes(self.span.nodes, values, held.__getitem__)
         return tuple(values[node] for node in self.span.outputs)
 

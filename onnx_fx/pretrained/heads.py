@@ -37,11 +37,9 @@ def _with_layer(record: Record, path: str, layer: nn.Linear) -> Record:
     ):
         return record
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(record["model"]))
-    graph, (source, kind, _), (result, *_) = (
-        model.graph,
-        calls[0]["inputs"][0],
-        calls[0]["outputs"][0],
-    )
+    graph = model.graph
+    (source, kind, _) = calls[0]["inputs"][0]
+    (result, *_) = calls[0]["outputs"][0]
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     if source not in values or result not in values or not kind:
         return record

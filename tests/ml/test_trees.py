@@ -239,7 +239,7 @@ def test_inductor(op_type):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_without_the_kernel_a_large_batch_goes_in_parts(compiled, monkeypatch):
-    monkeypatch.setattr(trees.c_kernels, "kernel", lambda *_, **macros: None)
+    monkeypatch.setattr(trees, "kernel_for", lambda *_: None)
     forest = random_forest(7, trees=300)
     x = np.tile(X, (15, 1))
     model, feeds = ml_model("TreeEnsembleRegressor", [x], 3, **forest, n_targets=3)
@@ -250,15 +250,16 @@ def test_without_the_kernel_a_large_batch_goes_in_parts(compiled, monkeypatch):
     assert sum(parts) == len(x) > max(parts)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("function", ["SUM", "MIN", "MAX"])
-def test_the_kernel_takes_many_rows(function, threads, monkeypatch):
+def test_the_kernel_takes_many_rows(function, threads, monkeypatch, request):
     x = np.tile(X, (3, 1))
     attributes = random_forest(7, trees=20) | {"n_targets": 3, "aggregate_function": function}
     model, feeds = ml_model("TreeEnsembleRegressor", [x], 3, **attributes)
     module = onnx_fx.load(model)
     monkeypatch.delattr(trees, "_totals")
-    monkeypatch.setattr(trees.c_kernels, "threads_for", lambda _: threads)
+    if threads == 2:
+        request.getfixturevalue("two_threads")
     for run in module, torch.compile(module, backend="aot_eager", fullgraph=True):
         assert_same([run(torch.from_numpy(x))], run_onnxruntime(model, feeds))
 

@@ -47,7 +47,7 @@ def hide(module, name):
     """As if torch had renamed it: torch's own code still finds it, and no other does."""
 
     def get(_):
-        if not sys._getframe(1).f_globals["__name__"].startswith("torch"):
+        if not sys._getframe(1).f_globals.get("__name__", "torch").startswith("torch"):
             raise AttributeError(name)
         return vars(module)[name]
 

@@ -207,10 +207,8 @@ def earliest_like_newest(nodes: Sequence[ir.Node]) -> int:
     newest = onnx.defs.onnx_opset_version()
 
     def fits(node: ir.Node, version: int) -> bool:
-        schema, functions = (
-            _schema(node, version),
-            [registry.find("", node.op_type, v) for v in (version, newest)],
-        )
+        schema = _schema(node, version)
+        functions = [registry.find("", node.op_type, v) for v in (version, newest)]
         return (
             schema is not None
             and functions[0] is functions[1]

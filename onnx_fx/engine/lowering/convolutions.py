@@ -39,10 +39,8 @@ _DEPTHWISE_FORMS = {
 
 def _kernel_for(weight: Sequence[int], groups: int, down: Axis, across: Axis, dot: int) -> Kernel:
     filters, channels = weight[0] // groups, weight[1]
-    form, is_dense = (
-        (down.kernel, down.stride, across.stride),
-        down.dilation == across.dilation == 1,
-    )
+    form = (down.kernel, down.stride, across.stride)
+    is_dense = down.dilation == across.dilation == 1
     if filters == channels == 1 and is_dense and not dot and form in _DEPTHWISE_FORMS:
         return Kernel.of("depthwise", TAPS=indices.typical(form[0]), DOWN=form[1], ACROSS=form[2])
     # With fewer channels, filters or tiles, Winograd's transforms cost what its products save.

@@ -160,10 +160,8 @@ def block_product(x: Staged, rounds: bool, *packed: Any) -> Staged:
     matrix, (stored, scales, zeros) = _as_matrix(creation.to_dtype(x, F32)), weight.tensors
     operands = [(matrix, Operand(F32, 1)), _whole(stored, torch.uint8), _whole(scales, F32)]  # type: ignore[arg-type]
     operands.append(operands[1] if zeros is None else _whole(zeros, weight.zero_dtype))  # type: ignore[arg-type]
-    blocked, result = (
-        (1, matrix.shape[0], weight.columns),
-        Value((*x.dims[:-1], weight.columns), F32),
-    )
+    blocked = (1, matrix.shape[0], weight.columns)
+    result = Value((*x.dims[:-1], weight.columns), F32)
     y = builder.library(kernel, operands, result, (weight.columns, 0), blocked)
     return creation.to_dtype(stage(y), x.dtype)
 
@@ -190,10 +188,8 @@ def int8_product(a: Staged, b: Staged, a_zero: Staged | None, b_zero: Staged | N
     operands = [(matrix, Operand(I32, 1)), (b.value, Operand(b.dtype, 1)), _whole(zeros[0], I32)]
     # A stride of 0 serves the zero point that all columns share.
     operands.append((builder.map_([columns], lambda i: by_column.at([i])), Operand(I32)))
-    result, signs = (
-        Value((*a.dims[:-1], columns), I32),
-        [int(x.dtype == torch.int8) for x in (a, b)],
-    )
+    result = Value((*a.dims[:-1], columns), I32)
+    signs = [int(x.dtype == torch.int8) for x in (a, b)]
     return stage(
         builder.library(Kernel("bytes"), operands, result, signs, (1, matrix.shape[0], columns))
     )

@@ -78,10 +78,8 @@ RULES["sum"], RULES["prod"] = partial(_total, "add"), partial(_total, "mul")
 
 
 def _mean(x: Value, axes: list[int], correction: float = 0) -> Value:
-    total, count = (
-        _reduced("add", x, axes),
-        cast(indices.product(x.shape[i] for i in axes), x.dtype),
-    )
+    total = _reduced("add", x, axes)
+    count = cast(indices.product(x.shape[i] for i in axes), x.dtype)
     divisor = apply("max", apply("sub", count, correction), 0) if correction else count
     return builder.map_(total.shape, lambda *index: apply("div", total.at(index), divisor))
 

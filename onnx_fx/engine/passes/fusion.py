@@ -114,10 +114,8 @@ def _fuse(block: Block, views_only: bool) -> bool:
             if value in epilogues and not all(_reads_in_order(use, value) for use in readers):
                 continue
         for reader in readers:
-            old, reader.formula.expr = (
-                reader.formula.expr,
-                _inlined(reader.formula, value, node.formula),
-            )
+            old = reader.formula.expr
+            reader.formula.expr = _inlined(reader.formula, value, node.formula)
             has_changed |= reader.formula.expr is not old
             if not is_view(value):
                 reader.node.places = tuple(dict.fromkeys(node.places + reader.node.places))

@@ -222,10 +222,8 @@ class _Writer:
         formula, sums = node.formulas[-1], self._buffer(node.sums)
         pitch, batch, row, column = (indices.size_symbol() for _ in range(4))
         rows, columns = indices.size_symbol(6, low=1), indices.size_symbol(64, low=1)
-        axes, index = (
-            [indices.counter(rows), indices.counter(columns)],
-            graph.index_of(formula.shape),
-        )
+        axes = [indices.counter(rows), indices.counter(columns)]
+        index = graph.index_of(formula.shape)
         place, strides = [batch, row + axes[0], column + axes[1]], {}
 
         def named(number: Size) -> Size:

@@ -12,6 +12,7 @@ from onnx_fx.engine.language import indices, scalars
 from onnx_fx.engine.language.scalars import F32, I32, Expr, Size
 
 MIN_LANES = 4
+_NEAREST_CACHE = 2**13  # in floats
 # Every type has these as vector instructions.
 VECTOR_OPS = {"add", "sub", "mul", "product", "div", "neg", "fma", "abs", "and", "or", "xor", "not"}
 VECTOR_OPS |= {"max", "min", "larger", "smaller", "shl", "shr", "select", "cast", "bitcast"}
@@ -137,6 +138,7 @@ def tile(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> Tile:
     axis = _row_axis(nest, columns)
     rows, vectors = nest.count([] if axis is None else [axis]), -(-nest.count([columns]) // lanes)
     is_shared = all(axis not in x.symbols for x in nest.expr.loads if columns in x.symbols)
+    is_large = nest.over is not None and nest.count([columns, nest.over]) > _NEAREST_CACHE
     most = machine.registers - 2 if nest.expr.op == "product" else 4
 
     def fits(shape: Tile) -> bool:
@@ -145,13 +147,13 @@ def tile(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> Tile:
 
     def cycles(shape: Tile) -> tuple[float, int]:
         _, height, width = shape
-        tiles, loads = (
-            -(-rows // height) * -(-vectors // width),
-            height + width * (is_shared or height),
-        )
+        passes, loads = -(-rows // height), height + width * (is_shared or height)
         # Two multiply-adds and two loads start in a cycle, and a sum waits four for the last.
         each = max(height * width / 2, loads * 0.55, 4) + 0.5
-        return tiles * each * (1.05 if vectors % width else 1), height * width
+        # The first of several passes over a large operand waits for the second-level cache.
+        waiting = max(1.6 * width - each, 0) if is_large and passes > 1 else 0
+        total = (passes * each + waiting) * -(-vectors // width)
+        return total * (1.05 if vectors % width else 1), height * width
 
     shapes = itertools.product(range(1, min(rows, 12) + 1), range(1, min(vectors, 12) + 1))
     return min(filter(fits, (Tile(axis, *shape) for shape in shapes)), key=cycles)

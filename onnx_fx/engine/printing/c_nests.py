@@ -61,10 +61,8 @@ def split_axes(store: Store) -> Store:
 
 def merged_axes(store: Store) -> Store:
     """Neighbouring axes that all addresses run through in order become one."""
-    axes, parts = (
-        list(store.axes),
-        scalars.make("put", store.expr.dtype, (store.expr, scalars.lift(store.address))),
-    )
+    axes = list(store.axes)
+    parts = scalars.make("put", store.expr.dtype, (store.expr, scalars.lift(store.address)))
     for outer, inner in list(itertools.pairwise(axes))[::-1]:
         inner = axes[axes.index(outer) + 1]
         users = [x for x in scalars.walk(parts) if outer in x.args or inner in x.args]
@@ -320,10 +318,8 @@ class NestPrinter:
         code, lanes, count = self._code, self._code.lanes, len(points)
         # With few sums in flight, each addition would wait for the one before.
         chains = max(1, min(4 // count, indices.typical(length) // (2 * lanes)))
-        totals, groups = (
-            self._totals(count * chains, True),
-            indices.floor_divide(length, chains * lanes),
-        )
+        totals = self._totals(count * chains, True)
+        groups = indices.floor_divide(length, chains * lanes)
         for parts, start, end in self._blocks(totals, groups, 1, True):
             with code.braces(f"for (i64 {(i := code.fresh('k'))} = {start}; {i} < {end}; {i}++)"):
                 for chain in range(chains):

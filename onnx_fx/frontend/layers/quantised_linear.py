@@ -93,10 +93,8 @@ def dequantised(node: ir.Node) -> Iterator[Product]:
 
 def _dequantising(product: Product, tensors: dict[str, Stored]) -> partial[Any] | None:
     (node, maker), levels, scales = product.nodes, tensors["levels"], tensors["scales"]
-    axis, block_size = (
-        maker.attributes.get_int("axis", 1),
-        maker.attributes.get_int("block_size", 0),
-    )
+    axis = maker.attributes.get_int("axis", 1)
+    block_size = maker.attributes.get_int("block_size", 0)
     dtype, transposed = levels.tensor.dtype, not node.attributes.get_int("transB")
     is_valid = len(levels.shape) == 2 and levels.tensor.size and -2 <= axis < 2 and block_size >= 0
     if not is_valid or dtype.bitwidth > 8 or maker.outputs[0].dtype != scales.tensor.dtype:

@@ -56,11 +56,9 @@ def _product(value: ir.Value | None, scores: _Scores) -> ir.Node | None:
     if where := _sole_maker(value, "Where"):
         for fills_where, (fill, kept) in (True, where.inputs[1:]), (False, where.inputs[:0:-1]):
             if (number(fill, 1) or 0) <= _ABSORBING:
-                scores.condition, scores.fill, scores.fills_where = (
-                    where.inputs[0],
-                    fill,
-                    fills_where,
-                )
+                scores.condition = where.inputs[0]
+                scores.fill = fill
+                scores.fills_where = fills_where
                 value = kept
                 break
     value, scores.scale = _unscaled(value)

@@ -180,10 +180,8 @@ class LoopEditor:
     @property
     def carried(self) -> list[Carried]:
         initial = self.node.inputs[self._first_input : len(self.node.inputs) - self._scanned]
-        before, after = (
-            self.body.inputs[self._first_input :],
-            self.body.outputs[self._first_output :],
-        )
+        before = self.body.inputs[self._first_input :]
+        after = self.body.outputs[self._first_output :]
         return [Carried(*places) for places in zip(initial, before, after, self.node.outputs)]
 
     def at_start(self) -> Writer:

@@ -67,10 +67,8 @@ def ngram_hash_mapping(
     reset_on_eos: bool = False,
 ) -> tuple[Tensor, Tensor]:
     _check_heads(vocab_sizes, max_ngram_size, n_head_per_ngram)
-    filler, history = (
-        _filler(input_ids, eos_token_id, pad_id),
-        [input_ids.size(0), max_ngram_size - 1],
-    )
+    filler = _filler(input_ids, eos_token_id, pad_id)
+    history = [input_ids.size(0), max_ngram_size - 1]
     tokens = torch.cat([filler.expand(history) if past_ids is None else past_ids, input_ids], 1)
     steps = torch.arange(max_ngram_size, device=tokens.device)
     windows = torch.arange(input_ids.size(1), device=tokens.device).unsqueeze(1) + steps

@@ -58,30 +58,19 @@ def kernel_for(x: Tensor, tables: Sequence[Tensor]) -> Kernel | None:
     has_types = all(part.dtype in (torch.float32, torch.float64) for part in floats.values())
     has_types &= all(part.dtype == torch.int64 for part in (roots, features, successors, columns))
     nodes, ranks = features.numel(), [part.dim() for part in (x, *tables)]
-    fits = (thresholds.numel(), successors.numel(), weights.shape) == (
-        nodes,
-        4 * nodes,
-        columns.shape,
-    )
-    if not (
-        has_types
-        and fits
-        and ranks == [2, 1, 1, 1, 1, 2, 2]
-        and all(part.is_cpu for part in (x, *tables))
-    ):
+    sizes = thresholds.numel(), successors.numel(), weights.shape
+    fits = sizes == (nodes, 4 * nodes, columns.shape) and ranks == [2, 1, 1, 1, 1, 2, 2]
+    if not (has_types and fits and all(part.is_cpu for part in (x, *tables))):
         return None
-    return Kernel.of(
-        "trees", **{name: part.dtype == torch.float64 for name, part in floats.items()}
-    )
+    are_double = {name: part.dtype == torch.float64 for name, part in floats.items()}
+    return Kernel.of("trees", **are_double)
 
 
 def _fastest_totals(x: Tensor, tables: list[Tensor], depth: int, width: int, reduce: str) -> Tensor:
     """An index that is out of range is left for torch to report."""
     if kernel := kernel_for(x, tables):
-        totals, operands = (
-            tables[-1].new_empty([x.size(0), width + 1]),
-            [y.contiguous() for y in (x, *tables)],
-        )
+        totals = tables[-1].new_empty([x.size(0), width + 1])
+        operands = [y.contiguous() for y in (x, *tables)]
         if kernels.call(kernel, totals, operands, depth, width + 1, REDUCTIONS.index(reduce)):
             return totals
     return _totals_in_parts(x, tables, depth, width, reduce)
