@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ from tests.support import builder
 
 FOLDERS = Path.home() / ".cache" / "onnx_fx_models"
 SENTENCE = "The quick brown fox jumps over the lazy dog, and then it runs back into the woods."
+_HEAD_SIZE = 64
 
 
 class Step(NamedTuple):
@@ -64,8 +64,7 @@ def _onnxruntime(step: Step, ids: torch.Tensor) -> Callable[[], np.ndarray]:
         given |= {"position_ids": np.arange(start, end)[None]} | cache
         return {name: given[name] for name in names}
 
-    config = json.loads((step.folder / "genai_config.json").read_text())["model"]["decoder"]
-    shape = 1, config["num_key_value_heads"], 0, config["head_size"]
+    shape = 1, session.get_inputs()[-1].shape[1], 0, _HEAD_SIZE
     cache = dict.fromkeys(outputs, np.zeros(shape, np.float32))
     if step.past:
         cache = dict(zip(outputs, session.run(None, feeds(0, step.past, cache))))
