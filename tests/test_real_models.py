@@ -87,10 +87,8 @@ def test_kokoro_given_the_spectrum_whose_phase_it_takes(backend):
 def test_programs(name):
     with routes.recording() as records:
         _check(torch.compile(onnx_fx.load(real_models.path(name))), name)
-    first, second = [record.route for record in records if record.place == routes.MODEL]
-    assert first is (Route.PARTS if name in IN_SEVERAL_GRAPHS else Route.KERNEL)
-    # With sizes that vary, the ranks of Silero's branches are not known.
-    assert second is (Route.PARTS if name == "silero_vad" else first)
+    taken = [record.route for record in records if record.place == routes.MODEL]
+    assert taken == [Route.PARTS if name in IN_SEVERAL_GRAPHS else Route.KERNEL] * 2
 
 
 @pytest.mark.slow

@@ -162,7 +162,8 @@ def _route_of(check):
         try:
             check()
         except NotTaken:
-            return f"no kernel: {records[-1].refusals[0][1] if records else 'no loop is left'}"
+            reasons = [reason for record in records[-1:] for _, reason in record.refusals]
+            return f"no kernel: {reasons[0] if reasons else 'no node is left'}"
     slower = [record for record in records if record.refusals and record.is_backward]
     return f"agrees, backward pass in Python: {slower[0].refusals[0][1]}" if slower else None
 
