@@ -15,7 +15,7 @@ from onnx_fx.engine.printing.scalar_code import TYPES
 from onnx_fx.engine.printing.vector_code import VectorCode
 
 # Waking the other threads takes a few microseconds, which a nest of fewer cycles does not repay.
-MIN_THREADED_CYCLES = 2**16
+MIN_THREADED_CYCLES = 2**15
 # A long sum of floats is added up in blocks, so that its error stays that of a short one.
 MAX_PLAIN_SUM, SUM_BLOCK = 2**13, 2**9
 # A convolution's taps are unrolled this far, which makes their offsets constants.
