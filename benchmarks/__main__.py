@@ -26,6 +26,7 @@ from benchmarks import (
 _LINEAR = ("torchscript_lstm_cell_loop", "torchscript_selective_scan", "torchscript_crf_viterbi")
 _LINEAR += ("tf2onnx_scan_returns", "dynamo_scan_linear_attention")
 SUITES = {
+    "libraries": (workloads.libraries, measures.against_onnxruntime),
     "loops": (workloads.loops, measures.against_onnxruntime),
     "other-loops": (workloads.other_loops, measures.against_onnxruntime),
     "feed-forward": (workloads.feed_forward, feed_forward.with_share_of_peak),

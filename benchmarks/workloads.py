@@ -29,6 +29,12 @@ def loops() -> Iterator[Workload]:
     return (bundled(case) for case in cases.CASES if case.startswith("bench/"))
 
 
+def libraries() -> Iterator[Workload]:
+    """Layers of Keras, Flax, snntorch and pytorch-crf, through their usual exporters."""
+    for folder in sorted(Path(__file__).with_name("libraries").iterdir()):
+        yield Workload(folder.name, folder / "model.onnx", cases.data_sets(folder)[0][0])
+
+
 def other_loops() -> Iterator[Workload]:
     yield bundled("timed/transducer")
     for name, (model, inputs, steps) in sized_loops().items():
