@@ -149,7 +149,7 @@ class Part(Region):
         self.least_size = 2 if self._controls or plan.has_recurrence else 1
         self._free_axes = [plan.free_axes.get(node) for node in span.inputs]
         self._is_first = span.nodes[:1] == plan.calls.nodes[:1] and plan.has_built is not None
-        self._is_known, self._has_waited = plan.has_built, False
+        self._has_built, self._has_waited = plan.has_built, False
 
     def identity(self) -> Any:
         return self.span.digest, list(map(identity.digests, self._controls.values()))
@@ -181,7 +181,7 @@ class Part(Region):
 
     def before_build(self) -> None:
         """Later parts build for sizes that the data decides, so only the first one asks."""
-        if self._is_known is None:
+        if self._has_built is None:
             return
         _, stance, errors_on_recompile = controls()
         if stance == "eager_on_recompile" or (
@@ -194,11 +194,11 @@ class Part(Region):
                 "Detected recompile when torch.compile stance is 'fail_on_recompile': "
                 "no program of the ONNX model serves this call"
             )
-        if self._is_first and errors_on_recompile and self._is_known[0]:
+        if self._is_first and errors_on_recompile and self._has_built[0]:
             raise recompile_error()(
                 "no program of the ONNX model serves this call, and error_on_recompile is set"
             )
-        self._is_known[0] = True
+        self._has_built[0] = True
 
 
 class Call(NamedTuple):

@@ -24,7 +24,7 @@ import onnx_fx
 from onnx_fx.cli import main
 
 CASES = Path(__file__).parents[1] / "cases"
-X = torch.linspace(-1, 1, 3 * 4 * 8).reshape(3, 4, 8).sin()
+X = torch.linspace(-40, 40, 3 * 4 * 8).reshape(3, 4, 8).sin()
 
 
 class Block(nn.Module):

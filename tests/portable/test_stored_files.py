@@ -17,6 +17,10 @@ STORED = [
     for name in zipfile.ZipFile(archive).namelist()
     if name.endswith("/calls.pt")
 ]
+# Their inputs have nearly constant rows, in which a norm magnifies rounding. So the stored results
+# are 6e-4 from float64's, and can only be compared with each other's.
+ILL_CONDITIONED = [(RELEASED / "0.3.0.zip", name) for name in ("blocks", "external", "floats")]
+STORED = [pair for pair in STORED if pair not in ILL_CONDITIONED]
 
 
 @pytest.fixture(scope="module", params=STORED, ids=lambda pair: f"{pair[0].stem}-{pair[1]}")
@@ -63,4 +67,15 @@ def test_a_package_runs(folder, calls, monkeypatch):
     spec = importlib.util.spec_from_file_location(name, folder / "package" / "__init__.py")
     monkeypatch.setitem(sys.modules, name, package := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(package)
-    check(package.load(), *calls["package"])
+    is_training = onnx_fx.load(folder / "source.onnx").training
+    check(package.load().train(is_training), *calls["package"])
+
+
+@pytest.mark.parametrize("folder", ILL_CONDITIONED, ids=lambda pair: pair[1], indirect=True)
+def test_a_checkpoint_a_pickle_and_a_saved_file_agree_in_float64(folder, calls):
+    module = onnx_fx.load(folder / "source.onnx", **calls["options"])
+    module.load_state_dict(torch.load(folder / "checkpoint.pt"), strict=True)
+    inputs = [x.double() for x in calls["tuned"][0]]
+    expected = torch.load(folder / "pickle.pt", weights_only=False).double()(*inputs).detach()
+    for other in module, onnx_fx.load(folder / "saved.onnx"):
+        check(other.double(), inputs, expected)

@@ -9,7 +9,6 @@ from torch import Tensor
 from onnx_fx.engine.language import indices
 from onnx_fx.engine.language import statements as s
 from onnx_fx.engine.language.graph import Program, Reason
-from onnx_fx.engine.passes.batching import batch_products
 from onnx_fx.engine.passes.fusion import fuse
 from onnx_fx.engine.passes.invariants import hoist_invariants
 from onnx_fx.engine.passes.ownership import lay_out_growing
@@ -46,14 +45,11 @@ class Target(Protocol):
         """`dtypes` are those of the results. Raises `Refused` if another route is better."""
 
 
-def optimise(program: Program, batches: bool = True) -> None:
-    """The passes that serve every target. Batches repay only one that tiles its products."""
+def optimise(program: Program) -> None:
+    """The passes for a target that does not tile its products, and so gains nothing by batches."""
     prune(program.block)
     hoist_invariants(program.block)
     fuse(program.block)
-    if batches:
-        batch_products(program.block)
-        fuse(program.block)
     lay_out_growing(program.block)
 
 

@@ -69,7 +69,7 @@ def compile(
 ) -> interface.Executable:
     """Nothing that fails here is the model's fault, so the next route gets its turn."""
     try:
-        interface.optimise(program, batches=False)
+        interface.optimise(program)
         hoist_products(program.block, MIN_PRODUCT_WORK)
         fuse(program.block)
         return in_phases(program, dtypes, partial(_compile, device=device))
