@@ -13,7 +13,6 @@ from onnx import helper, numpy_helper
 
 import onnx_fx
 from onnx_fx.deploy.files import staging
-from tests.support import families
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same
 from tests.support.models import parse, run_module, run_onnxruntime
@@ -61,6 +60,8 @@ class Normalise(torch.nn.Linear):
 @pytest.mark.parametrize("is_recorded", [True, False], ids=["recorded", "old pickle"])
 @pytest.mark.parametrize("blocks", [False, True])
 def test_an_edit_is_seen_in_a_block_and_without_a_record(blocks, is_recorded, path):
+    from tests.support import families  # which needs transformers
+
     model = torch.nn.Sequential(torch.nn.Sequential(Normalise(2, 2), torch.nn.Tanh()))
     module = onnx_fx.load(families.export(model, {"x": torch.tensor(X)}, path), blocks=blocks)
     if not is_recorded:
