@@ -120,6 +120,7 @@ class Editor:
         if prune.is_pruned(layer := self.layer(nn.Linear, nn.Conv2d)[1]):
             prune.remove(layer, "weight")
         else:
+            layer.weight.data = layer.weight.data.contiguous()  # as torch's pruning needs it
             prune.l1_unstructured(layer, "weight", 0.5)
 
     def edit_parametrization(self):
