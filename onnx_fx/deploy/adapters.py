@@ -13,8 +13,6 @@ from onnx_fx.fallbacks import LOG, Refused
 from onnx_fx.frontend.origin import structure
 from onnx_fx.runtime.residual import Widenable
 
-_RESIDUAL = "shape of residual"
-
 
 def _factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     """`a` and `b` such that the active adapters add `x @ a @ b`. None if they add nothing."""
@@ -30,6 +28,11 @@ def _factors(layer: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
     return a.detach().t(), b.detach().t()
 
 
+def _new_residuals(layer: Widenable, known: dict[str, str]) -> list[str]:
+    held = [name for name in layer.residuals if getattr(layer, name) is not None]
+    return [name for name in held if f"shape of {name}" not in known]
+
+
 def with_residuals(record: dict[str, Any], module: nn.Module) -> dict[str, Any]:
     """The record of a file that also has what the module's layers were widened by.
 
@@ -37,18 +40,21 @@ def with_residuals(record: dict[str, Any], module: nn.Module) -> dict[str, Any]:
         Refused: The graph has no place for a residual.
     """
     known = record["structure"]
-    layers = {
-        path: layer
-        for path, layer in structure.walk(module)
-        if isinstance(layer, Widenable) and layer.residual is not None
-        if path in known and _RESIDUAL not in known[path]
+    layers = {path: x for path, x in structure.walk(module) if isinstance(x, Widenable)}
+    added = {
+        path: names
+        for path, layer in layers.items()
+        if path in known and (names := _new_residuals(layer, known[path]))
     }
-    if not layers or record["model"] is None:
+    if not added or record["model"] is None:
         return record
-    branches, now = Branches(record, [*layers.values()]), structure.describe(module)
-    for path, layer in layers.items():
-        branches.add_residual(path, layer)
-    widened = {path: known[path] | {_RESIDUAL: now[path][_RESIDUAL]} for path in layers}
+    branches, now = Branches(record, [layers[path] for path in added]), structure.describe(module)
+    for path, names in added.items():
+        branches.add_residuals(path, layers[path], names)
+    widened = {
+        path: known[path] | {f"shape of {name}": now[path][f"shape of {name}"] for name in names}
+        for path, names in added.items()
+    }
     return branches.record() | {"structure": known | widened}
 
 

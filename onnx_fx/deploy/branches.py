@@ -190,22 +190,35 @@ class Branches:
         for call in calls:
             self._add(call, layer, f"/{path.replace('.', '/')}/", nodes)
 
-    def add_residual(self, path: str, layer: nn.Module) -> None:
-        """Add the layer's operator once more, with the residual for its weight."""
-        calls, dtype = self._calls(path, layer, ("Shape",))
-        is_linear, shape = isinstance(layer, nn.Linear), layer.get_buffer("residual").shape
-        name = self._new_name(f"{path}_residual.weight")
+    def _residual(self, path: str, layer: nn.Module, buffer: str, dtype: int) -> str:
+        """The name of a new tensor, which `save` fills from one of the layer's buffers."""
+        is_weight, shape = buffer == "residual", layer.get_buffer(buffer).shape
+        transposed = is_weight and isinstance(layer, nn.Linear)
+        name = self._new_name(f"{path}_residual.{'weight' if is_weight else 'bias'}")
         place = self._model.graph.initializer.add(
-            name=name, data_type=dtype, dims=shape[::-1] if is_linear else shape
+            name=name, data_type=dtype, dims=shape[::-1] if transposed else shape
         )
         place.external_data.add(key=graphs.INTERNAL, value=str(len(self._layouts)))
-        self._layouts.append(Layout((f"{path}.residual",), transposed=is_linear)._asdict())
+        self._layouts.append(Layout((f"{path}.{buffer}",), transposed=transposed)._asdict())
+        return name
+
+    def add_residuals(self, path: str, layer: nn.Module, buffers: Sequence[str]) -> None:
+        """Add the layer's operator once more, with the residuals for its weight and its bias."""
+        calls, dtype = self._calls(path, layer, ("Shape",))
+        names = {buffer: self._residual(path, layer, buffer, dtype) for buffer in buffers}
+        is_linear = isinstance(layer, nn.Linear)
         for call in calls:
-            op_type = "MatMul" if is_linear else call.node.op_type
-            inputs = [name, ""] if op_type == "Gather" else ["", name]
-            node = helper.make_node(op_type, inputs, [], "residual")
-            node.attribute.extend([] if is_linear else call.node.attribute)
-            self._add(call, layer, f"/{path.replace('.', '/')}_", [node])
+            nodes = []
+            if weight := names.get("residual"):
+                op_type = "MatMul" if is_linear else call.node.op_type
+                inputs = [weight, ""] if op_type == "Gather" else ["", weight]
+                nodes.append(helper.make_node(op_type, inputs, [], "residual"))
+                nodes[0].attribute.extend([] if is_linear else call.node.attribute)
+            if (bias := names.get("bias_residual")) and nodes:
+                nodes.append(helper.make_node("Add", ["", bias], [], "residual_bias"))
+            elif bias:
+                call = call._replace(x=bias)
+            self._add(call, layer, f"/{path.replace('.', '/')}_", nodes)
 
     def record(self) -> dict[str, Any]:
         """The record with the branches in its model."""

@@ -74,7 +74,7 @@ class KeyChanges(NamedTuple):
                 state[prefix + key] = self._converted(key, value, own[key], key in stale)
         # Only a whole checkpoint is completed. A part, such as an adapter, leaves the rest alone.
         missing = {key for key in own if prefix + key not in state}
-        missing = {key for key in missing if not key.endswith(".residual")}  # of a widened layer
+        missing = {key for key in missing if not key.endswith((".residual", ".bias_residual"))}
         is_recent = not (self.converted.keys() & self.moved.values()).isdisjoint(keys)
         open_keys = set() if is_recent else set(self.optional)
         lacked = {*self.added, *self.added_later} - open_keys, {*self.added_later} - open_keys

@@ -6,7 +6,9 @@ two places that belong to its weights: between the product and the bias, and aft
 a model, so that a new head is not confined to the range of the old one.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any, Self
 
 import torch
@@ -16,10 +18,11 @@ from torch.nn import functional
 
 from onnx_fx.common import dtypes
 from onnx_fx.ops.cast import integer_limits
+from onnx_fx.ops.precision import at_least_float32
 from onnx_fx.ops.quantisation.linear import fake_quantise
 from onnx_fx.pickles import pickled_as
 from onnx_fx.runtime.constants import Change, changed_buffer
-from onnx_fx.runtime.residual import Widenable, nearest_exact
+from onnx_fx.runtime.residual import NOISE, Widenable, nearest_exact, wanted_values
 from onnx_fx.runtime.weight_view import WeightView
 
 # Scales, zero points, the axis along which they vary, and ONNX's number for the type of the levels.
@@ -34,15 +37,23 @@ def _rounded(x: Tensor, scale: Tensor | None, zero_point: Tensor | None, level_t
     return fake_quantise(x, scale, zero_point, level_type)
 
 
+def _is_merging(reader: FrameType) -> bool:
+    """peft merges by writing to `.data`, which a parameter cannot tell from a step of training."""
+    is_peft = reader.f_globals.get("__name__", "").startswith("peft.")
+    return is_peft and "merge" in reader.f_code.co_name
+
+
 class QDQLayer(Widenable):
     """For each role in `grids` it has the buffers `<role>_scale` and `<role>_zero_point`.
 
     They broadcast to what they round. Like the scales of activations, they are constants of the
-    model, and no part of the `state_dict`.
+    model, and no part of the `state_dict`. `bias_residual` is to the bias what `residual` is to the
+    weight, and broadcasts to the result.
     """
 
     __jit_unused_properties__ = ["grids"]
     is_pure = widens = True
+    residuals = ("residual", "bias_residual")
     copies = tuple(f"{role}_{name}" for role in _ROLES for name in ("scale", "zero_point"))
 
     def __init_subclass__(cls) -> None:
@@ -57,7 +68,8 @@ class QDQLayer(Widenable):
         self._set_grids(grids or {})
 
     def _set_grids(self, grids: Mapping[str, GridFields]) -> None:
-        self.register_buffer("residual", None)
+        for name in self.residuals:
+            self.register_buffer(name, None)
         for role in _ROLES:
             scale = zero_point = None
             scales, zero_points, axis, level_type = grids.get(role, ((), (), 0, 0))
@@ -84,7 +96,7 @@ class QDQLayer(Widenable):
         return found
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, residual = self._own_weight(), self.bias, self.residual
+        weight, bias = self._own_weight(), self._own_bias()
         weight = _rounded(weight, self.weight_scale, self.weight_zero_point, self.weight_type)
         weight = weight.to(input.dtype)
         if bias is None:
@@ -98,7 +110,10 @@ class QDQLayer(Widenable):
                 y = _rounded(y, self.product_scale, self.product_zero_point, self.product_type)
                 y = y + bias.to(y.dtype).reshape([-1] + [1 for _ in range(weight.dim() - 2)])
         y = _rounded(y, self.output_scale, self.output_zero_point, self.output_type)
-        return y if residual is None else y + self._compute(input, residual.to(input.dtype), None)
+        residual, bias_residual = self.residual, self.bias_residual
+        if residual is not None:
+            y = y + self._compute(input, residual.to(input.dtype), None)
+        return y if bias_residual is None else y + bias_residual.to(y.dtype)
 
     def _own_weight(self) -> Tensor:
         if not torch.jit.is_scripting():
@@ -106,6 +121,31 @@ class QDQLayer(Widenable):
                 if "weight" in held:
                     return held["weight"]  # type: ignore[return-value]
         return self.weight  # type: ignore[return-value]
+
+    def _own_bias(self) -> Tensor | None:
+        if not torch.jit.is_scripting():
+            for held in (self._parameters, self._buffers):
+                if "bias" in held:
+                    return held["bias"]
+        return self.bias  # type: ignore[return-value]
+
+    def _residual_shape(self, name: str) -> Sequence[int]:
+        shape = self._own_weight().shape
+        return shape if name == "residual" else [len(self._own_bias()), *[1] * (len(shape) - 2)]
+
+    def _whole_bias(self) -> Tensor:
+        residual = self._buffers["bias_residual"]
+        own = at_least_float32(self._own_bias().detach())  # type: ignore[union-attr]
+        return own + (0 if residual is None else residual.flatten())
+
+    @torch.no_grad()
+    def _store_bias(self, bias: Tensor) -> None:
+        own = at_least_float32(self._own_bias())
+        residual = wanted_values(bias, self._whole_bias()) - own
+        step = own.abs().max() / 256 if self.bias_scale is None else self.bias_scale
+        # A level of an int32 bias is so fine that float32's own error can exceed a share of it.
+        noise = torch.maximum(NOISE * step.abs(), 1e-6 * self._whole_bias().abs())
+        self._keep("bias_residual", residual, noise)
 
     def _stored_weight(self) -> Tensor:
         return self._own_weight().detach()
@@ -116,17 +156,28 @@ class QDQLayer(Widenable):
         own.copy_(torch.where(nearest_exact(weight, scale, zero_point, *limits)[1], weight, own))
         return scale  # type: ignore[return-value]
 
+    def _is_rounded(self, name: str) -> bool:
+        roles = ("weight",) if name == "weight" else ("bias", "output")
+        return any([self._buffers.get(f"{role}_scale") is not None for role in roles])  # noqa: C419
+
     def __getattr__(self, name: str) -> Any:
-        """A change to a frozen weight is no step of training, so it must not be rounded away."""
+        """A merge, or a change to a frozen tensor, is no training, and must not be rounded away."""
         value = super().__getattr__(name)
-        if name != "weight" or not self.widens or self._buffers.get("weight_scale") is None:
+        if name not in ("weight", "bias") or value is None:
             return value
-        if value.requires_grad:
+        if not (self.widens and self._is_rounded(name)):
             return value
+        is_weight = name == "weight"
         is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if value.requires_grad and (is_traced or not _is_merging(sys._getframe(1))):
+            return value
         if is_traced or type(value) not in (Tensor, nn.Parameter):
-            return value if self.residual is None else value + self.residual
-        view = WeightView.of(value, self._whole_weight, self._store)
+            residual = self.residual if is_weight else self.bias_residual
+            return value if residual is None else value + residual.reshape(value.shape)
+        if is_weight:
+            view = WeightView.of(value, self._whole_weight, self._store)
+        else:
+            view = WeightView.of(value, self._whole_bias, self._store_bias)
         # With this mark, torch takes a subclass for a parameter.
         vars(view).update(parameter=value, _is_param=isinstance(value, nn.Parameter))
         return view

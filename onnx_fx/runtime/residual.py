@@ -1,5 +1,6 @@
 """Widen a quantised layer when it is given a weight that its levels cannot hold."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -10,7 +11,7 @@ from onnx_fx.ops.precision import at_least_float32
 
 # The share of a step within which a value is its level. Adding an adapter and taking it off again
 # leaves 1e-5 of a step of 8 bits.
-_NOISE = 1e-4
+NOISE = 1e-4
 
 
 def nearest_exact(
@@ -19,7 +20,16 @@ def nearest_exact(
     """The nearest levels, as floats, and where they stand for the values without loss."""
     steps = values / scale.float() + (0 if zero_point is None else zero_point.float())
     levels = steps.round().clamp(lowest, highest)
-    return levels, (levels - steps).abs() <= _NOISE
+    return levels, (levels - steps).abs() <= NOISE
+
+
+def wanted_values(given: Tensor, before: Tensor) -> Tensor:
+    """What a write means, in the type of `before`. To be rounded to 16 bits is no change."""
+    if given.shape != before.shape or not given.isfinite().all():
+        raise InputError(f"a quantised weight takes finite values of shape {[*before.shape]}")
+    given = given.to(before.device)
+    wanted = before + (given.to(before.dtype) - before.to(given.dtype))
+    return torch.where(given == 0, 0.0, wanted if given.element_size() < 4 else given)
 
 
 class Widenable(nn.Module):
@@ -31,6 +41,11 @@ class Widenable(nn.Module):
 
     # The buffers that are copies of the file's tensors, so that `save` cannot write them back.
     copies: tuple[str, ...] = ()
+    # The buffers that are None until the layer is widened.
+    residuals: tuple[str, ...] = ("residual",)
+
+    def _residual_shape(self, name: str) -> Sequence[int]:
+        return cast(Tensor, self.weight).shape
 
     def _stored_weight(self) -> Tensor:
         """The weight without the residual."""
@@ -47,28 +62,28 @@ class Widenable(nn.Module):
 
     @torch.no_grad()
     def _store(self, weight: Tensor) -> None:
-        before, dtype = self._whole_weight(), cast(Tensor, self.weight).dtype
-        if weight.shape != before.shape or not weight.isfinite().all():
-            raise InputError(f"a quantised weight takes finite values of shape {[*before.shape]}")
-        # Reading in 16 bits rounded the weight, and that is no part of the change.
-        weight = weight.to(before.device)
-        wanted = before + (weight.to(before.dtype) - before.to(weight.dtype))
-        wanted = torch.where(weight == 0, 0.0, wanted if weight.element_size() < 4 else weight)
+        wanted = wanted_values(weight, self._whole_weight())
         steps = self._take(wanted)
-        residual = wanted - self._stored_weight()
-        is_needed = (residual.abs() > _NOISE * steps.abs()).any()
+        self._keep("residual", wanted - self._stored_weight(), NOISE * steps.abs())
+
+    def _keep(self, name: str, residual: Tensor, noise: Tensor) -> None:
+        dtype, is_needed = cast(Tensor, self.weight).dtype, (residual.abs() > noise).any()
         with torch.inference_mode(False):
-            self.residual = residual.to(dtype, copy=True).contiguous() if is_needed else None
+            kept = residual.to(dtype, copy=True).reshape(self._residual_shape(name)).contiguous()
+            setattr(self, name, kept if is_needed else None)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
         """The layer becomes as wide as the checkpoint's was."""
-        if f"{prefix}residual" in state_dict:
-            like = cast(Tensor, self.weight)
-            self.residual = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
-        elif f"{prefix}weight" in state_dict or f"{prefix}levels" in state_dict:
-            self.residual = None
+        for name in self.residuals:
+            owners = ("weight", "levels") if name == "residual" else ("bias",)
+            if prefix + name in state_dict:
+                like, shape = cast(Tensor, self.weight), self._residual_shape(name)
+                setattr(self, name, torch.zeros(shape, dtype=like.dtype, device=like.device))
+            elif any(prefix + owner in state_dict for owner in owners):
+                setattr(self, name, None)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._buffers.setdefault("residual", None)  # which pickles of 0.2 lack
+        for name in self.residuals:
+            self._buffers.setdefault(name, None)  # which earlier pickles lack

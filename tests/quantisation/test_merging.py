@@ -29,10 +29,10 @@ FILES = [
 each_file = pytest.mark.parametrize(("network", "steps", "names"), FILES)
 
 
-def adapted(path, names, size=0.02):
+def adapted(path, names, size=0.02, **options):
     """An adapter that moves each weight by less than a step of 8 bits."""
     torch.manual_seed(0)
-    config = peft.LoraConfig(target_modules=names, r=2, lora_alpha=2)
+    config = peft.LoraConfig(target_modules=names, r=2, lora_alpha=2, **options)
     model = peft.get_peft_model(onnx_fx.load(path), config).eval()
     for key, weight in model.named_parameters():
         if "lora" in key:
@@ -41,13 +41,15 @@ def adapted(path, names, size=0.02):
 
 
 @each_file
-@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("how", ["plain", "safe", "with a bias", "thawed, with a bias"])
 @torch.no_grad()
-def test_a_merged_adapter_is_kept_and_saved(network, steps, names, safe, tmp_path):
-    path = quantised(network, steps)
-    model, base = adapted(path, names), call(onnx_fx.load(path), network)
+def test_a_merged_adapter_is_kept_and_saved(network, steps, names, how, tmp_path):
+    path, has_bias = quantised(network, steps), how.endswith("bias")
+    names = [name for name in names if not (has_bias and name == "words")]
+    model, base = adapted(path, names, lora_bias=has_bias), call(onnx_fx.load(path), network)
+    model.requires_grad_(how.startswith("thawed"))
     wanted = call(model, network)
-    merged = model.merge_and_unload(safe_merge=safe)
+    merged = model.merge_and_unload(safe_merge=how == "safe")
     onnx_fx.save(merged, saved := tmp_path / "merged.onnx")
     onnx.checker.check_model(saved)
     again = onnx_fx.load(path)
@@ -61,8 +63,29 @@ def test_a_merged_adapter_is_kept_and_saved(network, steps, names, safe, tmp_pat
 
 @each_file
 @torch.no_grad()
+def test_a_merge_that_scales_the_weight_gives_what_it_does_to_floats(network, steps, names):
+    model = adapted(quantised(network, steps), names[2:], 0.3, use_dora=True)
+    wanted, base = call(model, network), call(onnx_fx.load(quantised(network, steps)), network)
+    # DoRA scales the layer's rounded result, so the two differ by a part of that rounding.
+    assert (call(model.merge_and_unload(), network) - wanted).norm() < 0.01 * (wanted - base).norm()
+
+
+@pytest.mark.parametrize(("network", "steps", "names"), FILES[2:6])
+@torch.no_grad()
+def test_a_change_to_a_frozen_bias_is_kept_and_saved(network, steps, names, tmp_path):
+    module = onnx_fx.load(quantised(network, steps)).requires_grad_(False)
+    before = call(module, network)
+    module.head.bias += 1e-3
+    assert module.head.residual is None
+    onnx_fx.save(module, saved := tmp_path / "biased.onnx")
+    for y in call(module, network), expected(saved, network.feeds(0))[0]:
+        np.testing.assert_allclose(y, before + 1e-3, atol=1e-5)
+
+
+@each_file
+@torch.no_grad()
 def test_unmerging_gives_the_file_back(network, steps, names):
-    model = adapted(quantised(network, steps), names)
+    model = adapted(quantised(network, steps), names[1:], lora_bias=True)
     model.merge_adapter()
     model.unmerge_adapter()
     wanted = onnx_fx.load(quantised(network, steps)).state_dict()
@@ -73,7 +96,7 @@ def test_unmerging_gives_the_file_back(network, steps, names):
 @pytest.mark.parametrize(("network", "steps", "names"), FILES[::4])
 @torch.no_grad()
 def test_a_widened_model_is_copied_scripted_compiled_and_exported(network, steps, names, tmp_path):
-    merged = adapted(quantised(network, steps), names).merge_and_unload()
+    merged = adapted(quantised(network, steps), names[1:], lora_bias=True).merge_and_unload()
     wanted, feeds = call(merged, network), network.feeds(0)
     copies = pickle.loads(pickle.dumps(merged)), copy.deepcopy(merged)
     for run in *copies, torch.jit.script(merged), compile_whole(merged):
