@@ -222,9 +222,10 @@ def optimise(
             machine = machine._replace(threads=1)
         choose_products(in_loops=True)
     pack_operands(block, machine, 1, dict.fromkeys(frozen_values(block, frozen), 0))
+    fuse(block, views_only=True)
+    # No fusion may follow, since it would change how the operands lie.
     library.lay_out_operands(block)
     hoist(block)
-    fuse(block, views_only=True)
     prune(block)
     library.add_epilogues(block)
     return shares
