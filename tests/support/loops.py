@@ -65,6 +65,10 @@ def taking(route, backward=None):
     assert found - {(Route.COMPILED_GRAPH, False)} == expected, list(map(str, records))
 
 
+def in_kernels():
+    return taking(Route.KERNEL, backward=Route.KERNEL)
+
+
 def as_written(module):
     """The module, with hooks that keep every loop from being rearranged."""
     for loop in loops_of(module):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from onnx_fx._torch import fakes
@@ -157,6 +157,20 @@ torch.library.register_fake(_BARE, _shapes)
 control_without_gradients = torch.ops.onnx_fx.control_without_gradients.default
 
 
+def _spare(weight: nn.Parameter) -> None:
+    """Keep this pass's zeros out of `weight.grad`, as a graph cannot give None.
+
+    An optimiser would decay the weight. The rest of the graph may still have a gradient for it.
+    """
+
+    def without_zeros(grads: Any) -> Any:
+        handle.remove()
+        return grads if grads[0] is None or grads[0].any() else (None,)
+
+    with ordinary_dispatch(), torch.enable_grad():  # type: ignore[union-attr]
+        handle = torch.autograd.graph.get_gradient_edge(weight).node.register_prehook(without_zeros)
+
+
 @torch.library.custom_op("onnx_fx::control_backward", mutates_args=(), tags=MAY_WAIT)
 def _gradients(
     name: str, tensors: list[Tensor], numbers: list[int], wanted: list[bool], grads: list[Tensor]
@@ -165,6 +179,9 @@ def _gradients(
     *grads, ticket = grads
     pull_back = tickets.redeem(ticket) or _recorded(SITES[name], tensors, numbers, wanted)[1]
     found = pull_back(tensors, [grad if grad.is_floating_point() else None for grad in grads])
+    for grad, x, want in zip(found, tensors, wanted):
+        if want and grad is None and isinstance(x, nn.Parameter):
+            _spare(x)
     triples = zip(found, tensors, wanted)
     results = [x.new_zeros(x.shape) if g is None else g.detach() for g, x, want in triples if want]
     return fresh(results, tensors + grads)
