@@ -217,6 +217,8 @@ static void stream(const Arguments *a, Ints *sums, const int32_t *left, const ui
     UNROLLED(k, STREAMS / 2) x[k] = all_ints(left[k]);
     for (int64_t column = 0; column < columns; column += GROUP, sums += 4) {
         const uint8_t *from = weight + MIN(column, columns - GROUP);
+        // The next rows, in the order in which they lie. The processor does not follow so many short streams.
+        if (pitch == columns) UNROLLED(k, STREAMS * GROUP / 64) __builtin_prefetch(weight + STREAMS * (pitch + column) + 64 * k, 0, 3);
         Ints held[4];
         UNROLLED(j, 4) held[j] = sums[j];
         UNROLLED(k, STREAMS / 2) {

@@ -7,14 +7,16 @@
 #pragma once
 #include "calls.h"
 
-#if DOT
-#define multiply_panels multiply_integer_panels
-#define multiply_loose multiply_loose_integers
-#define multiply_block multiply_integer_block
-#define plan_blocks plan_integer_blocks
-#define stage stage_integers
-#define stage_panels stage_integer_panels
-#define stage_loose stage_loose_integers
+#if DOT  // one program may hold several forms
+#define JOINED(name, form) name##_dot##form
+#define OF_FORM(name, form) JOINED(name, form)
+#define multiply_panels OF_FORM(multiply_panels, DOT)
+#define multiply_loose OF_FORM(multiply_loose, DOT)
+#define multiply_block OF_FORM(multiply_block, DOT)
+#define plan_blocks OF_FORM(plan_blocks, DOT)
+#define stage OF_FORM(stage, DOT)
+#define stage_panels OF_FORM(stage_panels, DOT)
+#define stage_loose OF_FORM(stage_loose, DOT)
 #else
 #define DOT 0
 #endif

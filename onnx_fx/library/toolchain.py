@@ -40,7 +40,7 @@ class NoCompiler(BuildError):
 
 
 class Dot(IntEnum):
-    """What a 32-bit word holds in an integer product, as `vectors.h` has it."""
+    """What a 32-bit word holds in an integer product, as `dots.h` has it."""
 
     SHORTS = 1
     MIXED_BYTES = 2

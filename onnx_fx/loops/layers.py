@@ -110,13 +110,13 @@ def _is_untouched(layer: nn.Module) -> bool:
 
 
 @constant_result
-def _is_ours(kind: type) -> bool:
-    return kind.__module__.startswith("onnx_fx.") and getattr(kind, "is_pure", False) is True
+def _is_ours(kind: type, mark: str = "is_pure") -> bool:
+    return kind.__module__.startswith("onnx_fx.") and getattr(kind, mark, False) is True
 
 
 def _is_listed(layer: nn.Module) -> bool:
     kind = type(layer)
-    if kind in _PURE_IN_EVAL:
+    if kind in _PURE_IN_EVAL or _is_ours(kind, "is_pure_in_eval"):
         return not layer.training
     if kind in _CONVOLUTIONS:
         return layer.padding_mode == "zeros"

@@ -110,7 +110,10 @@ def _saturated(y: Tensor, like: Tensor) -> Tensor:
     """In the integer type of `like`. A cubic filter overshoots, and a plain cast would wrap."""
     is_signed = like.dtype != torch.uint8 and not is_wide_unsigned(like)
     above = 2.0 ** (8 * like.element_size() - (1 if is_signed else 0))
-    return y.double().clamp(-above if is_signed else 0.0, above * (1 - 2.0**-53)).to(like.dtype)
+    lowest = -above if is_signed else 0.0
+    if like.element_size() <= 2:
+        return y.clamp(lowest, above - 1).to(like.dtype)
+    return y.double().clamp(lowest, above * (1 - 2.0**-53)).to(like.dtype)
 
 
 def _trailing(x: Tensor, count: int) -> Tensor:

@@ -288,7 +288,7 @@ class QDQInstanceNorm3d(_InstanceNorm, nn.InstanceNorm3d):
 
 
 class _BatchNorm(_Norm):
-    is_pure = False
+    is_pure_in_eval, is_pure = True, False
 
     def _compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         share = 0.0

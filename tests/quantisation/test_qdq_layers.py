@@ -16,6 +16,7 @@ from onnx_fx.cli import main
 from onnx_fx.runtime.qdq import QDQLayer
 from tests.support.arrays import Draw
 from tests.support.cases import assert_same
+from tests.support.loops import in_one_kernel
 from tests.support.models import run_module, run_onnxruntime, with_weights
 from tests.support.modes import compile_whole
 from tests.support.quantised import Mixer, call, check_saved, gradients, quantised
@@ -137,6 +138,15 @@ def test_compiled(trains):
     assert torch.equal(*results)
     if trains:
         assert torch.equal(*(torch.autograd.grad(y.sum(), module.fc.weight)[0] for y in results))
+
+
+@torch.no_grad()
+def test_a_quantised_batch_norm_joins_the_program_until_it_trains():
+    module = onnx_fx.load(quantised(Mixer, "qdq"))
+    assert type(module.batch).__name__ == "QDQBatchNorm1d"
+    torch.testing.assert_close(call(in_one_kernel(module), Mixer), call(module, Mixer))
+    call(torch.compile(module.train()), Mixer)
+    assert module.batch.num_batches_tracked == 1
 
 
 def perceptron(body, name, columns):

@@ -1,7 +1,8 @@
 """A convolution is one reduction, or on a CPU a call of a hand-written kernel."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from onnx_fx.engine.language import builder, graph, indices
@@ -126,6 +127,8 @@ def _by_library(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) 
 def by_kernel(x: Staged, weight: Staged, windows: Windows, groups: int, dot: int = 0) -> Staged:
     """With `dot`, the elements are words of small integers in that form."""
     assume_equal(x.dims[1], weight.dims[1] * groups)
+    if x.dim() == 5:
+        return _by_slices(x, weight, windows, partial(by_kernel, groups=groups, dot=dot))
     images, down, across = over_images(x, windows, 0)
     filters = views.reshaped(weight.value, [*weight.dims[:2], down.kernel, across.kernel])
     kernel = _kernel_for(weight.shape, groups, down, across, dot)
@@ -133,9 +136,8 @@ def by_kernel(x: Staged, weight: Staged, windows: Windows, groups: int, dot: int
     return slide(kernel, operands, down, across, [x.dims[0], weight.dims[0], *windows.counts(x)])
 
 
-def _by_slices(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> Staged:
+def _by_slices(x: Staged, weight: Staged, windows: Windows, in_2d: Callable[..., Staged]) -> Staged:
     """In 3-D: each slice is an image, with the first taps as channels."""
-    windows = Windows.of(3, weight.dims[2:], *sliding)
     rows, channels, taps, slices = *x.dims[:2], weight.dims[2], windows.counts(x)[0]
     padded = joining.constant_pad(x, [0] * 4 + [windows.padding[0]] * 2, 0).value
 
@@ -147,13 +149,14 @@ def _by_slices(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -
     images = views.reshaped(stacked, [rows * slices, channels * taps, *x.dims[3:]])
     count, own, _, *kernel = weight.dims
     filters = views.reshaped(weight.value, [count, own * taps, *kernel])
-    y = _direct(stage(images), stage(filters), [option[1:] for option in windows[1:4]], groups)
+    y = in_2d(stage(images), stage(filters), Windows(*(option[1:] for option in windows)))
     return views.transpose(stage(views.reshaped(y.value, [rows, slices, *y.dims[1:]])), 1, 2)
 
 
 def _direct(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> Staged:
     if x.dim() == 5 and TRACES[-1].has_library and x.value.dtype == F32:
-        return _by_slices(x, weight, sliding, groups)
+        in_2d = lambda images, filters, own: _direct(images, filters, own[1:4], groups)  # noqa: E731
+        return _by_slices(x, weight, Windows.of(3, weight.dims[2:], *sliding), in_2d)
     if (called := _by_library(x, weight, sliding, groups)) is not None:
         return called
     conv = _Convolution(x, weight, sliding, groups)

@@ -95,7 +95,7 @@ def _by_floats(x: Value, weight: Value, sliding: Any, pads: Pads, groups: int) -
     return RULES["convolution"](images, filters, None, *sliding, False, [0], groups).value
 
 
-@shortcut(torch.conv1d, torch.conv2d)
+@shortcut(torch.conv1d, torch.conv2d, torch.conv3d)
 def convolution(
     x: Staged,
     weight: Staged,

@@ -13,6 +13,7 @@ from onnx_fx.engine.language.scalars import F32, I32, Expr, Size
 
 MIN_LANES = 4
 _NEAREST_CACHE = 2**13  # in floats
+_LONG_CHAIN = 40  # in cycles
 # Every type has these as vector instructions.
 VECTOR_OPS = {"add", "sub", "mul", "product", "div", "neg", "fma", "abs", "and", "or", "xor", "not"}
 VECTOR_OPS |= {"max", "min", "larger", "smaller", "shl", "shr", "select", "cast", "bitcast"}
@@ -159,11 +160,18 @@ def tile(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> Tile:
     return min(filter(fits, (Tile(axis, *shape) for shape in shapes)), key=cycles)
 
 
+@scalars.remembered
+def _latency(x: Expr, axis: Expr) -> int:
+    """The cycles of the longest chain of operations that differ along an axis."""
+    if axis not in x.symbols or x.op in ("load", "polynomial"):
+        return 0
+    is_approximated = x.op in APPROXIMATED and x.dtype == F32
+    own = _LONG_CHAIN if is_approximated else 11 if x.op in ("div", "sqrt") else 3
+    return own + max((_latency(arg, axis) for arg in x.args), default=0)
+
+
 def interleaving(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> int:
     """How many vectors of a map to compute side by side. One long chain would stall the CPU."""
-    is_long = any(x.op in APPROXIMATED and x.dtype == F32 for x in in_lanes(nest.expr, columns))
-    return (
-        min(machine.registers // 8 + 1, max(1, nest.count([columns]) // (2 * lanes)))
-        if is_long
-        else 1
-    )
+    if _latency(nest.expr, columns) < _LONG_CHAIN:
+        return 1
+    return min(machine.registers // 8 + 1, max(1, nest.count([columns]) // (2 * lanes)))

@@ -73,7 +73,8 @@ def to_levels(steps: Tensor, zero_point: Tensor | None, dtype: torch.dtype) -> T
 @op("WithGradient", domain=INTERNAL)
 def with_gradient(levels: Tensor, smooth: Tensor) -> Tensor:
     """The levels as floats, with the gradient of what they were before rounding."""
-    return at_least_float32(levels) - (smooth.detach() - smooth)
+    floats = at_least_float32(levels)
+    return floats - (smooth.detach() - smooth) if torch.is_grad_enabled() else floats
 
 
 def _divide(x: Tensor, scale: Tensor, precision: int) -> Tensor:
