@@ -12,6 +12,7 @@ from onnx_fx.compiler.compiled_step import only_tracing
 from onnx_fx.compiler.routes import Route
 from onnx_fx.fallbacks import Refused
 from tests.support.cases import assert_same, to_torch
+from tests.support.kernels import as_if_large
 from tests.support.loop_models import LOOPS
 from tests.support.loops import as_written, gradients, in_kernels, python_calls, taking
 from tests.support.models import parse
@@ -45,6 +46,20 @@ def test_gradients_are_those_of_the_loop_as_written(name):
     for _ in range(2):  # only the second forward pass saves anything
         with in_kernels():
             assert_same(gradients(compiled, module, inputs(24)), expected)
+
+
+@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("masked_lstm", "hmm_forward")))
+        for name in LOOPS
+        if name not in _WITHOUT_GRADIENTS
+    ],
+)
+def test_gradients_as_if_the_loop_were_large(name, threads):
+    with as_if_large(threads):
+        test_gradients_are_those_of_the_loop_as_written(name)
 
 
 def test_the_backward_pass_of_any_length_runs_without_python():

@@ -9,10 +9,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from onnx_fx.engine.printing import c_nests
-from onnx_fx.engine.targets import cpu
 from onnx_fx.ops import opaque
-from tests.support.kernels import check_gradients, check_kernel
+from tests.support.kernels import as_if_large, check_gradients, check_kernel
 
 _SIZES = (2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 35)
 
@@ -109,11 +107,9 @@ def test_values(seed):
 
 
 @pytest.mark.parametrize("seed", _seeds(3, 60))
-@pytest.mark.usefixtures("two_threads")
-def test_values_on_two_threads(seed, monkeypatch):
-    monkeypatch.setattr(cpu, "MIN_SHARED_WORK", 0)
-    monkeypatch.setattr(c_nests, "MIN_THREADED_CYCLES", 0)
-    test_values(1000 + seed)
+def test_values_as_if_large(seed):
+    with as_if_large(threads=2 + seed % 2):
+        test_values(1000 + seed)
 
 
 @pytest.mark.parametrize("seed", _seeds(2, 40))
@@ -121,3 +117,11 @@ def test_gradients(seed):
     rng = random.Random(seed)
     inputs = _inputs(rng, torch.float64, rng.choices(_SIZES[:8], k=3))
     check_gradients(_program(rng), *inputs)
+
+
+@pytest.mark.parametrize("seed", _seeds(2, 40))
+def test_gradients_as_if_large(seed):
+    rng = random.Random(2000 + seed)
+    inputs = _inputs(rng, torch.float32, rng.choices(_SIZES[:8], k=3))
+    with as_if_large(threads=1 + seed % 3):
+        check_gradients(_program(rng), *inputs, rtol=1e-3, atol=1e-2)

@@ -32,6 +32,7 @@ from onnx_fx.compiler import routes
 from onnx_fx.library import toolchain
 from onnx_fx.loops.hoisting import chunks
 from tests.support.cases import as_outputs, assert_same, to_torch
+from tests.support.kernels import as_if_large
 from tests.support.loops import NotTaken, in_one_kernel
 from tests.support.promises import checking_backend
 from tests.support.random_models import random_model
@@ -182,6 +183,16 @@ def kernel_gradients(trial):
     return _route_of(lambda: _check_gradients(trial, in_one_kernel(trial.module)))
 
 
+def large_kernel(trial):
+    with as_if_large(threads=1 + trial.seed % 3):
+        return kernel(trial)
+
+
+def large_kernel_gradients(trial):
+    with as_if_large(threads=1 + trial.seed % 3):
+        return kernel_gradients(trial)
+
+
 def _outcome(run, inputs):
     try:
         with torch.no_grad():
@@ -216,7 +227,7 @@ def inductor_gradients(trial):
 
 
 _ROADS = (eager, saved, scripted, compiled, inductor)
-_ROADS += (kernel, first_kernel, kernel_gradients, hostile)
+_ROADS += (kernel, first_kernel, kernel_gradients, large_kernel, large_kernel_gradients, hostile)
 _ROADS += (hoisted_gradients, compiled_gradients, inductor_gradients)
 ROADS = {road.__name__: road for road in _ROADS}
 

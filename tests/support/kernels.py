@@ -1,11 +1,39 @@
 """Run plain torch code as a kernel, and compare it with torch."""
 
+import contextlib
+from unittest import mock
+
 import torch
 
 from onnx_fx.compiler.regions import Region
 from onnx_fx.compiler.routes import Recorder, Route
+from onnx_fx.engine.lowering import levels, windows
+from onnx_fx.engine.passes import batching, library, packing, reusing
+from onnx_fx.engine.printing import c_nests
+from onnx_fx.engine.targets import cpu
 from onnx_fx.loops.operands import Packed
 from tests.support.loops import taking
+
+
+@contextlib.contextmanager
+def as_if_large(threads):
+    """Small programs get what only large ones repay: the library's kernels, panels and threads."""
+    with (
+        mock.patch.multiple(library, MIN_TOTAL_WORK=0, MIN_WORK=0, MIN_REPEATED_WORK=0),
+        mock.patch.multiple(packing, MIN_PANELLED=0, MIN_PANEL_USES=0),
+        mock.patch.object(library, "MAX_REUSED_WEIGHTS", 16),
+        mock.patch.object(windows, "_MIN_LIBRARY_WORK", (0, 0)),
+        mock.patch.object(levels, "MIN_WORK", 0),
+        mock.patch.object(batching, "MIN_WEIGHTS", 1),
+        mock.patch.object(reusing, "MIN_SAVED_TERMS", 1),
+        mock.patch.object(cpu, "MIN_SHARED_WORK", 0),
+        mock.patch.object(c_nests, "MIN_THREADED_CYCLES", 0),
+    ):
+        torch.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(1)
 
 
 class Function(Region):
