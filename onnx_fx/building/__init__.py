@@ -11,6 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ from onnx_fx.runtime.signature import Port
 MAX_VARIANTS = 16
 # A program assumes that tests of sizes go as in its sample, so another sample may have more luck.
 MAX_TRIES = 3
+# So many more generated calls are tried, if no program serves the first.
+MAX_BASES = 12
 
 _CUT = "load(..., inputs=[...], outputs=[...]) cuts such nodes off at either end of a model."
 _FIX = "Give real inputs with `inputs` or --inputs, or fix free axes with `shapes` or --shape."
@@ -137,6 +140,9 @@ def _build(model: Model, folder: Path, inputs: Inputs | None, wishes: Wishes) ->
     name = re.sub(r"\W", "_", re.sub(r"^(?![a-zA-Z])", "model_", folder.name), flags=re.ASCII)
     with replacing(folder) as draft:
         library = _Library(model, Folder(draft, name), *held)
+        if inputs is None:
+            tried = chain(bases, islice(sampler.other_bases(), MAX_BASES))
+            bases = next(([x] for x in tried if not library.serve(x, False)), bases)
         for sample in sampler.around(bases):
             reason = library.serve(sample, sample.is_base and inputs is not None)
             if reason and sample.is_base:

@@ -155,6 +155,15 @@ class Sampler:
             "give real ones, with `inputs` or --inputs"
         )
 
+    def other_bases(self) -> Iterator[Sample]:
+        """Further generated calls. The first may be one that the module takes only by chance."""
+        for feeds in candidates(self._module, self._wishes):
+            # An axis may have to be one longer than the others, as that of a series with its end.
+            longer = [{axis: key[1] + 1} for axis, key in self._free_axes(feeds).items()]
+            for sizes in {}, *longer[:MAX_VARIED]:
+                tries = itertools.islice(self._with_sizes(feeds, sizes), 1)
+                yield from filter(None, [self._first_valid(tries, True)])
+
     def _with_sizes(self, base: Feeds, sizes: Mapping[Any, int]) -> Iterator[Feeds]:
         """The sizes are for keys, or for one axis as the pair of a port and its position."""
         feeds, shapes = dict(base), {}

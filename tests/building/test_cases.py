@@ -4,17 +4,22 @@ import pytest
 
 import onnx_fx
 from tests.support.built import build_case, run_alone
-from tests.support.cases import CASES, assert_same, data_sets, model_path
+from tests.support.cases import CASES, UNTIDY, assert_same, data_sets, model_path
 
 _QUICK = {
     "bench/viterbi",
     "corners/optional_empty_sequence_is_not_none",
     "corners/sequence_map_with_tensor_input_and_capture",
     "exported/skl2onnx_random_forest",
+    "exported/tf2onnx_scan_returns",
     "exported/torchscript_detection_lists",
 }
-# Generated inputs do not suit them.
-_NEED_INPUTS = {"exported/tf2onnx_scan_returns"}
+# They have calls that no variation of a generated one is like.
+_NEED_INPUTS = {
+    "untidy/concat_skips_empty_input_of_other_width",
+    "untidy/group_query_attention_float16_head_sink_large_scores",
+    "untidy/pool_window_larger_than_input",
+}
 # No program takes all their data sets whole, under torch.compile either.
 _REFUSED = {
     "corners/category_mapper_strings_to_ids_with_default": "strings",
@@ -28,6 +33,10 @@ _REFUSED = {
     "generation/microsoft_word_timestamps": "DynamicTimeWarping",
     "reported/pad_with_runtime_amounts": "test of a size",
     "reported/resize_asymmetric_with_runtime_scales": "a float that the data decides",
+    "untidy/microsoft_inverse": "Inverse",
+    "untidy/microsoft_moe": "MoE",
+    "untidy/microsoft_murmur_hash3": "strings",
+    "untidy/microsoft_qmoe": "QMoE",
 }
 
 
@@ -35,14 +44,15 @@ _REFUSED = {
     "case",
     [
         pytest.param(x, marks=[] if x in _QUICK else pytest.mark.slow)
-        for x in CASES
+        for x in CASES + UNTIDY
         if x not in _REFUSED
     ],
 )
 def test_stored_outputs(case, tmp_path):
     inputs = model_path(case).parent if case in _NEED_INPUTS else None
     calls, expected = zip(*data_sets(case))
-    assert_same(run_alone(build_case(case, tmp_path, inputs=inputs), calls), expected)
+    tolerance = {"rtol": 1e-2, "atol": 1e-2} if case in UNTIDY and "float16" in case else {}
+    assert_same(run_alone(build_case(case, tmp_path, inputs=inputs), calls), expected, **tolerance)
 
 
 @pytest.mark.slow

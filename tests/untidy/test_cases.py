@@ -29,8 +29,9 @@ def test_eager_compiled_and_saved(case, tmp_path):
     _check(onnx_fx.load(tmp_path / "saved.onnx"), case)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", UNTIDY)
-def test_through_inductor(case):
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[pytest.mark.slow] * ("pool" not in x)) for x in UNTIDY]
+)
+def test_a_plain_compile(case):
     torch.compiler.reset()
     _check(torch.compile(onnx_fx.load(model_path(case))), case)

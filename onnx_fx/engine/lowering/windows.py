@@ -60,7 +60,7 @@ class Windows(NamedTuple):
             length, stride, padding, dilation, overhang = own
             before, after = pair[0] + padding, pair[1] + padding + overhang
             room = size + before + after - dilation * (length - 1) - 1
-            builder.check(indices.at_most(0, room), "a window is larger than its input")
+            builder.assume(indices.at_most(0, room), "no window is larger than its input")
             count = indices.as_one_factor(indices.floor_divide(room + stride, stride))
             found.append(Axis(length, stride, dilation, before, after, count))
         return found
