@@ -63,5 +63,7 @@ def compiled_step(step: Callable[..., Any], backend: str | None) -> Callable[...
 def is_limit_of_dynamo(error: Exception) -> bool:
     """Whether dynamo cannot make one graph of the code, or has made too many."""
     from torch._dynamo import exc
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-    return isinstance(error, exc.Unsupported | exc.UserError | exc.FailOnRecompileLimitHit)
+    limits = exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit
+    return isinstance(error, (*limits, GuardOnDataDependentSymNode))

@@ -43,6 +43,13 @@ def _choose(condition: Any, a: Any, b: Any) -> Any:
     return to_torch(indices.choose(truth_of(condition), *map(from_torch, (a, b))))
 
 
+def _read_ints(x: Any) -> list[int]:
+    """A list has a fixed length. That of a slice of sizes may be open, but seldom changes."""
+    count = indices.product(x.dims)
+    builder.assume(indices.equal(count, usual := indices.typical(count)), "a list keeps its length")
+    return sizes.read_ints(x.reshape(usual))
+
+
 def _attend(q: Any, k: Any, v: Any, *masks: Any, **options: Any) -> Tensor:
     """Sizes that are equal now are assumed to stay so, which the operator's own code would not."""
     given = inspect.signature(compounds.attend).bind(q, k, v, *masks, **options)
@@ -151,6 +158,7 @@ def _loop(step: Step, call: LoopCall, peeled: int = 0) -> Values:
 class Stager(BodyRunner):
     stand_ins = BodyRunner.stand_ins | sequences.STAND_INS
     stand_ins |= {sorting.top_k: _top_k, sizes.choose: _choose, compounds.attend: _attend}
+    stand_ins |= {sizes.read_ints: _read_ints}
     stand_ins |= {f: _writing_cache(f) for f in (caching.append_rows, group_query_attention)}
 
     def __init__(self, autocast: torch.dtype | None, unknowns: Sequence[Expr]) -> None:
