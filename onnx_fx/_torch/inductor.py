@@ -66,4 +66,5 @@ def is_limit_of_dynamo(error: Exception) -> bool:
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
     limits = exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit
-    return isinstance(error, (*limits, GuardOnDataDependentSymNode))
+    cause = error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+    return isinstance(error, limits) or isinstance(cause, GuardOnDataDependentSymNode)

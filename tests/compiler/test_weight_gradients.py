@@ -210,6 +210,7 @@ def test_a_state_that_only_grows_is_saved_once():
         pytest.param(
             (2, 16, 90), (16, 8, 5), "pads = [5, 3], dilations = [2], group = 2", marks=_SLOW
         ),
+        ((2, 8, 7, 9, 10), (8, 8, 3, 2, 3), "pads = [1, 1, 1, 1, 1, 1]"),
         pytest.param((2, 16, 20, 19), (16, 16, 2, 3), "strides = [2, 1]", marks=_SLOW),
         pytest.param(
             (4, 32, 20, 20), (32, 1, 3, 3), "pads = [3, 3, 3, 3], group = 32", marks=_SLOW
@@ -234,22 +235,42 @@ def test_convolutions_in_a_step_that_are_large_enough_for_the_library(image, fil
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
 
 
-@pytest.mark.parametrize("is_read", [False, True])
-def test_a_large_table_that_steps_write_rows_into_is_saved_only_if_they_read_it(is_read):
+# How a step gets its row `r`, with a table `t` that it also writes a row of.
+_READS = {
+    "not at all": "r = Gather(x, i)",
+    "a row": "r = Gather(t, i)",
+    "a row that it has written": "k = Unsqueeze(s, zero) l = ScatterND(t, at, k) "
+    "j = Div(i, two) r = Gather(l, j)",
+    "all of it": "m = Mul(t, s) r = ReduceMean<keepdims = 0>(m, zero)",
+    "a slice": "j = Unsqueeze(i, zero) k = Add(j, one) l = Slice(t, j, k) r = Squeeze(l, zero)",
+    "a row in a branch": "e = Less(i, two) r = If(e) <then_branch = f () => (a) {"
+    "a = Gather(t, i) }, else_branch = h () => (d) { j = Gather(t, i) d = Tanh(j) }>",
+}
+
+
+@pytest.mark.parametrize("read", _READS)
+def test_a_large_table_that_steps_write_into_is_saved_only_if_eager_mode_saves_it(read):
     module = _with_weights(
         f"""g (float[200, 2, 16] x, float[2, 16] h0) => (float[200, 2, 16] y)
-        <int64 n = {{200}}, int64[2] axes = {{0, 1}}, int64[1] zero = {{0}}> {{
+        <int64 n = {{200}}, int64 two = {{2}}, int64[2] axes = {{0, 1}},
+          int64[1] zero = {{0}}, int64[1] one = {{1}}> {{
           h, y = Loop(n, "", h0, x) <body = b (int64 i, bool c, float[2, 16] s, float[200, 2, 16] t)
               => (bool go, float[2, 16] s2, float[200, 2, 16] t2) {{
-            go = Identity(c)  r = Gather({"t" if is_read else "x"}, i)  p = MatMul(s, w)
-            q = Mul(p, r)  u = Add(q, r)  s2 = Tanh(u)  at = Unsqueeze(i, axes)
+            go = Identity(c)  at = Unsqueeze(i, axes)  {_READS[read]}  p = MatMul(s, w)
+            q = Mul(p, r)  u = Add(q, r)  s2 = Tanh(u)
             row = Unsqueeze(s2, zero)  t2 = ScatterND(t, at, row)
           }}>
         }}""",
         w=(16, 16),
     )
-    inputs = [floats(200, 2, 16), floats(2, 16)]
-    with routes.recording() if is_read else in_kernels() as records:
+    inputs, is_refused = [floats(200, 2, 16), floats(2, 16)], read == "a row in a branch"
+    with (
+        routes.recording() if is_refused else in_kernels() as records,
+        profile(profile_memory=True) as seen,
+    ):
         actual = gradients(torch.compile(module), module, inputs)
     assert_same(actual, gradients(module, module, inputs))
-    assert ("save a whole table" in str(records[-1])) == is_read
+    assert ("save a whole table" in str(records[-1])) == is_refused
+    if read not in ("all of it", "a slice"):
+        made = [x.cpu_memory_usage for x in seen.events() if x.name == "[memory]"]
+        assert 0 < max(made) < 200 * inputs[0].nbytes

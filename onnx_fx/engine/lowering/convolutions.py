@@ -1,13 +1,12 @@
 """A convolution is one reduction, or on a CPU a call of a hand-written kernel."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
-from onnx_fx.engine.language import builder, graph, indices
+from onnx_fx.engine.language import builder, indices
 from onnx_fx.engine.language.graph import Operand, Value
-from onnx_fx.engine.language.scalars import F32, Expr, Size
+from onnx_fx.engine.language.scalars import Expr, Size
 from onnx_fx.engine.lowering import creation, joining, views
 from onnx_fx.engine.lowering.products import sum_of_products
 from onnx_fx.engine.lowering.sizes import assume_equal, to_torch
@@ -17,8 +16,6 @@ from onnx_fx.fallbacks import Refused
 from onnx_fx.library.kernels import Kernel
 from onnx_fx.library.toolchain import Dot
 
-# Above, torch's own convolution is faster than a nest by more than it costs to leave the program.
-_MAX_NEST_WORK = 2**24, 2**28
 # With fewer, a convolution is a product whose rows are its windows.
 _MIN_PIXELS = 8
 # With fewer in a group, the gradient of the filters does not repay a copy of the windows.
@@ -73,12 +70,6 @@ class _Convolution:
         self.width = weight.size(0) // groups
         self.shape = [x.dims[0], groups, self.width, *self.windows.counts(x)]
         self.filters = views.view(weight, [groups, self.width, -1]).value
-        work = graph.typical_count([*self.shape, *self.taps])
-        is_product = groups == 1 and (
-            self.filters.shape[2] == weight.dims[1] or self.has_few_pixels
-        )
-        if TRACES[-1].has_library and not is_product and work > _MAX_NEST_WORK[builder.is_nested()]:
-            raise Refused("torch's own convolution is faster on so large a one of this form")
 
     @property
     def has_few_pixels(self) -> bool:
@@ -128,7 +119,7 @@ def by_kernel(x: Staged, weight: Staged, windows: Windows, groups: int, dot: int
     """With `dot`, the elements are words of small integers in that form."""
     assume_equal(x.dims[1], weight.dims[1] * groups)
     if x.dim() == 5:
-        return _by_slices(x, weight, windows, partial(by_kernel, groups=groups, dot=dot))
+        return _by_slices(x, weight, windows, groups, dot)
     images, down, across = over_images(x, windows, 0)
     filters = views.reshaped(weight.value, [*weight.dims[:2], down.kernel, across.kernel])
     kernel = _kernel_for(weight.shape, groups, down, across, dot)
@@ -136,7 +127,7 @@ def by_kernel(x: Staged, weight: Staged, windows: Windows, groups: int, dot: int
     return slide(kernel, operands, down, across, [x.dims[0], weight.dims[0], *windows.counts(x)])
 
 
-def _by_slices(x: Staged, weight: Staged, windows: Windows, in_2d: Callable[..., Staged]) -> Staged:
+def _by_slices(x: Staged, weight: Staged, windows: Windows, groups: int, dot: int) -> Staged:
     """In 3-D: each slice is an image, with the first taps as channels."""
     rows, channels, taps, slices = *x.dims[:2], weight.dims[2], windows.counts(x)[0]
     padded = joining.constant_pad(x, [0] * 4 + [windows.padding[0]] * 2, 0).value
@@ -149,14 +140,11 @@ def _by_slices(x: Staged, weight: Staged, windows: Windows, in_2d: Callable[...,
     images = views.reshaped(stacked, [rows * slices, channels * taps, *x.dims[3:]])
     count, own, _, *kernel = weight.dims
     filters = views.reshaped(weight.value, [count, own * taps, *kernel])
-    y = in_2d(stage(images), stage(filters), Windows(*(option[1:] for option in windows)))
+    y = by_kernel(stage(images), stage(filters), Windows(*(x[1:] for x in windows)), groups, dot)
     return views.transpose(stage(views.reshaped(y.value, [rows, slices, *y.dims[1:]])), 1, 2)
 
 
 def _direct(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> Staged:
-    if x.dim() == 5 and TRACES[-1].has_library and x.value.dtype == F32:
-        in_2d = lambda images, filters, own: _direct(images, filters, own[1:4], groups)  # noqa: E731
-        return _by_slices(x, weight, Windows.of(3, weight.dims[2:], *sliding), in_2d)
     if (called := _by_library(x, weight, sliding, groups)) is not None:
         return called
     conv = _Convolution(x, weight, sliding, groups)
@@ -176,18 +164,20 @@ def _direct(x: Staged, weight: Staged, sliding: Sequence[Any], groups: int) -> S
     return stage(views.reshaped(grouped, [x.dims[0], weight.dims[0], *conv.shape[3:]]))
 
 
-def _by_phases(x: Staged, weight: Staged, windows: Windows, sizes: Sequence[Size]) -> Staged:
+def _by_phases(
+    x: Staged, weight: Staged, windows: Windows, sizes: Sequence[Size], groups: int
+) -> Staged:
     """A transposed convolution as an ordinary one, with a channel for each phase of the stride."""
-    channels, filters, *kernel = weight.dims
-    strides = windows.stride
+    channels, (width, *kernel), strides = weight.size(0) // groups, weight.dims[1:], windows.stride
+    filters = groups * width
     taps = [indices.typical(length) // stride for length, stride in zip(kernel, strides)]
 
     def tap(phased: Size, channel: Size, *offset: Size) -> Expr:
-        filter_, *phase = indices.unravel(phased, [filters, *strides])
+        group, filter_, *phase = indices.unravel(phased, [groups, width, *strides])
         place = [
             (n - 1 - i) * stride + at for n, i, stride, at in zip(taps, offset, strides, phase)
         ]
-        return weight.value.at([channel, filter_, *place])
+        return weight.value.at([group * channels + channel, filter_, *place])
 
     def pixel(row: Size, filter_: Size, *place: Size) -> Expr:
         phased = [filter_, *map(indices.modulo, place, strides)]
@@ -195,7 +185,7 @@ def _by_phases(x: Staged, weight: Staged, windows: Windows, sizes: Sequence[Size
         return y.at([row, channel, *map(indices.floor_divide, place, strides)])
 
     turned = builder.map_([filters * indices.product(strides), channels, *taps], tap)
-    y = _direct(x, stage(turned, x.dtype), [[1], [n - 1 for n in taps], [1]], 1).value
+    y = _direct(x, stage(turned, x.dtype), [[1], [n - 1 for n in taps], [1]], groups).value
     whole = builder.map_(
         [x.dims[0], filters, *(n * k for n, k in zip(y.shape[2:], strides))], pixel
     )
@@ -212,10 +202,10 @@ def _transposed(x: Staged, weight: Staged, sliding: Any, extra: Any, groups: int
     if any(more >= stride for more, stride in zip(extra, windows.stride)):
         raise Refused("a transposed convolution adds more than a stride to its result")
     has_phases = all(k % s == 0 and d == 1 and more <= p for _, more, k, s, p, d in axes)  # type: ignore[operator]
-    if groups == 1 and has_phases and suits_library(x, x.dims[2:], indices.product(weight.dims)):
+    if has_phases and suits_library(x, x.dims[2:], indices.product(weight.dims)):
         for size in sizes:
             builder.check(indices.at_most(1, size), "a transposed convolution has no result")
-        return _by_phases(x, weight, windows, list(map(indices.as_one_factor, sizes)))
+        return _by_phases(x, weight, windows, list(map(indices.as_one_factor, sizes)), groups)
     like = creation.full([x.size(0), weight.size(1) * groups, *map(to_torch, sizes)], 0, x.dtype)
     conv = _Convolution(like, weight, sliding, groups)
     return conv.spread(views.view(x, conv.shape).value)

@@ -41,7 +41,7 @@ def _max_pool(
         raise Refused("kernels have no pools of integers")
     windows = Windows.of(rank, kernel, stride or kernel, padding, dilation, ceil_mode=ceil_mode)
     padded, counts, plane = windows.padded(x, -torch.inf), windows.counts(x), x.dims[-rank:]
-    if suits_library(x, counts, 4 * x.dims[1] * indices.product(windows.kernel)):
+    if rank <= 2 and suits_library(x, counts, 4 * x.dims[1] * indices.product(windows.kernel)):
         images, down, across = over_images(x, windows, -torch.inf)
         pool, shape = Kernel.of("patches", POOLS=True), [*x.dims[:2], *counts]
         best = slide(pool, [(images, Operand(F32, 1))], down, across, shape).value

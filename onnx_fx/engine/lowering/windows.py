@@ -91,7 +91,7 @@ def slide(kernel: Kernel, operands: Any, down: Axis, across: Axis, shape: Sequen
 
 def suits_library(x: Staged, counts: Sequence[Size], work_of_a_pixel: Size) -> bool:
     """Sizes that vary may become much larger than they are now."""
-    if not (TRACES[-1].has_windows and x.value.dtype == F32 and x.dim() - 2 == len(counts) <= 2):
+    if not (TRACES[-1].has_windows and x.value.dtype == F32 and x.dim() - 2 == len(counts) <= 3):
         return False
     sizes = [n if isinstance(n, int) else max(indices.typical(n), 32) for n in counts]
     work = graph.typical_count([x.dims[0], work_of_a_pixel, *sizes])

@@ -14,6 +14,7 @@ from onnx_fx.engine.passes.pruning import prune
 from onnx_fx.engine.passes.reaching import are_reached
 from onnx_fx.engine.passes.reusing import reuse_sums
 from onnx_fx.engine.passes.sinking import sink_products
+from onnx_fx.engine.passes.tables import is_saved_in_vain
 from onnx_fx.fallbacks import Refused
 
 
@@ -58,15 +59,15 @@ def split_passes(
 ) -> Passes:
     """The seeds are the last inputs. `reversals` has each loop with the one that goes back.
 
-    Raises `Refused` if one of the tables would have to be saved.
+    Raises `Refused` if one of the tables would have to be saved for a few rows of it.
     """
     has_flags = _add_flags(program, seeds, gradients)
     prune(block := program.block)
     present = set(graph.nodes_in(block))
     for pair in filter(present.issuperset, reversals):
-        reuse_sums(*pair)
+        reuse_sums(*pair, tables)
     prune(block)
-    if any(x in node.outputs for node in graph.nodes_in(block) for x in tables):
+    if any(is_saved_in_vain(x, block) for x in tables):
         raise Refused("the backward pass would save a whole table for each row written")
     groups = [[x for x in block.nodes if (x in forward_nodes) == is_in] for is_in in (True, False)]
     first, second = cut(program, groups)
