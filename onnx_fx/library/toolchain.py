@@ -154,7 +154,8 @@ def has_openmp(compiler: str) -> bool:
 
 def settings(other: Target | None = None) -> tuple[object, ...]:
     """All that a build depends on but its source. For this processor, any compiler will do."""
-    return other or this_processor(), tuple(FLAGS), cache.digest_of(FOLDER, "*.[ch]")
+    flags = *COMMON_FLAGS, *GENERATED_FLAGS, *KERNEL_FLAGS, *FLAGS
+    return other or this_processor(), flags, cache.digest_of(FOLDER, "*.[ch]")
 
 
 class Build:

@@ -45,9 +45,8 @@ class Store:
     over: Expr | None = None
     combine: str | None = None
     is_scatter: bool = False
-    apart: list[Expr] = field(
-        default_factory=list
-    )  # the axes along which a scatter's addresses differ
+    # The axes along which a scatter's addresses differ.
+    apart: list[Expr] = field(default_factory=list)
     places: tuple[str, ...] = ()
 
 

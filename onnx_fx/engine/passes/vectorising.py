@@ -14,6 +14,8 @@ from onnx_fx.engine.language.scalars import F32, I32, Expr, Size
 MIN_LANES = 4
 _NEAREST_CACHE = 2**13  # in floats
 _LONG_CHAIN = 40  # in cycles
+# A square repeats its operations for each row, which the C compiler is slow over.
+_MAX_TRANSPOSED_OPERATIONS = 8
 # Every type has these as vector instructions.
 VECTOR_OPS = {"add", "sub", "mul", "product", "div", "neg", "fma", "abs", "and", "or", "xor", "not"}
 VECTOR_OPS |= {"max", "min", "larger", "smaller", "shl", "shr", "select", "cast", "bitcast"}
@@ -111,17 +113,18 @@ def choices(nest: Nest, machine: Machine) -> Iterator[Choice]:
 
 
 def transposed_axes(nest: Nest, machine: Machine) -> tuple[Expr, Expr, int] | None:
-    """For a copy that reads along one axis and writes along another, those and the lanes."""
-    if nest.over is not None or nest.expr.loads != (nest.expr,):
+    """For a map that reads along one axis and writes along another, those and the lanes."""
+    long = [x for x in nest.axes if isinstance(n := indices.extent(x), int) and n >= MIN_LANES]
+    written = next((x for x in long if indices.stride_of(nest.stored_at, x) == 1), None)
+    if nest.over is not None or written is None or not scattered_loads(nest, written):
         return None
-    lanes = min(8, machine.vector_bytes // nest.expr.dtype.itemsize)
-    long = [x for x in nest.axes if isinstance(n := indices.extent(x), int) and n >= lanes]
-    read, written = (
-        [x for x in long if indices.stride_of(address, x) == 1]
-        for address in (nest.address(nest.expr), nest.stored_at)
-    )
-    is_turned = read and written and read[0] is not written[0] and lanes >= MIN_LANES
-    return (read[0], written[0], lanes) if is_turned else None
+    for read in long:
+        lanes = min(8, full_lanes(nest, read, machine))
+        fits = MIN_LANES <= lanes <= min(nest.count([read]), nest.count([written]))
+        if fits and read in nest.expr.symbols and not scattered_loads(nest, read):
+            is_short = len(in_lanes(nest.expr, read)) <= _MAX_TRANSPOSED_OPERATIONS
+            return (read, written, lanes) if is_short else None
+    return None
 
 
 def _row_axis(nest: Nest, columns: Expr | None) -> Expr | None:

@@ -80,6 +80,10 @@ def merged_axes(store: Store) -> Store:
 
 class NestPrinter:
     def __init__(self, code: VectorCode, store: Store, machine: Machine) -> None:
+        # Whether points may be written again and in any order, as those of a padded copy may.
+        self._may_repeat = not store.is_scatter or (
+            store.combine is None and store.apart == store.axes
+        )
         self._code, self._store, self._machine = code, merged_axes(split_axes(store)), machine
         store = self._store
         address = lambda load: scalars.as_size(load.args[0])  # noqa: E731
@@ -97,10 +101,10 @@ class NestPrinter:
             c for c in vectorising.choices(nest, self._machine) if self._may_vectorise(c.axis)
         ]
         self._cycles, axis, code.lanes = min(options, key=lambda choice: choice.cost)
-        if self._store.is_scatter:
-            self._scatter(axis)
-        elif square := vectorising.transposed_axes(nest, self._machine):
+        if self._may_repeat and (square := vectorising.transposed_axes(nest, self._machine)):
             self._transpose(*square)
+        elif self._store.is_scatter:
+            self._scatter(axis)
         elif (
             axis is None
             or axis is nest.over
@@ -228,7 +232,10 @@ class NestPrinter:
         code, store = self._code, self._store
         code.lanes, dtype = lanes, store.expr.dtype
         others = [_Tiled(x, 1, 1) for x in store.axes if x is not read and x is not written]
-        with self._looping([*others, _Tiled(read, 1, lanes), _Tiled(written, lanes, 1)]) as points:
+        square = [_Tiled(read, 1, lanes), _Tiled(written, lanes, 1)]
+        # The shorter axis is innermost, so that lines are still in the cache for the next pass.
+        square.sort(key=lambda tiled: -self._nest.count([tiled.axis]))
+        with self._looping([*others, *square]) as points:
             rows = [code.vector(indices.substitute(store.expr, point)) for point in points]
             mask = code.kind(scalars.I64 if dtype.itemsize == 8 else BOOL)
             for d in [d for d in (1, 2, 4, 8) if d < lanes]:
