@@ -8,6 +8,7 @@ import torch
 
 import onnx_fx
 from onnx_fx.compiler import routes
+from onnx_fx.compiler.compiled_step import only_tracing
 from onnx_fx.compiler.routes import Route
 from tests.support.cases import CASES, assert_same, check_case, model_path, to_torch
 from tests.support.loop_models import LOOPS, floats
@@ -173,6 +174,43 @@ def test_a_slice_that_overhangs_its_axis_gets_a_kernel_that_expects_that():
         inputs = [floats(length), np.array(4)]
         with taking(Route.KERNEL):
             assert_same(run_module(compiled, inputs), run_onnxruntime(model, inputs))
+
+
+# Keras's TimeDistributed cuts the bounds of each step's slice out of a table in this way.
+_BOUNDS_FROM_A_SLICE = """
+    g (float[T, 3] x, int64[S, 2] bounds, int64[1] width, int64 steps) => (float[S] sums)
+    <int64[1] zero = {0}, int64[1] one = {1}, bool yes = {1}> {
+      sums = Loop(steps, yes) <body = step (int64 t, bool on) => (bool go, float total) {
+        go = Identity(on)  row = Gather(bounds, t)  start = Slice(row, zero, width)
+        end = Add(start, one)  part = Slice(x, start, end)  total = ReduceSum<keepdims = 0>(part)
+      }>
+    }"""
+
+
+def test_bounds_whose_number_the_data_decides():
+    model = parse(_BOUNDS_FROM_A_SLICE)
+    compiled, bounds = _compiled(model)[1], np.array([[2, 1], [0, 2], [3, 0]])
+    usual, other = ([floats(4, 3), bounds, np.array([n]), np.array(3)] for n in (2, 1))
+    with taking(Route.KERNEL):
+        assert_same(run_module(compiled, usual), run_onnxruntime(model, usual))
+    with only_tracing():
+        assert_same(run_module(compiled, other), run_onnxruntime(model, other))
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "options"),
+    [
+        ((1, 64, 40, 40), (64, 32, 3, 3), "strides = [2, 2], output_padding = [1, 1]"),
+        ((2, 12, 20, 21), (12, 5, 4, 4), "strides = [2, 2], pads = [1, 1, 1, 1], group = 3"),
+        ((1, 8, 6, 9, 10), (8, 4, 2, 2, 4), "strides = [2, 1, 2], group = 2"),
+    ],
+)
+def test_a_large_transposed_convolution_stays_in_the_program(image, filters, options):
+    x, w = (", ".join(map(str, shape)) for shape in (image, filters))
+    model = parse(f"g (float[{x}] x, float[{w}] w) => (y) {{ y = ConvTranspose<{options}>(x, w) }}")
+    inputs = [floats(*image), floats(*filters)]
+    actual = run_module(in_one_kernel(onnx_fx.load(model)), inputs)
+    assert_same(actual, run_onnxruntime(model, inputs))
 
 
 def test_results_that_outgrow_the_first_memory():
