@@ -16,6 +16,7 @@ _NEAREST_CACHE = 2**13  # in floats
 _LONG_CHAIN = 40  # in cycles
 # A square repeats its operations for each row, which the C compiler is slow over.
 _MAX_TRANSPOSED_OPERATIONS = 8
+_MIN_FETCHED_PITCH = 128
 # Every type has these as vector instructions.
 VECTOR_OPS = {"add", "sub", "mul", "product", "div", "neg", "fma", "abs", "and", "or", "xor", "not"}
 VECTOR_OPS |= {"max", "min", "larger", "smaller", "shl", "shr", "select", "cast", "bitcast"}
@@ -178,3 +179,18 @@ def interleaving(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> int
     if _latency(nest.expr, columns) < _LONG_CHAIN:
         return 1
     return min(machine.registers // 8 + 1, max(1, nest.count([columns]) // (2 * lanes)))
+
+
+def broken_streams(nest: Nest, columns: Expr) -> Iterator[tuple[Expr, Size]]:
+    """The loads of a part of each row of a loop's sequence, with the distance to the next row.
+
+    They come from far memory, in runs that are too short for the processor to fetch ahead.
+    """
+    rows, length = nest.axes[-2:-1] if columns is nest.axes[-1] else [], nest.count([columns])
+    for load, row in itertools.product(nest.expr.loads, rows):
+        address = nest.address(load)
+        steps = [x for x in scalars.symbols_of(address) - {*nest.axes} if x.data.below is not None]
+        pitch = indices.stride_of(address, row)
+        is_run = indices.stride_of(address, columns) == 1 and not scalars.lift(address).loads
+        if steps and is_run and isinstance(pitch, int) and length < pitch >= _MIN_FETCHED_PITCH:
+            yield load, pitch

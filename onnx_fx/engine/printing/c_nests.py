@@ -219,6 +219,8 @@ class NestPrinter:
         with self._looping(tiling) as points:
             if store.over is None:
                 exprs = [indices.substitute(store.expr, point) for point in points]
+                if is_vector and vector_axis is not None:
+                    self._fetch_ahead(vector_axis, points[:: max(16 // self._code.lanes, 1)])
                 if is_vector and exprs[1:]:
                     self._code.side_by_side(exprs)
                 values = [self._value(x, is_vector) for x in exprs]
@@ -226,6 +228,13 @@ class NestPrinter:
                 values = self._reduced(points, is_vector, vector_axis is store.over)
             for point, value in zip(points, values):
                 self._write(point, value, is_vector)
+
+    def _fetch_ahead(self, columns: Expr, points: list[Point]) -> None:
+        code = self._code
+        for load, pitch in vectorising.broken_streams(self._nest, columns):
+            for point in points:
+                ahead = code.size(indices.substitute(load.args[0] + pitch, point))
+                code.line(f"__builtin_prefetch({code.name(load.data)} + {ahead});")
 
     def _transpose(self, read: Expr, written: Expr, lanes: int) -> None:
         """Squares are loaded along one axis, turned in registers, and stored along the other."""
