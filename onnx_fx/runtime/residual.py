@@ -17,10 +17,15 @@ NOISE = 1e-4
 def nearest_exact(
     values: Tensor, scale: Tensor, zero_point: Tensor | None, lowest: int, highest: int
 ) -> tuple[Tensor, Tensor]:
-    """The nearest levels, as floats, and where they stand for the values without loss."""
+    """The nearest levels, as floats, and where to store them: everywhere, or else for zeros.
+
+    An adapter's change that lands on a level by chance must stay with the rest of it, since what
+    the levels compute may be rounded and clamped.
+    """
     steps = values / scale.float() + (0 if zero_point is None else zero_point.float())
     levels = steps.round().clamp(lowest, highest)
-    return levels, (levels - steps).abs() <= NOISE
+    is_exact = (levels - steps).abs() <= NOISE
+    return levels, is_exact & (is_exact.all() | (values == 0))
 
 
 def wanted_values(given: Tensor, before: Tensor) -> Tensor:
@@ -52,7 +57,7 @@ class Widenable(nn.Module):
         raise NotImplementedError
 
     def _take(self, weight: Tensor) -> Tensor:
-        """Store the values that a level holds exactly. Returns the steps, shaped to broadcast."""
+        """Store what `nearest_exact` chooses. Returns the steps, shaped to broadcast."""
         raise NotImplementedError
 
     def _whole_weight(self) -> Tensor:

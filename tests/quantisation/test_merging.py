@@ -82,6 +82,16 @@ def test_a_change_to_a_frozen_bias_is_kept_and_saved(network, steps, names, tmp_
         np.testing.assert_allclose(y, before + 1e-3, atol=1e-5)
 
 
+@torch.no_grad()
+def test_a_part_of_a_change_that_lands_on_levels_is_not_clamped_with_the_product():
+    layer = onnx_fx.load(quantised(Mixer, "qdq")).block.get_submodule("0").requires_grad_(False)
+    x, change = 9 * torch.randn(20, 8), torch.randn(8, 8) / 10
+    change[:, :4] = -layer.weight[:, :4].sign() * 101 * layer.weight_scale
+    wanted = layer(x) + x @ change.T
+    layer.weight += change
+    torch.testing.assert_close(layer(x), wanted)
+
+
 @each_file
 @torch.no_grad()
 def test_unmerging_gives_the_file_back(network, steps, names):
