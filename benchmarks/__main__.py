@@ -49,6 +49,7 @@ SUITES = {
     "small-calls": (workloads.small_calls, measures.against_onnxruntime),
     "gradients-enabled": (workloads.loops, measures.with_gradients_enabled),
     "training": (loops.trainings, loops.training_step),
+    "training-libraries": (workloads.libraries, training.against_eager),
     "training-loops": (training.loops, training.against_eager),
     "training-layers": (training.layers, training.against_the_original),
     "training-memory": (training.long_loops, training.memory_of_a_step),

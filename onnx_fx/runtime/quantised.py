@@ -64,7 +64,9 @@ class QuantisedLinear(Widenable, nn.Linear):
         bias, residual = self.bias, self.residual
         if bias is not None:
             y = y + bias
-        return y if residual is None else y + functional.linear(input, residual.to(input.dtype))
+        if residual is None:
+            return y
+        return y + functional.linear(input, residual.to(input.dtype))  # type: ignore[arg-type]
 
     def _apply(self, fn: Change, recurse: bool = True) -> Self:
         def change(x: Tensor) -> Tensor:

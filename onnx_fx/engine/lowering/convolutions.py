@@ -140,7 +140,8 @@ def _by_slices(x: Staged, weight: Staged, windows: Windows, groups: int, dot: in
     images = views.reshaped(stacked, [rows * slices, channels * taps, *x.dims[3:]])
     count, own, _, *kernel = weight.dims
     filters = views.reshaped(weight.value, [count, own * taps, *kernel])
-    y = by_kernel(stage(images), stage(filters), Windows(*(x[1:] for x in windows)), groups, dot)
+    in_2d = Windows._make(option[1:] for option in windows)
+    y = by_kernel(stage(images), stage(filters), in_2d, groups, dot)
     return views.transpose(stage(views.reshaped(y.value, [rows, slices, *y.dims[1:]])), 1, 2)
 
 

@@ -97,8 +97,8 @@ class _Printer(ControlPrinter):
             ),
         )
         target = blanks[store.buffer]
-        key = parts, target, *store.axes, store.over, store.combine, store.is_scatter, machine
-        key += (tuple(store.apart),)
+        scatter = store.is_scatter, *store.apart
+        key = parts, target, *store.axes, store.over, store.combine, scatter, machine
         if key not in self._nests:
             inner, (expr, address) = VectorCode(), parts.args
             blank = replace(store, buffer=target, expr=expr, address=scalars.as_size(address))
