@@ -156,7 +156,7 @@ def tile(nest: Nest, columns: Expr, lanes: int, machine: Machine) -> Tile:
         # Two multiply-adds and two loads start in a cycle, and a sum waits four for the last.
         each = max(height * width / 2, loads * 0.55, 4) + 0.5
         # The first of several passes over a large operand waits for the second-level cache.
-        waiting = max(1.6 * width - each, 0) if is_large and passes > 1 else 0
+        waiting = max(1.6 * width - each, 0) if is_large and is_shared and passes > 1 else 0
         total = (passes * each + waiting) * -(-vectors // width)
         return total * (1.05 if vectors % width else 1), height * width
 
