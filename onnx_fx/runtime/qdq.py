@@ -115,19 +115,19 @@ class QDQLayer(Widenable):
             y = y + self._compute(input, residual.to(input.dtype), None)
         return y if bias_residual is None else y + bias_residual.to(y.dtype)
 
+    @torch.jit.unused
+    def _own(self, name: str) -> Tensor:
+        """Past `__getattr__`, which would give a view with the residual in it."""
+        for held in (self._parameters, self._buffers):
+            if name in held:
+                return held[name]  # type: ignore[return-value]
+        return getattr(self, name)  # type: ignore[no-any-return]
+
     def _own_weight(self) -> Tensor:
-        if not torch.jit.is_scripting():
-            for held in (self._parameters, self._buffers):
-                if "weight" in held:
-                    return held["weight"]  # type: ignore[return-value]
-        return self.weight  # type: ignore[return-value]
+        return self.weight if torch.jit.is_scripting() else self._own("weight")  # type: ignore[return-value]
 
     def _own_bias(self) -> Tensor | None:
-        if not torch.jit.is_scripting():
-            for held in (self._parameters, self._buffers):
-                if "bias" in held:
-                    return held["bias"]
-        return self.bias  # type: ignore[return-value]
+        return self.bias if torch.jit.is_scripting() else self._own("bias")  # type: ignore[return-value]
 
     def _residual_shape(self, name: str) -> Sequence[int]:
         shape = self._own_weight().shape

@@ -4,7 +4,7 @@ import pytest
 
 import onnx_fx
 from tests.support.built import build_case, run_alone
-from tests.support.cases import CASES, UNTIDY, assert_same, data_sets, model_path
+from tests.support.cases import CASES, UNTIDY, assert_same, data_sets, model_path, tolerance_of
 
 _QUICK = {
     "bench/viterbi",
@@ -51,8 +51,8 @@ _REFUSED = {
 def test_stored_outputs(case, tmp_path):
     inputs = model_path(case).parent if case in _NEED_INPUTS else None
     calls, expected = zip(*data_sets(case))
-    tolerance = {"rtol": 1e-2, "atol": 1e-2} if case in UNTIDY and "float16" in case else {}
-    assert_same(run_alone(build_case(case, tmp_path, inputs=inputs), calls), expected, **tolerance)
+    actual = run_alone(build_case(case, tmp_path, inputs=inputs), calls)
+    assert_same(actual, expected, **tolerance_of(case))
 
 
 @pytest.mark.slow

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import onnx_fx
 from onnx_fx.library import toolchain
 from tests.support.kernel_problems import KINDS, Problem
+from tests.support.kernels import on_threads
 from tests.support.loops import in_one_kernel, sources
 from tests.support.models import run_module
 
@@ -22,12 +22,8 @@ def check(kind, seed, threads, calls=9):
     problem = Problem(kind, seed)
     module = onnx_fx.load(problem.model())
     compiled = in_one_kernel(module)
-    torch.set_num_threads(threads)
-    try:
-        with sources() as built:
-            results = [(feeds, run_module(compiled, feeds)) for feeds in problem.calls(calls)]
-    finally:
-        torch.set_num_threads(1)
+    with on_threads(threads), sources() as built:
+        results = [(feeds, run_module(compiled, feeds)) for feeds in problem.calls(calls)]
     problem.assert_kernel_in(built)
     for feeds, actual in results:
         problem.check(module, feeds, actual)

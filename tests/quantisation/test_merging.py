@@ -32,6 +32,8 @@ each_file = pytest.mark.parametrize(("network", "steps", "names"), FILES)
 def adapted(path, names, size=0.02, **options):
     """An adapter that moves each weight by less than a step of 8 bits."""
     torch.manual_seed(0)
+    if options.get("lora_bias"):  # which an embedding has no place for
+        names = [name for name in names if name != "words"]
     config = peft.LoraConfig(target_modules=names, r=2, lora_alpha=2, **options)
     model = peft.get_peft_model(onnx_fx.load(path), config).eval()
     for key, weight in model.named_parameters():
@@ -45,7 +47,6 @@ def adapted(path, names, size=0.02, **options):
 @torch.no_grad()
 def test_a_merged_adapter_is_kept_and_saved(network, steps, names, how, tmp_path):
     path, has_bias = quantised(network, steps), how.endswith("bias")
-    names = [name for name in names if not (has_bias and name == "words")]
     model, base = adapted(path, names, lora_bias=has_bias), call(onnx_fx.load(path), network)
     model.requires_grad_(how.startswith("thawed"))
     wanted = call(model, network)
@@ -93,9 +94,10 @@ def test_a_part_of_a_change_that_lands_on_levels_is_not_clamped_with_the_product
 
 
 @each_file
+@pytest.mark.parametrize("has_bias", [False, True])
 @torch.no_grad()
-def test_unmerging_gives_the_file_back(network, steps, names):
-    model = adapted(quantised(network, steps), names[1:], lora_bias=True)
+def test_unmerging_gives_the_file_back(network, steps, names, has_bias):
+    model = adapted(quantised(network, steps), names, lora_bias=has_bias)
     model.merge_adapter()
     model.unmerge_adapter()
     wanted = onnx_fx.load(quantised(network, steps)).state_dict()
@@ -104,9 +106,12 @@ def test_unmerging_gives_the_file_back(network, steps, names):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("network", "steps", "names"), FILES[::4])
+@pytest.mark.parametrize("has_bias", [False, True])
 @torch.no_grad()
-def test_a_widened_model_is_copied_scripted_compiled_and_exported(network, steps, names, tmp_path):
-    merged = adapted(quantised(network, steps), names[1:], lora_bias=True).merge_and_unload()
+def test_a_widened_model_is_copied_scripted_compiled_and_exported(
+    network, steps, names, has_bias, tmp_path
+):
+    merged = adapted(quantised(network, steps), names, lora_bias=has_bias).merge_and_unload()
     wanted, feeds = call(merged, network), network.feeds(0)
     copies = pickle.loads(pickle.dumps(merged)), copy.deepcopy(merged)
     for run in *copies, torch.jit.script(merged), compile_whole(merged):

@@ -16,6 +16,11 @@ UNTIDY = [case for case in _ALL if case.startswith("untidy/")]
 CASES = [case for case in _ALL if case not in UNTIDY]
 
 
+def tolerance_of(case):
+    """The untidy float16 cases hold onnxruntime's results to two places."""
+    return {"rtol": 1e-2, "atol": 1e-2} if case in UNTIDY and "float16" in case else {}
+
+
 def model_path(case):
     return ROOT / case / "model.onnx"
 

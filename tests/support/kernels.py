@@ -16,6 +16,15 @@ from tests.support.loops import taking
 
 
 @contextlib.contextmanager
+def on_threads(count):
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(1)
+
+
+@contextlib.contextmanager
 def as_if_large(threads):
     """Small programs get what only large ones repay: the library's kernels, panels and threads."""
     with (
@@ -28,12 +37,9 @@ def as_if_large(threads):
         mock.patch.object(reusing, "MIN_SAVED_TERMS", 1),
         mock.patch.object(cpu, "MIN_SHARED_WORK", 0),
         mock.patch.object(c_nests, "MIN_THREADED_CYCLES", 0),
+        on_threads(threads),
     ):
-        torch.set_num_threads(threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(1)
+        yield
 
 
 class Function(Region):

@@ -4,16 +4,15 @@ import pytest
 import torch
 
 import onnx_fx
-from tests.support.cases import UNTIDY, check_case, model_path
+from tests.support.cases import UNTIDY, check_case, model_path, tolerance_of
 from tests.support.modes import compile_whole
 
 WITH_STRINGS = {"untidy/microsoft_murmur_hash3"}
 
 
 def _check(run, case):
-    tolerance = {"rtol": 1e-2, "atol": 1e-2} if "float16" in case else {}
     with torch.no_grad():
-        check_case(run, case, **tolerance)
+        check_case(run, case, **tolerance_of(case))
 
 
 @pytest.mark.every_torch
